@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.18)
+project(tonsor VERSION 0.1.0 LANGUAGES C)
+
+option(TONSOR_TESTS "Build the tests" OFF)
+option(TONSOR_WERROR "Treat warnings as errors" OFF)
+set(TONSOR_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_FLAGS_RELEASE "-O2 -g1") # Assertions stay on.
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
+                    -Wmissing-prototypes -Wvla -ffp-contract=off)
+if(TONSOR_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(TONSOR_SANITIZE)
+  add_compile_options(-fsanitize=${TONSOR_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${TONSOR_SANITIZE})
+  if(TONSOR_SANITIZE MATCHES "address")
+    add_compile_definitions(TSR_EXACT_ALLOCATIONS)
+  endif()
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(JSON REQUIRED IMPORTED_TARGET json-c>=0.15)
+pkg_check_modules(SYSTEM REQUIRED IMPORTED_TARGET libcrypto libcurl zlib)
+find_library(DEFLATE deflate REQUIRED)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(libtonsor ${library_sources})
+set_target_properties(libtonsor PROPERTIES OUTPUT_NAME tonsor)
+target_compile_definitions(libtonsor PRIVATE TSR_VERSION="${PROJECT_VERSION}")
+target_include_directories(libtonsor PUBLIC include PRIVATE src)
+target_link_libraries(libtonsor PRIVATE PkgConfig::JSON PkgConfig::SYSTEM ${DEFLATE}
+                                        Threads::Threads m)
+
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+if(command_sources)
+add_executable(tonsor ${command_sources})
+target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
+endif()
+
+if(TONSOR_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

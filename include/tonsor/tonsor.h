@@ -1,0 +1,165 @@
+/* Tonsor: open, check, convert and cut LLM checkpoints.
+ *
+ * The library never prints, never exits and keeps no global state. Every call that can fail takes a
+ * context, which afterwards holds the reasons and the report. A context serves one call at a time;
+ * any number of contexts may be in use at once.
+ *
+ * Option structs begin with their own size and grow only at the end. Zero is every field's default,
+ * and a NULL pointer stands for a struct of defaults:
+ *
+ *     tsr_write_options write = {.size = sizeof write, .layout = "composer"};
+ *     if (tsr_convert(context, "llama/", "llama.pt", NULL, &write) != TSR_OK)
+ *         fprintf(stderr, "%s\n", tsr_context_error(context)->message);
+ */
+#ifndef TONSOR_H
+#define TONSOR_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define TSR_API __attribute__((visibility("default")))
+#else
+#define TSR_API
+#endif
+
+/* These are also the command's exit codes. */
+typedef enum {
+    TSR_OK = 0,
+    TSR_NO = 1,     /* the work was done and the answer is no: a difference, a broken model */
+    TSR_FAILED = 2, /* the work could not be done; see tsr_context_error */
+} tsr_status;
+
+TSR_API const char *tsr_version(void);
+
+/* The instruction set that the kernels use on this CPU, such as "avx2". */
+TSR_API const char *tsr_kernel_name(void);
+
+/* ---- Contexts ------------------------------------------------------------------------------- */
+
+typedef struct tsr_context tsr_context;
+
+typedef enum { TSR_NOTE, TSR_WARNING, TSR_ERROR } tsr_severity;
+
+/* Something that a call has to say. Only the library makes these, so fields may be added. The
+ * strings are never NULL, and are UTF-8 without control characters. */
+typedef struct {
+    tsr_severity severity;
+    const char *code;    /* stable; listed in docs/doctor.md */
+    const char *path;    /* the file concerned, or "" */
+    const char *message; /* what was expected and what was found */
+    const char *fix;     /* the command or step that mends it, or "" */
+} tsr_finding;
+
+/* Callbacks may run on any of the call's threads, but never two at once. */
+typedef void tsr_finding_fn(void *user, const tsr_finding *finding);
+typedef void tsr_progress_fn(void *user, const char *task, uint64_t done_bytes,
+                             uint64_t total_bytes);
+
+/* Returns NULL when memory is short. */
+TSR_API tsr_context *tsr_context_new(void);
+TSR_API void tsr_context_free(tsr_context *context);
+
+/* Zero, the default, means the cores that this process may use. */
+TSR_API void tsr_context_set_threads(tsr_context *context, int threads);
+TSR_API void tsr_context_on_finding(tsr_context *context, tsr_finding_fn *callback, void *user);
+TSR_API void tsr_context_on_progress(tsr_context *context, tsr_progress_fn *callback, void *user);
+
+/* Makes the running call, or else the next one, fail soon. Safe in any thread or signal handler. */
+TSR_API void tsr_context_cancel(tsr_context *context);
+
+/* What the last call left, valid until the next one: its findings in order (NULL past the last),
+ * its first error or NULL, and the JSON object that `tonsor --json` prints. */
+TSR_API const tsr_finding *tsr_context_finding(const tsr_context *context, size_t index);
+TSR_API const tsr_finding *tsr_context_error(const tsr_context *context);
+TSR_API const char *tsr_context_report(const tsr_context *context);
+
+/* ---- Options -------------------------------------------------------------------------------- */
+
+/* A source is a file, any one shard, a folder at or near a model, or a hub name. */
+typedef struct {
+    size_t size;
+    const char *layout;          /* which model to take where a folder holds several */
+    const char *like;            /* a source that lends the config and tokenizer this one lacks */
+    const char *tokenizer;       /* a tokenizer file, or a folder that holds one */
+    const char *const *settings; /* "key=value" in Hugging Face's config keys; NULL ends the list */
+} tsr_read_options;
+
+typedef struct {
+    size_t size;
+    const char *layout;        /* default: what the destination's name implies, else "hf" */
+    const char *dtype;         /* default: the source's */
+    uint64_t max_shard_bytes;  /* default: 5 GB */
+    bool dry_run;              /* report the plan and write nothing */
+    bool force;                /* replace a checkpoint that is already there */
+    bool no_sync;              /* skip the flush to disk */
+    bool checklist;            /* Meta's layout: also write checklist.chk */
+    bool instruct;             /* add the stop tokens and chat format of this Llama generation */
+    const char *chat_template; /* a file that holds a Jinja chat template */
+    int64_t ranks;             /* Meta's layout: model-parallel size; default: the source's */
+} tsr_write_options;
+
+typedef struct {
+    size_t size;
+    bool tensors; /* list every tensor */
+} tsr_inspect_options;
+
+/* Two values agree when |a - b| <= atol + rtol * |b|. */
+typedef struct {
+    size_t size;
+    double atol, rtol;
+} tsr_diff_options;
+
+/* ---- Jobs: each is one command, and leaves its result in tsr_context_report ----------------- */
+
+TSR_API tsr_status tsr_inspect(tsr_context *context, const char *source,
+                               const tsr_read_options *read, const tsr_inspect_options *options);
+
+TSR_API tsr_status tsr_convert(tsr_context *context, const char *source, const char *destination,
+                               const tsr_read_options *read, const tsr_write_options *write);
+
+/* Returns TSR_NO when the models differ. */
+TSR_API tsr_status tsr_diff(tsr_context *context, const char *a, const char *b,
+                            const tsr_read_options *read, const tsr_diff_options *options);
+
+/* ---- Checkpoints: tensors under Hugging Face's names, whatever the layout ------------------- */
+
+typedef struct tsr_checkpoint tsr_checkpoint;
+
+/* Only the library makes these, so fields may be added. */
+typedef struct {
+    const char *name;
+    const char *dtype; /* "f32", "bf16", "f8_e4m3", "i64", ... */
+    size_t rank;
+    const uint64_t *shape;
+    uint64_t elements, bytes;
+} tsr_tensor_info;
+
+/* Reads headers only. Whatever a checkpoint lends lives until it is closed. */
+TSR_API tsr_status tsr_checkpoint_open(tsr_checkpoint **checkpoint, tsr_context *context,
+                                       const char *source, const tsr_read_options *read);
+TSR_API void tsr_checkpoint_close(tsr_checkpoint *checkpoint);
+
+/* The text of config.json, as far as it is known. */
+TSR_API const char *tsr_checkpoint_config(const tsr_checkpoint *checkpoint);
+
+/* NULL past the last tensor. */
+TSR_API const tsr_tensor_info *tsr_checkpoint_tensor(const tsr_checkpoint *checkpoint,
+                                                     size_t index);
+
+/* Copies `count` elements of a tensor, from `first` on in row-major order, as `dtype` (NULL: as
+ * stored). Threads may read one checkpoint at once, each with its own context. */
+TSR_API tsr_status tsr_checkpoint_read(const tsr_checkpoint *checkpoint, tsr_context *context,
+                                       const char *name, const char *dtype, uint64_t first,
+                                       size_t count, void *out);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

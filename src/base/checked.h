@@ -1,0 +1,42 @@
+/* Arithmetic on sizes. Sums and products of numbers from a file go through tsr_add and tsr_mul,
+ * which stick at UINT64_MAX, so one comparison with the real size at the end catches overflow. */
+#ifndef TSR_BASE_CHECKED_H
+#define TSR_BASE_CHECKED_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+static inline uint64_t tsr_add(uint64_t a, uint64_t b)
+{
+    uint64_t sum;
+    return __builtin_add_overflow(a, b, &sum) ? UINT64_MAX : sum;
+}
+
+static inline uint64_t tsr_mul(uint64_t a, uint64_t b)
+{
+    uint64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
+}
+
+static inline uint64_t tsr_min(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t tsr_max(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline uint64_t tsr_ceil_div(uint64_t a, uint64_t b)
+{
+    return a / b + (a % b != 0);
+}
+
+/* Whether [offset, offset + length) lies within [0, size). */
+static inline bool tsr_fits(uint64_t offset, uint64_t length, uint64_t size)
+{
+    return offset <= size && length <= size - offset;
+}
+
+#endif

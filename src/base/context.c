@@ -1,0 +1,269 @@
+/* The context: a call's settings, and what it leaves for the caller. */
+#include "base/context.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/cores.h"
+#include "base/limits.h"
+#include "base/str.h"
+#include "base/utf8.h"
+
+enum { TEXT_BYTES = 4096 }; /* of a message and its fix; a longer one ends in "..." */
+
+struct tsr_context {
+    int threads;
+    tsr_finding_fn *on_finding;
+    tsr_progress_fn *on_progress;
+    void *finding_user, *progress_user;
+    atomic_bool cancelled;
+
+    pthread_mutex_t lock; /* over the callbacks and all that follows */
+    const tsr_finding *findings[TSR_MAX_FINDINGS + 1];
+    size_t finding_count;
+    const char *task;
+    uint64_t done_bytes, total_bytes;
+    char *report;
+};
+
+/* Findings that must be possible without memory. */
+static const tsr_finding out_of_memory = {TSR_ERROR, "out-of-memory", "", "out of memory", ""};
+static const tsr_finding interrupted = {TSR_ERROR, "interrupted", "", "interrupted", ""};
+static const tsr_finding too_many = {TSR_ERROR, "limit", "",
+                                     "there are more errors than can be listed", ""};
+static const char report_without_memory[] =
+    "{\"report_version\": 1, \"findings\": [{\"severity\": \"error\", \"code\": \"out-of-memory\", "
+    "\"path\": \"\", \"message\": \"out of memory\", \"fix\": \"\"}]}\n";
+
+static bool is_constant(const tsr_finding *finding)
+{
+    return finding == &out_of_memory || finding == &interrupted || finding == &too_many;
+}
+
+tsr_context *tsr_context_new(void)
+{
+    tsr_context *context = calloc(1, sizeof *context);
+    if (context)
+        pthread_mutex_init(&context->lock, NULL);
+    return context;
+}
+
+void tsr_context_begin(tsr_context *context)
+{
+    for (size_t i = 0; i < context->finding_count; i++) {
+        if (context->findings[i] == &interrupted)
+            atomic_store(&context->cancelled, false);
+        if (!is_constant(context->findings[i]))
+            free((void *)context->findings[i]);
+    }
+    context->finding_count = 0;
+    free(context->report);
+    context->report = NULL;
+}
+
+void tsr_context_free(tsr_context *context)
+{
+    if (!context)
+        return;
+    tsr_context_begin(context);
+    pthread_mutex_destroy(&context->lock);
+    free(context);
+}
+
+void tsr_context_set_threads(tsr_context *context, int threads)
+{
+    context->threads = threads;
+}
+
+void tsr_context_on_finding(tsr_context *context, tsr_finding_fn *callback, void *user)
+{
+    context->on_finding = callback;
+    context->finding_user = user;
+}
+
+void tsr_context_on_progress(tsr_context *context, tsr_progress_fn *callback, void *user)
+{
+    context->on_progress = callback;
+    context->progress_user = user;
+}
+
+void tsr_context_cancel(tsr_context *context)
+{
+    atomic_store(&context->cancelled, true);
+}
+
+const tsr_finding *tsr_context_finding(const tsr_context *context, size_t index)
+{
+    return index < context->finding_count ? context->findings[index] : NULL;
+}
+
+const tsr_finding *tsr_context_error(const tsr_context *context)
+{
+    for (size_t i = 0; i < context->finding_count; i++)
+        if (context->findings[i]->severity == TSR_ERROR)
+            return context->findings[i];
+    return NULL;
+}
+
+const char *tsr_context_report(const tsr_context *context)
+{
+    if (context->report)
+        return context->report;
+    return tsr_context_error(context) ? report_without_memory : "{\"report_version\": 1}\n";
+}
+
+void tsr_context_set_report(tsr_context *context, const char *json)
+{
+    free(context->report);
+    context->report = strdup(json);
+    if (!context->report)
+        tsr_context_out_of_memory(context);
+}
+
+/* Workers that trip over the same thing say it once. */
+static bool already_said(const tsr_context *context, const tsr_finding *finding)
+{
+    for (size_t i = 0; i < context->finding_count; i++)
+        if (tsr_equal(context->findings[i]->message, finding->message) &&
+            tsr_equal(context->findings[i]->path, finding->path))
+            return true;
+    return false;
+}
+
+/* Takes ownership. The last place is kept for an error, so that a full list cannot hide one. */
+static void record(tsr_context *context, const tsr_finding *finding)
+{
+    pthread_mutex_lock(&context->lock);
+    const tsr_finding *kept = finding;
+    if (context->finding_count > TSR_MAX_FINDINGS || already_said(context, finding))
+        kept = NULL;
+    else if (context->finding_count == TSR_MAX_FINDINGS)
+        kept = finding->severity == TSR_ERROR ? &too_many : NULL;
+    if (kept) {
+        context->findings[context->finding_count++] = kept;
+        if (context->on_finding)
+            context->on_finding(context->finding_user, kept);
+    }
+    pthread_mutex_unlock(&context->lock);
+    if (kept != finding && !is_constant(finding))
+        free((void *)finding);
+}
+
+void tsr_context_out_of_memory(tsr_context *context)
+{
+    record(context, &out_of_memory);
+}
+
+/* Appends the printable form of `text` at *end, and returns where it starts. */
+static const char *append_printable(char **end, const char *text, size_t length)
+{
+    char *start = *end;
+    *end += tsr_printable(start, text, length) + 1;
+    return start;
+}
+
+void tsr_say(tsr_scope *sc, tsr_severity severity, const char *code, const char *path,
+             const char *format, ...)
+{
+    /* The message ends where the format's first part does, whatever the arguments hold. */
+    char text[TEXT_BYTES], first_part[TEXT_BYTES];
+    snprintf(first_part, sizeof first_part, "%.*s", (int)strcspn(format, TSR_FIX), format);
+    va_list args, again;
+    va_start(args, format);
+    va_copy(again, args);
+    if ((size_t)vsnprintf(text, sizeof text, format, args) >= sizeof text)
+        memcpy(text + sizeof text - 4, "...", 4);
+    size_t length = strlen(text);
+    size_t message_length = strnlen(text, (size_t)vsnprintf(NULL, 0, first_part, again));
+    size_t fix_start = message_length + (message_length < length);
+    va_end(again);
+    va_end(args);
+
+    path = path ? path : "";
+    tsr_finding *finding = malloc(sizeof *finding + TSR_PRINTABLE_BYTES(strlen(path) + length + 2));
+    if (!finding) {
+        tsr_context_out_of_memory(tsr_scope_context(sc));
+        return;
+    }
+    char *end = (char *)(finding + 1);
+    *finding = (tsr_finding){.severity = severity, .code = code};
+    finding->path = append_printable(&end, path, strlen(path));
+    finding->message = append_printable(&end, text, message_length);
+    finding->fix = append_printable(&end, text + fix_start, length - fix_start);
+    record(tsr_scope_context(sc), finding);
+}
+
+void tsr_say_errno(tsr_scope *sc, const char *path, const char *action)
+{
+    int number = errno;
+    char buffer[128];
+    const char *reason = strerror_r(number, buffer, sizeof buffer);
+    if (number == ENOSPC || number == EDQUOT)
+        tsr_fail(sc, "no-space", path, "cannot %s: %s" TSR_FIX "free some space or write elsewhere",
+                 action, reason);
+    else if (number == EACCES || number == EPERM || number == EROFS)
+        tsr_fail(sc, "permission", path, "cannot %s: %s", action, reason);
+    else if (number == ENOENT)
+        tsr_fail(sc, "not-found", path, "cannot %s: %s", action, reason);
+    else if (number == EMFILE)
+        tsr_fail(sc, "io", path, "cannot %s: %s" TSR_FIX "raise `ulimit -n`", action, reason);
+    else
+        tsr_fail(sc, "io", path, "cannot %s: %s", action, reason);
+}
+
+static void free_context(void *context)
+{
+    tsr_context_free(context);
+}
+
+tsr_scope *tsr_scope_muted(tsr_scope *parent)
+{
+    tsr_context *context = tsr_defer(parent, free_context, tsr_context_new());
+    context->threads = tsr_scope_context(parent)->threads;
+    return tsr_scope_child_of(parent, context);
+}
+
+bool tsr_keep_going(tsr_scope *sc)
+{
+    tsr_context *context = tsr_scope_context(sc);
+    if (!atomic_load(&context->cancelled))
+        return true;
+    record(context, &interrupted);
+    return false;
+}
+
+void tsr_progress_start(tsr_scope *sc, const char *task, uint64_t total_bytes)
+{
+    tsr_context *context = tsr_scope_context(sc);
+    pthread_mutex_lock(&context->lock);
+    context->task = task;
+    context->done_bytes = 0;
+    context->total_bytes = total_bytes;
+    if (context->on_progress)
+        context->on_progress(context->progress_user, task, 0, total_bytes);
+    pthread_mutex_unlock(&context->lock);
+}
+
+bool tsr_progress_advance(tsr_scope *sc, uint64_t bytes)
+{
+    tsr_context *context = tsr_scope_context(sc);
+    if (context->on_progress) {
+        pthread_mutex_lock(&context->lock);
+        context->done_bytes += bytes;
+        context->on_progress(context->progress_user, context->task, context->done_bytes,
+                             context->total_bytes);
+        pthread_mutex_unlock(&context->lock);
+    }
+    return tsr_keep_going(sc);
+}
+
+int tsr_thread_count(const tsr_scope *sc)
+{
+    int threads = tsr_scope_context(sc)->threads;
+    return threads > 0 ? threads : tsr_usable_cores();
+}

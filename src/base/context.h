@@ -1,0 +1,54 @@
+/* Telling the caller: findings, progress and the report. All of it is safe in any thread.
+ *
+ * A function that fails calls tsr_fail and returns false or NULL. One that can go on after a
+ * failure does so, and `doctor` is simply the list of what opening said. */
+#ifndef TSR_BASE_CONTEXT_H
+#define TSR_BASE_CONTEXT_H
+
+#include "base/scope.h"
+
+/* In a finding's format, parts the message from the step that mends it:
+ *
+ *     return tsr_fail(sc, "truncated", path, "%zu bytes are missing" TSR_FIX "fetch it again", n);
+ */
+#define TSR_FIX "\n"
+
+/* `code` is a string literal that docs/doctor.md lists; `path` may be NULL. Control characters in
+ * the arguments are escaped, so names from a file can be passed as they are. */
+void tsr_say(tsr_scope *sc, tsr_severity severity, const char *code, const char *path,
+             const char *format, ...) TSR_PRINTF(5, 6);
+
+static inline bool tsr_false(void)
+{
+    return false;
+}
+
+#define tsr_note(sc, ...) tsr_say(sc, TSR_NOTE, __VA_ARGS__)
+#define tsr_warn(sc, ...) tsr_say(sc, TSR_WARNING, __VA_ARGS__)
+#define tsr_fail(sc, ...) (tsr_say(sc, TSR_ERROR, __VA_ARGS__), tsr_false())
+
+/* Reports errno as "cannot <action>: <reason>", under the code that fits it. */
+void tsr_say_errno(tsr_scope *sc, const char *path, const char *action);
+#define tsr_fail_errno(sc, path, action) (tsr_say_errno(sc, path, action), tsr_false())
+
+/* A scope that reports to a context of its own, for attempts whose failure is no news. Like a
+ * child, it goes with its parent. */
+tsr_scope *tsr_scope_muted(tsr_scope *parent);
+
+/* False, with an error, once the caller has cancelled. */
+bool tsr_keep_going(tsr_scope *sc);
+
+/* `task` is a verb such as "writing", and must outlive the work. Advancing returns what
+ * tsr_keep_going does. */
+void tsr_progress_start(tsr_scope *sc, const char *task, uint64_t total_bytes);
+bool tsr_progress_advance(tsr_scope *sc, uint64_t bytes);
+
+/* The most threads that the caller allows; at least 1. */
+int tsr_thread_count(const tsr_scope *sc);
+
+/* For the code that starts and ends a public call. */
+void tsr_context_begin(tsr_context *context);
+void tsr_context_set_report(tsr_context *context, const char *json);
+void tsr_context_out_of_memory(tsr_context *context);
+
+#endif

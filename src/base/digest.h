@@ -1,0 +1,19 @@
+/* The checksums that checkpoints are published with. */
+#ifndef TSR_BASE_DIGEST_H
+#define TSR_BASE_DIGEST_H
+
+#include "base/file.h"
+
+typedef enum {
+    TSR_MD5,      /* Meta's checklist.chk */
+    TSR_SHA256,   /* the hub's large files */
+    TSR_GIT_SHA1, /* the hub's small files: SHA-1 of "blob <size>\0" and the content */
+} tsr_digest_kind;
+
+enum { TSR_DIGEST_HEX_BYTES = 65 };
+
+/* Reads the whole file, advancing the progress count, and gives lower-case hexadecimal. */
+bool tsr_file_digest(tsr_scope *sc, const tsr_file *file, tsr_digest_kind kind,
+                     char hex[TSR_DIGEST_HEX_BYTES]);
+
+#endif

@@ -1,0 +1,170 @@
+/* Parsing JSON, within limits and with messages that give the line. */
+#include "base/json.h"
+
+#include "base/context.h"
+#include "base/file.h"
+#include "base/limits.h"
+#include "base/str.h"
+#include "base/utf8.h"
+
+typedef struct {
+    tsr_scope *sc;
+    const char *path;
+    tsr_bytes text;
+    size_t at;
+    json_tokener *tokener;
+} parser;
+
+static void free_tokener(void *tokener)
+{
+    json_tokener_free(tokener);
+}
+
+static parser start(tsr_scope *sc, const char *path, tsr_bytes text)
+{
+    parser p = {sc, path, text, 0,
+                tsr_defer(sc, free_tokener, json_tokener_new_ex(TSR_MAX_NESTING))};
+    json_tokener_set_flags(p.tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    return p;
+}
+
+static bool malformed(const parser *p, const char *reason)
+{
+    size_t line = 1, column = 1;
+    for (size_t i = 0; i < p->at && i < p->text.size; i++) {
+        line += p->text.at[i] == '\n';
+        column = p->text.at[i] == '\n' ? 1 : column + 1;
+    }
+    return tsr_fail(p->sc, "bad-json", p->path, "not valid JSON at line %zu, column %zu: %s", line,
+                    column, reason);
+}
+
+/* The next byte that is not white space, or -1 at the end. */
+static int peek(parser *p)
+{
+    for (; p->at < p->text.size; p->at++)
+        if (!p->text.at[p->at] || !strchr(" \t\r\n", p->text.at[p->at]))
+            return p->text.at[p->at];
+    return -1;
+}
+
+static bool accept(parser *p, char wanted)
+{
+    bool found = peek(p) == wanted;
+    p->at += found;
+    return found;
+}
+
+/* json-c spends about 100 bytes on a value and 800 on an object, so size up the next value before
+ * it is built. */
+static bool next_value_is_modest(const parser *p)
+{
+    size_t values = 0, depth = 0;
+    bool quoted = false;
+    for (size_t i = p->at; i < p->text.size && values <= TSR_MAX_JSON_VALUES; i++) {
+        uint8_t c = p->text.at[i];
+        if (quoted) {
+            i += c == '\\';
+            quoted = c != '"';
+        } else if (c == '"') {
+            quoted = true;
+        } else if (c == '{' || c == '[') {
+            values += c == '{' ? 8 : 1;
+            depth++;
+        } else {
+            values += c == ',';
+            depth -= depth && (c == '}' || c == ']');
+        }
+        if (!depth && !quoted)
+            break;
+    }
+    return values <= TSR_MAX_JSON_VALUES ||
+           tsr_fail(p->sc, "limit", p->path, "the JSON holds more than %d values",
+                    TSR_MAX_JSON_VALUES);
+}
+
+/* The value goes to `owner`. */
+static bool next_value(parser *p, tsr_scope *owner, tsr_json **value)
+{
+    if (peek(p) < 0)
+        return malformed(p, "the text ends too soon");
+    if (!next_value_is_modest(p))
+        return false;
+    json_tokener_reset(p->tokener);
+    *value = json_tokener_parse_ex(p->tokener, (const char *)p->text.at + p->at,
+                                   (int)(p->text.size - p->at));
+    p->at += json_tokener_get_parse_end(p->tokener);
+    if (json_tokener_get_error(p->tokener) == json_tokener_continue) /* ends a bare number */
+        *value = json_tokener_parse_ex(p->tokener, " ", 1);
+    if (*value)
+        tsr_json_adopt(owner, *value);
+
+    enum json_tokener_error error = json_tokener_get_error(p->tokener);
+    if (error == json_tokener_error_depth)
+        return tsr_fail(p->sc, "limit", p->path, "the JSON nests more than %d deep",
+                        TSR_MAX_NESTING);
+    if (error == json_tokener_continue)
+        return malformed(p, "the text ends too soon");
+    return error == json_tokener_success || malformed(p, json_tokener_error_desc(error));
+}
+
+static bool at_end(parser *p)
+{
+    return peek(p) < 0 || malformed(p, "more text follows the value");
+}
+
+tsr_json *tsr_json_parse(tsr_scope *sc, const char *path, tsr_bytes text, json_type type)
+{
+    parser p = start(sc, path, tsr_decode_text(sc, text));
+    tsr_json *value = NULL;
+    if (!next_value(&p, sc, &value) || !at_end(&p))
+        return NULL;
+    if (json_object_is_type(value, type))
+        return value;
+    tsr_fail(sc, "bad-json", path, "expected a JSON %s, found a JSON %s", json_type_to_name(type),
+             json_type_to_name(json_object_get_type(value)));
+    return NULL;
+}
+
+tsr_json *tsr_json_load(tsr_scope *sc, const char *path, json_type type)
+{
+    tsr_bytes text;
+    return tsr_path_load(sc, path, &text) ? tsr_json_parse(sc, path, text, type) : NULL;
+}
+
+bool tsr_json_try(tsr_scope *sc, const char *text, tsr_json **value)
+{
+    parser p = start(tsr_scope_muted(sc), NULL, tsr_bytes_of(text));
+    return next_value(&p, sc, value) && at_end(&p);
+}
+
+static bool next_member(parser *p, tsr_scope *owner, tsr_json_visit_fn *visit, void *arg)
+{
+    tsr_json *key = NULL, *value = NULL;
+    if (peek(p) != '"')
+        return malformed(p, "expected a quoted name");
+    return next_value(p, owner, &key) && (accept(p, ':') || malformed(p, "expected ':'")) &&
+           next_value(p, owner, &value) &&
+           visit(arg,
+                 (tsr_bytes){(const uint8_t *)json_object_get_string(key),
+                             (size_t)json_object_get_string_len(key)},
+                 value);
+}
+
+bool tsr_json_stream(tsr_scope *sc, const char *path, tsr_bytes text, tsr_json_visit_fn *visit,
+                     void *arg)
+{
+    parser p = start(sc, path, text);
+    if (!accept(&p, '{'))
+        return malformed(&p, "expected '{'");
+    if (accept(&p, '}'))
+        return at_end(&p);
+    tsr_scope *member = tsr_scope_child(sc);
+    do {
+        bool ok = next_member(&p, member, visit, arg);
+        tsr_scope_free(member);
+        if (!ok)
+            return false;
+    } while (accept(&p, ','));
+    return (accept(&p, '}') || malformed(&p, "expected ',' or '}'")) && at_end(&p);
+}

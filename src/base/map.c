@@ -1,0 +1,47 @@
+/* Open addressing with linear probing, at most half full. */
+#include "base/map.h"
+
+struct tsr_map_slot {
+    tsr_bytes key; /* NULL where the slot is free */
+    size_t value;
+};
+
+static struct tsr_map_slot *probe(const tsr_map *map, tsr_bytes key)
+{
+    /* The table's address is a seed that the author of a file cannot aim collisions at. */
+    for (size_t i = tsr_hash((uintptr_t)map->slots, key.at, key.size);; i++) {
+        struct tsr_map_slot *slot = &map->slots[i & (map->capacity - 1)];
+        if (!slot->key.at ||
+            (slot->key.size == key.size && memcmp(slot->key.at, key.at, key.size) == 0))
+            return slot;
+    }
+}
+
+size_t tsr_map_get(const tsr_map *map, tsr_bytes key)
+{
+    const struct tsr_map_slot *slot = map->count ? probe(map, key) : NULL;
+    return slot && slot->key.at ? slot->value : TSR_ABSENT;
+}
+
+static void grow(tsr_scope *sc, tsr_map *map)
+{
+    tsr_map old = *map;
+    size_t capacity = old.capacity ? 2 * old.capacity : 16;
+    map->slots = TSR_ARRAY(sc, struct tsr_map_slot, capacity);
+    map->capacity = capacity;
+    for (size_t i = 0; i < old.capacity; i++)
+        if (old.slots[i].key.at)
+            *probe(map, old.slots[i].key) = old.slots[i];
+}
+
+size_t tsr_map_add(tsr_scope *sc, tsr_map *map, tsr_bytes key, size_t value)
+{
+    if (2 * map->count >= map->capacity)
+        grow(sc, map);
+    struct tsr_map_slot *slot = probe(map, key);
+    if (!slot->key.at) {
+        *slot = (struct tsr_map_slot){key, value};
+        map->count++;
+    }
+    return slot->value;
+}

@@ -1,0 +1,21 @@
+/* A hash table from byte strings to numbers, usually places in an array. A zeroed map is empty.
+ * Keys are borrowed. */
+#ifndef TSR_BASE_MAP_H
+#define TSR_BASE_MAP_H
+
+#include "base/bytes.h"
+
+#define TSR_ABSENT SIZE_MAX
+
+typedef struct {
+    struct tsr_map_slot *slots;
+    size_t count, capacity;
+} tsr_map;
+
+/* The key's value, or TSR_ABSENT. */
+size_t tsr_map_get(const tsr_map *map, tsr_bytes key);
+
+/* Adds the key unless it is there, and returns its value either way. */
+size_t tsr_map_add(tsr_scope *sc, tsr_map *map, tsr_bytes key, size_t value);
+
+#endif

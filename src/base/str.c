@@ -1,0 +1,136 @@
+/* Building and matching text. */
+#include "base/str.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_DIGITS = 18, LISTED = 4 };
+
+char *tsr_format(tsr_scope *sc, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
+    va_end(args);
+    char *text = tsr_alloc(sc, size, 1);
+    va_start(args, format);
+    vsnprintf(text, size, format, args);
+    va_end(args);
+    return text;
+}
+
+char *tsr_substring(tsr_scope *sc, const void *text, size_t length)
+{
+    char *copy = tsr_alloc(sc, length + 1, 1);
+    return length ? memcpy(copy, text, length) : copy;
+}
+
+const char *tsr_join(tsr_scope *sc, const tsr_strings *items, const char *separator)
+{
+    tsr_buffer text = {0};
+    for (size_t i = 0; i < items->count; i++)
+        tsr_put_format(sc, &text, "%s%s", i ? separator : "", items->at[i]);
+    return tsr_buffer_text(&text);
+}
+
+const char *tsr_join_some(tsr_scope *sc, const tsr_strings *items)
+{
+    if (items->count <= LISTED + 1)
+        return tsr_join(sc, items, ", ");
+    tsr_strings first = {.at = items->at, .count = LISTED};
+    return tsr_format(sc, "%s and %zu more", tsr_join(sc, &first, ", "), items->count - LISTED);
+}
+
+const char *tsr_size_text(tsr_scope *sc, uint64_t bytes)
+{
+    if (bytes < 1000)
+        return tsr_format(sc, "%" PRIu64 " bytes", bytes);
+    const char *unit = "kMGTPE";
+    double size = (double)bytes / 1000;
+    for (; size >= 999.5; unit++)
+        size /= 1000;
+    return tsr_format(sc, "%.*f %cB", size < 9.995 ? 2 : size < 99.95 ? 1 : 0, size, *unit);
+}
+
+const char *tsr_shell_word(tsr_scope *sc, const char *text)
+{
+    static const char plain[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%";
+    if (*text && !text[strspn(text, plain)])
+        return text;
+    tsr_buffer word = {0};
+    for (const char *c = text; *c; c++)
+        tsr_put(sc, &word, *c == '\'' ? "'\\''" : c, *c == '\'' ? 4 : 1);
+    return tsr_format(sc, "'%s'", tsr_buffer_text(&word));
+}
+
+bool tsr_equal(const char *a, const char *b)
+{
+    return a && b ? strcmp(a, b) == 0 : a == b;
+}
+
+const char *tsr_after(const char *text, const char *prefix)
+{
+    size_t length = strlen(prefix);
+    return strncmp(text, prefix, length) == 0 ? text + length : NULL;
+}
+
+bool tsr_ends_with(const char *text, const char *suffix)
+{
+    size_t length = strlen(text), tail = strlen(suffix);
+    return length >= tail && memcmp(text + length - tail, suffix, tail) == 0;
+}
+
+bool tsr_is_one_of(const char *word, const char *words)
+{
+    for (size_t length; word && *words; words += length + (words[length] == ' ')) {
+        length = strcspn(words, " ");
+        if (strncmp(word, words, length) == 0 && !word[length])
+            return true;
+    }
+    return false;
+}
+
+bool tsr_match(const char *text, const char *pattern, uint64_t *numbers)
+{
+    for (; *pattern; pattern++) {
+        if (*pattern == '*') {
+            while (!tsr_match(text, pattern + 1, numbers))
+                if (!*text++)
+                    return false;
+            return true;
+        }
+        if (*pattern == '#') {
+            size_t digits = strspn(text, "0123456789");
+            if (digits == 0 || digits > MAX_DIGITS)
+                return false;
+            if (numbers)
+                *numbers++ = strtoull(text, NULL, 10);
+            text += digits;
+        } else if (*text++ != *pattern) {
+            return false;
+        }
+    }
+    return !*text;
+}
+
+const char *tsr_fill(tsr_scope *sc, const char *pattern, const uint64_t *numbers)
+{
+    const char *mark = strchr(pattern, '#');
+    if (!mark)
+        return pattern;
+    return tsr_format(sc, "%.*s%" PRIu64 "%s", (int)(mark - pattern), pattern, numbers[0],
+                      tsr_fill(sc, mark + 1, numbers + 1));
+}
+
+static int compare_naturally(const void *a, const void *b)
+{
+    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void tsr_sort(tsr_strings *items)
+{
+    if (items->count > 1)
+        qsort(items->at, items->count, sizeof *items->at, compare_naturally);
+}
