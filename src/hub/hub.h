@@ -1,0 +1,23 @@
+/* Models by their hub name, through the cache that Hugging Face's own clients use. */
+#ifndef TSR_HUB_HUB_H
+#define TSR_HUB_HUB_H
+
+#include "base/str.h"
+
+/* Whether `source` is spelt like "org/name" or "org/name@revision". */
+bool tsr_hub_is_name(const char *source);
+
+/* Decides which of a repository's files are needed. `files` has all their paths; `folder` is the
+ * snapshot, in which those asked for so far are present. It is called until it asks for nothing
+ * new, so that it can read an index before it names the shards. */
+typedef bool tsr_hub_choose_fn(tsr_scope *sc, void *arg, const char *folder,
+                               const tsr_strings *files, tsr_strings *wanted);
+
+/* Downloads whatever is needed and not yet cached, and returns the snapshot's folder. */
+const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *choose, void *arg);
+
+/* For a "models--org--name" folder of the cache: the snapshot that refs/main names, or the only
+ * one. NULL, without a message, for any other folder. */
+const char *tsr_hub_snapshot(tsr_scope *sc, const char *folder);
+
+#endif
