@@ -1,0 +1,97 @@
+/* Casts with AVX2 and F16C, eight values at a time. */
+#include "kernel/sets.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2,f16c")))
+
+enum { LANES = 8 };
+
+AVX2 static void from_f16(float *out, const void *in, size_t count)
+{
+    const uint16_t *codes = in;
+    for (; count >= LANES; count -= LANES, codes += LANES, out += LANES)
+        _mm256_storeu_ps(out, _mm256_cvtph_ps(_mm_loadu_si128((const void *)codes)));
+    tsr_scalar.from_f16(out, codes, count);
+}
+
+AVX2 static void from_bf16(float *out, const void *in, size_t count)
+{
+    const uint16_t *codes = in;
+    for (; count >= LANES; count -= LANES, codes += LANES, out += LANES) {
+        __m256i wide = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)codes));
+        _mm256_storeu_si256((void *)out, _mm256_slli_epi32(wide, 16));
+    }
+    tsr_scalar.from_bf16(out, codes, count);
+}
+
+AVX2 static void from_f8_e4m3(float *out, const void *in, size_t count)
+{
+    const uint8_t *codes = in;
+    const __m128i nan = _mm_set1_epi16(TSR_E4M3_AS_F16_NAN),
+                  top = _mm_set1_epi16(TSR_F16_TOP_EXPONENT_BIT);
+    const __m256 scale = _mm256_set1_ps(TSR_E4M3_AS_F16_SCALE);
+    for (; count >= LANES; count -= LANES, codes += LANES, out += LANES) {
+        __m128i half = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const void *)codes)), 7);
+        __m128i is_nan = _mm_cmpeq_epi16(_mm_and_si128(half, nan), nan);
+        half = _mm_or_si128(_mm_andnot_si128(top, half), _mm_and_si128(top, is_nan));
+        _mm256_storeu_ps(out, _mm256_mul_ps(_mm256_cvtph_ps(half), scale));
+    }
+    tsr_scalar.from_f8_e4m3(out, codes, count);
+}
+
+AVX2 static __m256i magnitude_of(__m256i bits)
+{
+    return _mm256_and_si256(bits, _mm256_set1_epi32(TSR_F32_MAGNITUDE));
+}
+
+AVX2 static __m256i watch(__m256i least_excess, __m256i bits, int too_large)
+{
+    __m256i excess = _mm256_sub_epi32(magnitude_of(bits), _mm256_set1_epi32(too_large));
+    return _mm256_min_epu32(least_excess, excess);
+}
+
+AVX2 static bool all_fit(__m256i least_excess, uint32_t too_large)
+{
+    uint32_t lanes[LANES];
+    _mm256_storeu_si256((void *)lanes, least_excess);
+    for (size_t i = 0; i < LANES; i++)
+        if (!tsr_all_fit(lanes[i], too_large))
+            return false;
+    return true;
+}
+
+AVX2 static bool to_f16(void *out, const float *in, size_t count)
+{
+    uint16_t *codes = out;
+    __m256i least_excess = _mm256_set1_epi32(-1);
+    for (; count >= LANES; count -= LANES, codes += LANES, in += LANES) {
+        __m256 values = _mm256_loadu_ps(in);
+        least_excess = watch(least_excess, _mm256_castps_si256(values), TSR_F16_TOO_LARGE);
+        _mm_storeu_si128((void *)codes, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    }
+    return all_fit(least_excess, TSR_F16_TOO_LARGE) && tsr_scalar.to_f16(codes, in, count);
+}
+
+AVX2 static bool to_bf16(void *out, const float *in, size_t count)
+{
+    uint16_t *codes = out;
+    __m256i least_excess = _mm256_set1_epi32(-1);
+    for (; count >= LANES; count -= LANES, codes += LANES, in += LANES) {
+        __m256i bits = _mm256_loadu_si256((const void *)in);
+        least_excess = watch(least_excess, bits, TSR_BF16_TOO_LARGE);
+        __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+        __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
+        __m256i quiet = _mm256_or_si256(bits, _mm256_set1_epi32(TSR_F32_QUIET));
+        __m256i is_nan =
+            _mm256_cmpgt_epi32(magnitude_of(bits), _mm256_set1_epi32(TSR_F32_INFINITY));
+        __m256i top = _mm256_srli_epi32(_mm256_blendv_epi8(rounded, quiet, is_nan), 16);
+        _mm_storeu_si128((void *)codes, _mm_packus_epi32(_mm256_castsi256_si128(top),
+                                                         _mm256_extracti128_si256(top, 1)));
+    }
+    return all_fit(least_excess, TSR_BF16_TOO_LARGE) && tsr_scalar.to_bf16(codes, in, count);
+}
+
+const tsr_kernels tsr_avx2 = {"avx2", from_f16, from_bf16, from_f8_e4m3, to_f16, to_bf16};
+#endif
