@@ -7,11 +7,22 @@
 /* Whether `source` is spelt like "org/name" or "org/name@revision". */
 bool tsr_hub_is_name(const char *source);
 
-/* Decides which of a repository's files are needed. `files` has all their paths; `folder` is the
- * snapshot, in which those asked for so far are present. It is called until it asks for nothing
- * new, so that it can read an index before it names the shards. */
+typedef struct {
+    const char *path; /* within the repository; it cannot lead out of a folder */
+    uint64_t size;
+    const char *blob; /* its checksum and its name in the cache; NULL when offline */
+} tsr_hub_file;
+typedef TSR_VEC(tsr_hub_file) tsr_hub_files;
+
+/* NULL if there is none at that path. */
+const tsr_hub_file *tsr_hub_find(const tsr_hub_files *files, const char *path);
+
+/* Decides which of a repository's files are needed. `files` has them all, or when the hub is out of
+ * reach, all that are cached; `folder` is the snapshot, in which those asked for so far are
+ * present. It is called until it asks for nothing new, so that it can read an index before it names
+ * the shards. Asking for a path that is not in `files` is an error. */
 typedef bool tsr_hub_choose_fn(tsr_scope *sc, void *arg, const char *folder,
-                               const tsr_strings *files, tsr_strings *wanted);
+                               const tsr_hub_files *files, tsr_strings *wanted);
 
 /* Downloads whatever is needed and not yet cached, and returns the snapshot's folder. */
 const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *choose, void *arg);

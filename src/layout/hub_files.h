@@ -1,0 +1,13 @@
+/* Which files of a hub repository make up its model. */
+#ifndef TSR_LAYOUT_HUB_FILES_H
+#define TSR_LAYOUT_HUB_FILES_H
+
+#include "base/scope.h"
+
+/* Fetches the config, the tokenizer and the other small files and, if `weights`, one set of
+ * weights: the best that the repository has in `layout` ("hf", "hf-bin", "meta", "mistral",
+ * "composer", or NULL for any). Returns the snapshot's folder, which may hold more from earlier
+ * downloads. */
+const char *tsr_hub_model(tsr_scope *sc, const char *name, const char *layout, bool weights);
+
+#endif
