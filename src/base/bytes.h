@@ -24,6 +24,11 @@ static inline bool tsr_bytes_start_with(tsr_bytes bytes, const void *prefix, siz
     return bytes.size >= size && memcmp(bytes.at, prefix, size) == 0;
 }
 
+static inline bool tsr_bytes_are(tsr_bytes bytes, const char *text)
+{
+    return bytes.size == strlen(text) && (!bytes.size || memcmp(bytes.at, text, bytes.size) == 0);
+}
+
 /* Reading past the end yields zeros and sets `overrun`, which stays set: parse a whole record,
  * then check once. */
 typedef struct {

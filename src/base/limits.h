@@ -16,6 +16,8 @@ enum {
     TSR_MAX_NESTING = 64,
     TSR_MAX_LAYERS = 10 * 1000,
     TSR_MAX_EXPERTS = 100 * 1000,
+    TSR_MAX_TOKENS = 1000 * 1000, /* in one vocabulary */
+    TSR_MAX_TOKEN_BYTES = 512,
     TSR_MAX_BROADCAST_ELEMENTS = 1 << 28, /* that one file's views may claim beyond those stored */
     TSR_MAX_INFLATION = 100,              /* times a compressed file's size, past the next limit */
     TSR_FREE_INFLATED_BYTES = 64 << 20,

@@ -23,10 +23,14 @@ size_t tsr_map_get(const tsr_map *map, tsr_bytes key)
     return slot && slot->key.at ? slot->value : TSR_ABSENT;
 }
 
-static void grow(tsr_scope *sc, tsr_map *map)
+void tsr_map_reserve(tsr_scope *sc, tsr_map *map, size_t count)
 {
+    if (count <= map->capacity / 2)
+        return;
     tsr_map old = *map;
-    size_t capacity = old.capacity ? 2 * old.capacity : 16;
+    size_t capacity = 16;
+    while (capacity / 2 < count && capacity < SIZE_MAX / 2)
+        capacity *= 2;
     map->slots = TSR_ARRAY(sc, struct tsr_map_slot, capacity);
     map->capacity = capacity;
     for (size_t i = 0; i < old.capacity; i++)
@@ -36,8 +40,7 @@ static void grow(tsr_scope *sc, tsr_map *map)
 
 size_t tsr_map_add(tsr_scope *sc, tsr_map *map, tsr_bytes key, size_t value)
 {
-    if (2 * map->count >= map->capacity)
-        grow(sc, map);
+    tsr_map_reserve(sc, map, map->count + 1);
     struct tsr_map_slot *slot = probe(map, key);
     if (!slot->key.at) {
         *slot = (struct tsr_map_slot){key, value};

@@ -15,6 +15,9 @@ typedef struct {
 /* The key's value, or TSR_ABSENT. */
 size_t tsr_map_get(const tsr_map *map, tsr_bytes key);
 
+/* Makes room for `count` keys in all, so that no outgrown tables are left in the scope. */
+void tsr_map_reserve(tsr_scope *sc, tsr_map *map, size_t count);
+
 /* Adds the key unless it is there, and returns its value either way. */
 size_t tsr_map_add(tsr_scope *sc, tsr_map *map, tsr_bytes key, size_t value);
 
