@@ -1,0 +1,25 @@
+/* The steps around BPE in a tokenizer.json: what is done to text before it, and to tokens after. */
+#ifndef TSR_TEXT_PIPELINE_H
+#define TSR_TEXT_PIPELINE_H
+
+#include "base/json.h"
+#include "base/str.h"
+#include "text/vocabulary.h"
+
+/* Sets "normalizer", "pre_tokenizer", "post_processor" and "decoder" in `document`. */
+void tsr_pipeline_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos,
+                        tsr_json *document);
+
+/* Sets the vocabulary's pattern, or its treatment of spaces, and lists the user-defined pieces.
+ * Fails, naming the step, unless the two do what SentencePiece or tiktoken would. */
+bool tsr_pipeline_read(tsr_scope *sc, const char *path, const tsr_json *normalizer,
+                       const tsr_json *pre_tokenizer, tsr_vocabulary *vocabulary,
+                       tsr_strings *user_defined);
+
+/* Byte-level tokens are stored with one printable character for each byte, as GPT-2 began it. */
+void tsr_put_byte_level(tsr_scope *sc, tsr_buffer *out, tsr_bytes raw);
+
+/* The reverse; false at a character that stands for no byte. */
+bool tsr_put_raw_bytes(tsr_scope *sc, tsr_buffer *out, tsr_bytes spelt);
+
+#endif

@@ -1,0 +1,278 @@
+/* Reading a tokenizer.json that SentencePiece or tiktoken could stand in for.
+ *
+ *     {"added_tokens": [{"id": 0, "content": "<unk>", "special": true}, ...],
+ *      "normalizer": ..., "pre_tokenizer": ...,
+ *      "model": {"type": "BPE", "vocab": {"a": 3, ...}, "merges": ["a b" or ["a", "b"], ...]}} */
+#include "base/context.h"
+#include "base/limits.h"
+#include "text/json_walk.h"
+#include "text/pipeline.h"
+#include "text/tokenizer_files.h"
+
+/* Below the score of any merge. A float holds every whole number down to here. */
+#define NO_MERGE_SCORE (-(float)TSR_MAX_TOKENS)
+
+typedef struct {
+    tsr_scope *sc;
+    const char *path;
+    tsr_vocabulary *vocabulary;
+    tsr_buffer text; /* of the current token or merge */
+
+    /* The file's parts, as JSON text. */
+    tsr_bytes added_tokens, normalizer, pre_tokenizer;
+    tsr_bytes type, dropout, prefix, suffix, unk_token, byte_fallback, ignore_merges, vocab, merges;
+} reader;
+
+static bool malformed(const reader *r, const char *part)
+{
+    return tsr_fail(r->sc, "bad-tokenizer", r->path,
+                    "not a whole tokenizer.json: %s is missing or malformed", part);
+}
+
+static bool find_parts(reader *r, tsr_bytes file)
+{
+    tsr_bytes model;
+    tsr_wanted outer[] = {{"added_tokens", &r->added_tokens},
+                          {"normalizer", &r->normalizer},
+                          {"pre_tokenizer", &r->pre_tokenizer},
+                          {"model", &model},
+                          {0}};
+    tsr_wanted inner[] = {{"type", &r->type},
+                          {"dropout", &r->dropout},
+                          {"continuing_subword_prefix", &r->prefix},
+                          {"end_of_word_suffix", &r->suffix},
+                          {"unk_token", &r->unk_token},
+                          {"byte_fallback", &r->byte_fallback},
+                          {"ignore_merges", &r->ignore_merges},
+                          {"vocab", &r->vocab},
+                          {"merges", &r->merges},
+                          {0}};
+    return (tsr_walk_pick(file, outer) || malformed(r, "some of its JSON")) &&
+           (tsr_walk_pick(model, inner) || malformed(r, "\"model\""));
+}
+
+static bool is_unset(tsr_bytes value)
+{
+    return tsr_bytes_are(value, "null") || tsr_bytes_are(value, "\"\"") ||
+           tsr_bytes_are(value, "0.0");
+}
+
+static bool check_model(const reader *r)
+{
+    tsr_bytes type;
+    if (!tsr_walk_text(r->sc, r->type, &type)) /* Old files state none. */
+        type = tsr_bytes_of(is_unset(r->merges) ? "one without merges" : "BPE");
+    if (!tsr_bytes_are(type, "BPE"))
+        return tsr_fail(r->sc, "unsupported-tokenizer", r->path, "its model is %s, not BPE",
+                        tsr_substring(r->sc, type.at, type.size));
+    return (is_unset(r->dropout) && is_unset(r->prefix) && is_unset(r->suffix)) ||
+           tsr_fail(r->sc, "unsupported-tokenizer", r->path,
+                    "its BPE has dropout, a subword prefix or a word suffix");
+}
+
+static bool parse_step(const reader *r, tsr_bytes text, const tsr_json **step)
+{
+    *step = is_unset(text) ? NULL : tsr_json_parse(r->sc, r->path, text, json_type_object);
+    return *step || is_unset(text);
+}
+
+/* ---- Pieces --------------------------------------------------------------------------------- */
+
+/* Appends a token to r->text, as the vocabulary holds it. */
+static bool put_token(reader *r, tsr_bytes spelt)
+{
+    if (r->vocabulary->pattern)
+        return tsr_put_raw_bytes(r->sc, &r->text, spelt);
+    tsr_put(r->sc, &r->text, spelt.at, spelt.size);
+    return true;
+}
+
+static bool read_added_tokens(reader *r)
+{
+    tsr_walk walk =
+        tsr_walk_array(is_unset(r->added_tokens) ? tsr_bytes_of("[]") : r->added_tokens);
+    while (tsr_walk_next(&walk)) {
+        tsr_bytes digits, content, special;
+        tsr_wanted wanted[] = {{"id", &digits}, {"content", &content}, {"special", &special}, {0}};
+        tsr_piece piece = {0};
+        uint64_t id;
+        if (!tsr_walk_pick(walk.value, wanted) || !tsr_walk_count(digits, &id) ||
+            !tsr_walk_text(r->sc, content, &piece.text))
+            return malformed(r, "an added token");
+        piece.kind = tsr_bytes_are(special, "true") ? TSR_PIECE_CONTROL : TSR_PIECE_USER_DEFINED;
+        if (!tsr_vocabulary_set(r->sc, r->path, r->vocabulary, id, piece))
+            return false;
+    }
+    return !walk.broken || malformed(r, "\"added_tokens\"");
+}
+
+static bool was_added(const tsr_vocabulary *vocabulary, uint64_t id, tsr_bytes text)
+{
+    const tsr_piece *piece = id < vocabulary->pieces.count ? &vocabulary->pieces.at[id] : NULL;
+    return piece && piece->kind > TSR_PIECE_NORMAL && piece->text.size == text.size &&
+           tsr_bytes_start_with(piece->text, text.at, text.size);
+}
+
+static bool is_byte_name(const char *text)
+{
+    const char *digits = tsr_after(text, "<0x");
+    return digits && strspn(digits, "0123456789ABCDEF") == 2 && tsr_equal(digits + 2, ">");
+}
+
+static bool read_token(reader *r, uint64_t id, tsr_bytes spelt)
+{
+    tsr_vocabulary *vocabulary = r->vocabulary;
+    r->text.count = 0;
+    if (!put_token(r, spelt))
+        return malformed(r, tsr_format(r->sc, "token %" PRIu64, id));
+    const char *text = tsr_substring(r->sc, tsr_buffer_text(&r->text), r->text.count);
+    tsr_piece piece = {.text = {(const uint8_t *)text, r->text.count}, .kind = TSR_PIECE_NORMAL};
+    if (vocabulary->byte_fallback && is_byte_name(text))
+        piece.kind = TSR_PIECE_BYTE;
+    else
+        piece.score = vocabulary->pattern ? -(float)id : NO_MERGE_SCORE;
+    return tsr_vocabulary_set(r->sc, r->path, vocabulary, id, piece);
+}
+
+static bool read_vocab(reader *r)
+{
+    tsr_walk walk = tsr_walk_object(r->vocab);
+    while (tsr_walk_next(&walk)) {
+        tsr_bytes spelt;
+        uint64_t id;
+        if (!tsr_walk_text(r->sc, walk.key, &spelt) || !tsr_walk_count(walk.value, &id))
+            return malformed(r, "an entry of \"vocab\"");
+        if (!was_added(r->vocabulary, id, spelt) && !read_token(r, id, spelt))
+            return false;
+    }
+    return !walk.broken || malformed(r, "\"vocab\"");
+}
+
+/* transformers 5 leaves "unk_token" null, since byte fallback never needs it. */
+static void mark_unknown(const reader *r)
+{
+    tsr_bytes text;
+    const char *name = tsr_walk_text(r->sc, r->unk_token, &text)
+                           ? tsr_substring(r->sc, text.at, text.size)
+                           : "<unk>";
+    TSR_EACH(tsr_piece, piece, &r->vocabulary->pieces)
+        if (!r->vocabulary->pattern && tsr_bytes_are(piece->text, name))
+            piece->kind = TSR_PIECE_UNKNOWN;
+}
+
+static bool mark_user_defined(const reader *r, const tsr_strings *texts)
+{
+    TSR_EACH(const char *const, text, texts) {
+        size_t id = tsr_vocabulary_id(r->vocabulary, *text);
+        if (id == TSR_ABSENT || r->vocabulary->pieces.at[id].kind != TSR_PIECE_NORMAL ||
+            !tsr_bytes_are(r->ignore_merges, "true"))
+            return tsr_fail(r->sc, "unsupported-tokenizer", r->path,
+                            "it splits text at '%s', but does not make that one token", *text);
+        r->vocabulary->pieces.at[id].kind = TSR_PIECE_USER_DEFINED;
+    }
+    return true;
+}
+
+/* ---- Merges --------------------------------------------------------------------------------- */
+
+static bool halves_of(tsr_scope *sc, tsr_bytes merge, tsr_bytes *left, tsr_bytes *right)
+{
+    tsr_bytes both;
+    if (tsr_walk_text(sc, merge, &both)) {
+        const uint8_t *space = memchr(both.at, ' ', both.size);
+        if (!space)
+            return false;
+        *left = (tsr_bytes){both.at, (size_t)(space - both.at)};
+        *right = (tsr_bytes){space + 1, both.size - left->size - 1};
+        return true;
+    }
+    tsr_walk pair = tsr_walk_array(merge);
+    return tsr_walk_next(&pair) && tsr_walk_text(sc, pair.value, left) && tsr_walk_next(&pair) &&
+           tsr_walk_text(sc, pair.value, right) && !tsr_walk_next(&pair) && !pair.broken;
+}
+
+/* Steps to the next merge: the piece that it makes, and the size of its left half. */
+static bool next_merge(reader *r, tsr_walk *walk, size_t *joined, size_t *left_size)
+{
+    tsr_bytes left, right;
+    if (!tsr_walk_next(walk))
+        return false;
+    r->text.count = 0;
+    bool ok = halves_of(r->sc, walk->value, &left, &right) && put_token(r, left);
+    *left_size = r->text.count;
+    ok = ok && put_token(r, right);
+    *joined = ok ? tsr_map_get(&r->vocabulary->ids, tsr_buffer_bytes(&r->text)) : TSR_ABSENT;
+    walk->broken = *joined == TSR_ABSENT;
+    return !walk->broken;
+}
+
+/* A tiktoken token's score is tied to its id. A SentencePiece one's is ours to choose. */
+static bool score_by_merges(reader *r)
+{
+    tsr_walk walk = tsr_walk_array(r->merges);
+    float score = 0;
+    for (size_t joined, left_size; next_merge(r, &walk, &joined, &left_size);)
+        if (r->vocabulary->pieces.at[joined].score == NO_MERGE_SCORE)
+            r->vocabulary->pieces.at[joined].score = --score;
+    return !walk.broken || malformed(r, "an entry of \"merges\"");
+}
+
+/* The file's merges act as the scores do if they include the needed ones, and none comes before a
+ * needed one with a better score. The rest, other cuts of the same pieces, never apply. */
+static bool check_merges(reader *r)
+{
+    const tsr_piece *pieces = r->vocabulary->pieces.at;
+    const tsr_merge *needed = r->vocabulary->merges.at, *end = needed + r->vocabulary->merges.count;
+    tsr_walk walk = tsr_walk_array(r->merges);
+    for (size_t joined, left_size; needed < end && next_merge(r, &walk, &joined, &left_size);) {
+        if (joined == needed->joined && left_size == pieces[needed->left].text.size)
+            needed++;
+        else if (pieces[joined].score < pieces[needed->joined].score)
+            break;
+    }
+    if (walk.broken)
+        return malformed(r, "an entry of \"merges\"");
+    return needed == end ||
+           tsr_fail(r->sc, "unsupported-tokenizer", r->path,
+                    "its merges do not follow one order of the tokens, as %s needs: the one that "
+                    "makes token %u, '%s', is missing or late",
+                    r->vocabulary->pattern ? "tiktoken" : "SentencePiece", needed->joined,
+                    tsr_piece_name(r->sc, r->vocabulary, needed->joined));
+}
+
+/* Older copies of Llama 3's own tokenizer.json are like this, so it is no reason to refuse. */
+static void check_whole_words(const reader *r)
+{
+    size_t normal = 0;
+    TSR_EACH(const tsr_piece, piece, &r->vocabulary->pieces)
+        normal += piece->kind == TSR_PIECE_NORMAL;
+    size_t unreachable = normal - 256 - r->vocabulary->merges.count;
+    if (r->vocabulary->pattern && unreachable && !tsr_bytes_are(r->ignore_merges, "true"))
+        tsr_warn(r->sc, "tokenizer-differs", r->path,
+                 "tiktoken will use %zu tokens that this tokenizer never gives, as no merges lead "
+                 "to them and \"ignore_merges\" is off",
+                 unreachable);
+}
+
+bool tsr_tokenizer_json_read(tsr_scope *sc, const char *path, tsr_bytes file,
+                             tsr_vocabulary *vocabulary)
+{
+    reader r = {.sc = sc, .path = path, .vocabulary = vocabulary};
+    const tsr_json *normalizer, *pre_tokenizer;
+    tsr_strings user_defined = {0};
+    if (!find_parts(&r, file) || !check_model(&r) || !parse_step(&r, r.normalizer, &normalizer) ||
+        !parse_step(&r, r.pre_tokenizer, &pre_tokenizer) ||
+        !tsr_pipeline_read(sc, path, normalizer, pre_tokenizer, vocabulary, &user_defined))
+        return false;
+
+    vocabulary->byte_fallback = !vocabulary->pattern && tsr_bytes_are(r.byte_fallback, "true");
+    if (!read_added_tokens(&r) || !read_vocab(&r))
+        return false;
+    mark_unknown(&r);
+    if (!tsr_vocabulary_index(sc, path, vocabulary) || !mark_user_defined(&r, &user_defined) ||
+        (!vocabulary->pattern && !score_by_merges(&r)) ||
+        !tsr_vocabulary_find_merges(sc, path, vocabulary) || !check_merges(&r))
+        return false;
+    check_whole_words(&r);
+    return true;
+}

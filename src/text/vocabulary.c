@@ -1,0 +1,101 @@
+/* Collecting a vocabulary's pieces, and the checks that all file formats share. */
+#include "text/vocabulary.h"
+
+#include <stdio.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/limits.h"
+#include "base/str.h"
+#include "base/utf8.h"
+
+static void make_room(tsr_scope *sc, tsr_vocabulary *vocabulary, size_t more)
+{
+    vocabulary->pieces.at = tsr_reserve(sc, vocabulary->pieces.at, vocabulary->pieces.count,
+                                        &vocabulary->pieces.capacity, more, sizeof(tsr_piece));
+}
+
+void tsr_vocabulary_reserve(tsr_scope *sc, tsr_vocabulary *vocabulary, uint64_t count)
+{
+    make_room(sc, vocabulary, tsr_min(count, TSR_MAX_TOKENS));
+}
+
+bool tsr_vocabulary_set(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary, uint64_t id,
+                        tsr_piece piece)
+{
+    if (id >= TSR_MAX_TOKENS)
+        return tsr_fail(sc, "limit", path, "there is a token %" PRIu64 "; the limit is %d tokens",
+                        id, TSR_MAX_TOKENS);
+    if (piece.text.size > TSR_MAX_TOKEN_BYTES)
+        return tsr_fail(sc, "limit", path, "token %" PRIu64 " has %zu bytes; the limit is %d", id,
+                        piece.text.size, TSR_MAX_TOKEN_BYTES);
+    if (!piece.text.size)
+        return tsr_fail(sc, "bad-tokenizer", path, "token %" PRIu64 " is empty", id);
+
+    if (id >= vocabulary->pieces.count) { /* The pieces skipped over stay zeroed. */
+        make_room(sc, vocabulary, id + 1 - vocabulary->pieces.count);
+        vocabulary->pieces.count = id + 1;
+    }
+    if (vocabulary->pieces.at[id].text.size)
+        return tsr_fail(sc, "bad-tokenizer", path, "two tokens have the id %" PRIu64, id);
+    vocabulary->pieces.at[id] = piece;
+    return true;
+}
+
+static bool index_piece(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary, size_t id)
+{
+    const tsr_piece *piece = &vocabulary->pieces.at[id];
+    if (!piece->text.size)
+        return tsr_fail(sc, "bad-tokenizer", path, "no token has the id %zu, but ids go up to %zu",
+                        id, vocabulary->pieces.count - 1);
+    if ((!vocabulary->pattern || piece->kind != TSR_PIECE_NORMAL) && !tsr_is_utf8(piece->text))
+        return tsr_fail(sc, "bad-tokenizer", path, "token %zu is not UTF-8", id);
+    size_t first = tsr_map_add(sc, &vocabulary->ids, piece->text, id);
+    return first == id || tsr_fail(sc, "bad-tokenizer", path, "tokens %zu and %zu are both '%s'",
+                                   first, id, tsr_piece_name(sc, vocabulary, id));
+}
+
+static bool spells_byte(const tsr_vocabulary *vocabulary, uint8_t byte)
+{
+    char name[sizeof "<0x00>"];
+    snprintf(name, sizeof name, "<0x%02X>", byte);
+    size_t id = vocabulary->pattern ? tsr_map_get(&vocabulary->ids, (tsr_bytes){&byte, 1})
+                                    : tsr_vocabulary_id(vocabulary, name);
+    return id != TSR_ABSENT && vocabulary->pieces.at[id].kind ==
+                                   (vocabulary->pattern ? TSR_PIECE_NORMAL : TSR_PIECE_BYTE);
+}
+
+bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
+{
+    tsr_map_reserve(sc, &vocabulary->ids, vocabulary->pieces.count);
+    for (size_t id = 0; id < vocabulary->pieces.count; id++)
+        if (!index_piece(sc, path, vocabulary, id))
+            return false;
+
+    if (!vocabulary->pattern && tsr_vocabulary_first(vocabulary, TSR_PIECE_UNKNOWN) == TSR_ABSENT)
+        return tsr_fail(sc, "bad-tokenizer", path, "no token stands for unknown text");
+    for (unsigned byte = 0; byte < 256; byte++)
+        if ((vocabulary->pattern || vocabulary->byte_fallback) &&
+            !spells_byte(vocabulary, (uint8_t)byte))
+            return tsr_fail(sc, "bad-tokenizer", path, "no token stands for the byte 0x%02X", byte);
+    return true;
+}
+
+size_t tsr_vocabulary_id(const tsr_vocabulary *vocabulary, const char *text)
+{
+    return tsr_map_get(&vocabulary->ids, tsr_bytes_of(text));
+}
+
+size_t tsr_vocabulary_first(const tsr_vocabulary *vocabulary, tsr_piece_kind kind)
+{
+    for (size_t id = 0; id < vocabulary->pieces.count; id++)
+        if (vocabulary->pieces.at[id].kind == kind)
+            return id;
+    return TSR_ABSENT;
+}
+
+const char *tsr_piece_name(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t id)
+{
+    tsr_bytes text = vocabulary->pieces.at[id].text;
+    return tsr_substring(sc, text.at, text.size);
+}
