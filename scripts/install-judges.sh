@@ -1,0 +1,44 @@
+#!/bin/sh
+# Installs the pinned libraries that tests/interop uses as judges, unless they are there already,
+# and prints their folder: $TONSOR_JUDGES, by default in the user's cache.
+set -eu
+
+pins=$(cd "$(dirname "$0")/../tests/interop" && pwd)
+judges=${TONSOR_JUDGES:-${XDG_CACHE_HOME:-$HOME/.cache}/tonsor/judges}
+stamp=$judges/tonsor-pins # Empty while an installation is under way.
+
+wanted() {
+    sed '/^#/d' "$pins/environment.yml" "$pins/transformers4.txt"
+}
+
+with_conda() {
+    "$1" env create --quiet --yes --prefix "$judges" --file "$pins/environment.yml"
+}
+
+# The same pins under pip's names. The system's Python may be too old for the pinned NumPy.
+with_pip() {
+    "$(dirname "$0")/install-packages.sh" venv
+    python3 -m venv "$judges"
+    sed -n -e '/- python=/d' -e 's/- numpy=.*/- numpy/' -e 's/pytorch-cpu/torch/' \
+        -e '/^dependencies:/,$ s/^  - //p' "$pins/environment.yml" | sed 's/=/==/' |
+        xargs "$judges/bin/python" -m pip install --quiet
+}
+
+install() {
+    if [ -e "$stamp" ]; then
+        rm -rf "$judges"
+    elif [ -n "$(ls -A "$judges" 2>/dev/null)" ]; then
+        echo "$judges holds something else; set TONSOR_JUDGES to a new folder"
+        exit 1
+    fi
+    echo "Installing PyTorch and transformers into $judges"
+    trap 'mkdir -p "$judges" && touch "$stamp"' EXIT
+    conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+    if [ -n "$conda" ]; then with_conda "$conda"; else with_pip; fi
+    "$judges/bin/python" -m pip install --quiet --root-user-action ignore --no-deps \
+        --target "$judges/transformers4" --requirement "$pins/transformers4.txt"
+    wanted >"$stamp"
+}
+
+wanted | cmp -s - "$stamp" || install >&2
+echo "$judges"

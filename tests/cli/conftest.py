@@ -1,0 +1,29 @@
+"""Fixtures for the quick suite, which runs offline and without PyTorch."""
+
+import os
+
+import pytest
+
+from harness.llama import Llama
+
+
+@pytest.fixture(autouse=True)
+def _own_hub_cache(monkeypatch, tmp_path_factory):
+    """Keeps the user's token and cache, and the network, out of every test."""
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hf-home")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def llama():
+    """A tiny random Llama in memory, for the test to change and save."""
+    return Llama()
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """The same Llama as a Hugging Face folder."""
+    return llama.save(tmp_path / "llama")

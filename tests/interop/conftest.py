@@ -1,0 +1,34 @@
+"""Fixtures for the suite that the real libraries judge; `make test-interop` installs them."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("judge")
+
+
+@pytest.fixture(scope="session")
+def transformers4(tmp_path_factory):
+    """Offers `logits` as the judge module does, but from the last transformers 4."""
+    from judge import OtherTransformers
+
+    packages, scratch = Path(sys.prefix, "transformers4"), tmp_path_factory.mktemp("transformers4")
+    with contextlib.closing(OtherTransformers(packages, scratch)) as other:
+        assert other.version.startswith("4."), f"transformers 4 is not in {packages}"
+        yield other
+
+
+@pytest.fixture(scope="session")
+def assert_logits(transformers4):
+    """Checks that transformers 5 and 4 each load a folder whole and compute these logits."""
+    import torch
+
+    import judge
+
+    def check(folder, wanted, kind="AutoModelForCausalLM"):
+        for version in (judge, transformers4):
+            torch.testing.assert_close(version.logits(folder, kind), wanted, atol=2e-4, rtol=1e-4)
+
+    return check

@@ -1,0 +1,131 @@
+"""Asking the real PyTorch and transformers about a checkpoint.
+
+Run as a program, this serves `logits` to the tests from a process with another transformers.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+
+from harness.llama import CONFIG
+
+TOKENS = [[1, 17, 42, 5, 88, 23, 61, 9, 30, 74, 3, 56]]
+
+
+def randomized(model, seed=0):
+    """Fresh models have neutral norms and zero biases, which would hide a mix-up among them."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and not name.endswith("bias")
+            parameter.normal_(1.0 if is_gain else 0.0, 0.2, generator=generator)
+    return model.eval()
+
+
+def random_model(model_type="llama", dtype=torch.float32, seed=0, **settings):
+    """A tiny causal language model of any Llama-like family."""
+    config = {k: v for k, v in CONFIG.items() if k not in ("architectures", "model_type")}
+    config = transformers.AutoConfig.for_model(model_type, **config | settings)
+    return randomized(transformers.AutoModelForCausalLM.from_config(config), seed).to(dtype)
+
+
+def load(folder, kind="AutoModelForCausalLM", dtype="auto"):
+    """The model, provided that transformers misses nothing and finds nothing left over."""
+    model, info = getattr(transformers, kind).from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, local_files_only=True
+    )
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def logits_of(model):
+    """Float32 logits for a fixed input."""
+    config, inputs = model.config, {"input_ids": torch.tensor(TOKENS)}
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    if model.main_input_name == "input_features":
+        del inputs["input_ids"]
+        shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        inputs["input_features"] = noise.to(model.dtype)
+    with torch.no_grad():
+        return model(**inputs).logits.float()
+
+
+def logits(folder, kind="AutoModelForCausalLM"):
+    """Computed in float32, whatever the folder's dtype."""
+    return logits_of(load(folder, kind, torch.float32))
+
+
+def load_torch(path):
+    """With the strictest options that users pass."""
+    return torch.load(path, weights_only=True, mmap=True)
+
+
+def weights(folder):
+    """The tensors in all of a folder's safetensors files, or else in all its .bin files."""
+    tensors = {}
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        tensors |= (load_torch if path.suffix == ".bin" else safetensors.torch.load_file)(path)
+    assert tensors, f"no weights in {folder}"
+    return tensors
+
+
+def bytes_of(tensor):
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def assert_same_bits(found, wanted):
+    """Compares two dictionaries of tensors."""
+    assert set(found) == set(wanted)
+    for name, tensor in wanted.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(bytes_of(found[name]), bytes_of(tensor)), name
+
+
+class OtherTransformers:
+    """One process for all questions, since importing PyTorch takes seconds."""
+
+    def __init__(self, packages, scratch):
+        self.answer = scratch / "logits.pt"
+        path = os.pathsep.join([str(packages), str(Path(__file__).parent.parent)])
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, self.answer],
+            env=os.environ | {"PYTHONPATH": path},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.version = self.process.stdout.readline().strip()
+
+    def logits(self, folder, kind="AutoModelForCausalLM"):
+        print(json.dumps([str(folder), kind]), file=self.process.stdin, flush=True)
+        error = json.loads(self.process.stdout.readline())
+        assert error is None, f"transformers {self.version}: {error}"
+        return torch.load(self.answer)
+
+    def close(self):
+        self.process.communicate()
+
+
+def serve(answer):
+    replies, sys.stdout = sys.stdout, sys.stderr
+    print(transformers.__version__, file=replies, flush=True)
+    for line in sys.stdin:
+        error = None
+        try:
+            torch.save(logits(*json.loads(line)), answer)
+        except Exception:
+            error = traceback.format_exc()
+        print(json.dumps(error), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
