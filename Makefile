@@ -1,0 +1,64 @@
+# The front door. CMake does the building; each target first installs whatever it lacks.
+#
+#   make               build/tonsor
+#   make demo          take a small real model from the hub to Composer's layout and back
+#   make test          unit and command-line tests: quick, offline, no PyTorch
+#   make test-interop  have the real PyTorch and transformers judge the outputs
+#   make sanitize      `make test` under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make lint          format, static analysis and the order of src/'s folders
+#   make bench         time conversions against cp
+#
+# ARGS goes to pytest or to the benchmark: make test ARGS='-k composer'
+
+BUILD ?= build
+CMAKE_FLAGS ?=
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The system's own Python is the one that sees the system's pytest.
+PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
+
+export TONSOR = $(abspath $(BUILD))/tonsor
+export CMAKE_GENERATOR ?= Ninja
+CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
+
+.PHONY: all demo test test-interop sanitize lint bench clean
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages.sh build
+	$(CONFIGURE)
+	cmake --build $(BUILD) --target tonsor
+
+demo: all
+	@mkdir -p $(BUILD)/demo
+	$(BUILD)/tonsor inspect $(DEMO_MODEL)
+	$(BUILD)/tonsor convert $(DEMO_MODEL) $(BUILD)/demo/composer.pt --to composer --force
+	$(BUILD)/tonsor convert $(BUILD)/demo/composer.pt $(BUILD)/demo/back --force
+	$(BUILD)/tonsor diff $(DEMO_MODEL) $(BUILD)/demo/back
+
+test:
+	@scripts/install-packages.sh build test
+	$(CONFIGURE) -DTONSOR_TESTS=ON
+	cmake --build $(BUILD)
+	cd $(BUILD) && ctest --output-on-failure --parallel $$(nproc)
+	$(PYTHON) -m pytest -q tests/cli $(ARGS)
+
+test-interop: all
+	@scripts/install-packages.sh test
+	$(WITH_JUDGES) -m pytest -q tests/interop $(ARGS)
+
+sanitize:
+	$(MAKE) test BUILD=$(BUILD)-sanitize \
+	    CMAKE_FLAGS='$(CMAKE_FLAGS) -DTONSOR_SANITIZE=address,undefined'
+
+lint:
+	@scripts/install-packages.sh build test lint
+	$(CONFIGURE) -DTONSOR_TESTS=ON
+	scripts/lint.sh $(BUILD) $(PYTHON)
+
+bench: all
+	@scripts/install-packages.sh test
+	$(WITH_JUDGES) bench/run.py $(ARGS)
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitize

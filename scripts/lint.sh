@@ -1,0 +1,19 @@
+#!/bin/sh
+# Runs every linter, the slow one last. `make lint` passes a configured build folder and a Python.
+set -eu
+
+build=$1 python=$2
+tools=$build/linters
+
+[ -x "$tools/bin/pip" ] || "$python" -m venv "$tools"
+"$tools/bin/pip" install --quiet --disable-pip-version-check mypy==2.5.0 ruff==0.17.8
+
+set -x
+"$tools/bin/ruff" format --check
+"$tools/bin/ruff" check
+"$tools/bin/mypy"
+shellcheck scripts/*.sh .ci/run
+"$python" scripts/check_layers.py
+find include src tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
+find src tests/unit -name '*.c' -print0 |
+    xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build" --extra-arg=-fno-caret-diagnostics
