@@ -129,7 +129,7 @@ static unsigned char *add_block(tsr_scope *sc, size_t bytes)
 static void *try_alloc(tsr_scope *sc, size_t bytes)
 {
     bytes = (bytes + GRAIN - 1) / GRAIN * GRAIN;
-    if (bytes >= BLOCK_BYTES / 4)
+    if (BLOCK_BYTES == 0 || bytes > BLOCK_BYTES / 4)
         return add_block(sc, bytes);
     if (bytes >= sc->spare_bytes) {
         unsigned char *fresh = add_block(sc, BLOCK_BYTES);
