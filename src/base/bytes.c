@@ -36,6 +36,15 @@ void tsr_put_text(tsr_scope *sc, tsr_buffer *buffer, const char *text)
     tsr_put(sc, buffer, text, strlen(text));
 }
 
+void tsr_put_decimal(tsr_scope *sc, tsr_buffer *buffer, uint64_t value)
+{
+    char digits[20], *first = digits + sizeof digits;
+    do
+        *--first = (char)('0' + value % 10);
+    while (value /= 10);
+    tsr_put(sc, buffer, first, (size_t)(digits + sizeof digits - first));
+}
+
 void tsr_put_format(tsr_scope *sc, tsr_buffer *buffer, const char *format, ...)
 {
     va_list args;

@@ -66,6 +66,7 @@ void tsr_put(tsr_scope *sc, tsr_buffer *buffer, const void *bytes, size_t size);
 void tsr_put_uint(tsr_scope *sc, tsr_buffer *buffer, uint64_t value, size_t width);
 void tsr_put_fill(tsr_scope *sc, tsr_buffer *buffer, char byte, size_t count);
 void tsr_put_text(tsr_scope *sc, tsr_buffer *buffer, const char *text);
+void tsr_put_decimal(tsr_scope *sc, tsr_buffer *buffer, uint64_t value); /* faster than a format */
 void tsr_put_format(tsr_scope *sc, tsr_buffer *buffer, const char *format, ...) TSR_PRINTF(3, 4);
 
 static inline tsr_bytes tsr_buffer_bytes(const tsr_buffer *buffer)

@@ -3,21 +3,37 @@
 
 #include "base/utf8.h"
 
-void tsr_put_json_string(tsr_scope *sc, tsr_buffer *out, tsr_bytes text)
+/* Takes the characters that need no escape. */
+static tsr_bytes take_plain(tsr_cursor *in)
+{
+    tsr_cursor ahead = *in;
+    uint32_t code_point;
+    for (size_t size; (size = tsr_utf8_decode(ahead.rest, &code_point)); tsr_take(&ahead, size))
+        if (code_point == '"' || code_point == '\\' || tsr_is_control(code_point))
+            break;
+    return tsr_take(in, in->rest.size - ahead.rest.size);
+}
+
+static void put_escape(tsr_scope *sc, tsr_buffer *out, tsr_cursor *in)
 {
     static const char special[] = "\"\\\b\f\n\r\t", escaped[] = "\"\\bfnrt";
+    uint32_t code_point;
+    size_t size = tsr_utf8_decode(in->rest, &code_point);
+    const char *found = memchr(special, *tsr_take(in, size ? size : 1).at, sizeof special - 1);
+    if (found)
+        tsr_put_format(sc, out, "\\%c", escaped[found - special]);
+    else
+        tsr_put_format(sc, out, "\\u%04x", size ? code_point : 0xFFFD);
+}
+
+void tsr_put_json_string(tsr_scope *sc, tsr_buffer *out, tsr_bytes text)
+{
     tsr_put_text(sc, out, "\"");
     for (tsr_cursor in = {.rest = text}; in.rest.size;) {
-        uint32_t code_point;
-        size_t size = tsr_utf8_decode(in.rest, &code_point);
-        const uint8_t *bytes = tsr_take(&in, size ? size : 1).at;
-        const char *found = size == 1 && code_point ? strchr(special, (int)code_point) : NULL;
-        if (found)
-            tsr_put_format(sc, out, "\\%c", escaped[found - special]);
-        else if (!size || tsr_is_control(code_point))
-            tsr_put_format(sc, out, "\\u%04x", size ? code_point : 0xFFFD);
-        else
-            tsr_put(sc, out, bytes, size);
+        tsr_bytes plain = take_plain(&in);
+        tsr_put(sc, out, plain.at, plain.size);
+        if (in.rest.size)
+            put_escape(sc, out, &in);
     }
     tsr_put_text(sc, out, "\"");
 }

@@ -286,16 +286,30 @@ static uint8_t byte_of(uint32_t character)
     return (uint8_t)character;
 }
 
+/* Copies the visible ASCII that comes next, if any: it is the same either way. */
+static bool put_ascii_run(tsr_scope *sc, tsr_buffer *out, tsr_cursor *in)
+{
+    size_t size = 0;
+    while (size < in->rest.size && in->rest.at[size] > ' ' && in->rest.at[size] <= '~')
+        size++;
+    if (size)
+        tsr_put(sc, out, tsr_take(in, size).at, size);
+    return size;
+}
+
 void tsr_put_byte_level(tsr_scope *sc, tsr_buffer *out, tsr_bytes raw)
 {
-    for (size_t i = 0; i < raw.size; i++)
-        tsr_put_utf8(sc, out, character_of(raw.at[i]));
+    for (tsr_cursor in = {.rest = raw}; in.rest.size;)
+        if (!put_ascii_run(sc, out, &in))
+            tsr_put_utf8(sc, out, character_of((uint32_t)tsr_take_uint(&in, 1)));
 }
 
 bool tsr_put_raw_bytes(tsr_scope *sc, tsr_buffer *out, tsr_bytes spelt)
 {
     for (tsr_cursor in = {.rest = spelt}; in.rest.size;) {
         uint32_t character;
+        if (put_ascii_run(sc, out, &in))
+            continue;
         if (!tsr_take(&in, tsr_utf8_decode(in.rest, &character)).size ||
             character_of(byte_of(character)) != character)
             return false;

@@ -113,7 +113,9 @@ tsr_bytes tsr_tiktoken_write(tsr_scope *sc, const tsr_vocabulary *vocabulary)
     for (size_t id = 0; id < vocabulary->pieces.count; id++) {
         if (vocabulary->pieces.at[id].kind == TSR_PIECE_NORMAL) {
             put_base64(sc, &out, vocabulary->pieces.at[id].text);
-            tsr_put_format(sc, &out, " %zu\n", id);
+            tsr_put_text(sc, &out, " ");
+            tsr_put_decimal(sc, &out, id);
+            tsr_put_text(sc, &out, "\n");
         }
     }
     return tsr_buffer_bytes(&out);

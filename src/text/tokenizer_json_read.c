@@ -201,7 +201,7 @@ static bool next_merge(reader *r, tsr_walk *walk, size_t *joined, size_t *left_s
     bool ok = halves_of(r->sc, walk->value, &left, &right) && put_token(r, left);
     *left_size = r->text.count;
     ok = ok && put_token(r, right);
-    *joined = ok ? tsr_map_get(&r->vocabulary->ids, tsr_buffer_bytes(&r->text)) : TSR_ABSENT;
+    *joined = ok ? tsr_vocabulary_find(r->vocabulary, tsr_buffer_bytes(&r->text)) : TSR_ABSENT;
     walk->broken = *joined == TSR_ABSENT;
     return !walk->broken;
 }

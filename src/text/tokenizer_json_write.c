@@ -3,12 +3,18 @@
 #include "text/pipeline.h"
 #include "text/tokenizer_files.h"
 
+/* Where a token stands in the output, inside its quotes. Merges copy their halves from there. */
+typedef struct {
+    size_t start, size;
+} place;
+
 typedef struct {
     tsr_scope *sc;
     const tsr_vocabulary *vocabulary;
     tsr_buffer out;
-    tsr_buffer string; /* the one being put together */
-    size_t entries;    /* in the current list so far */
+    size_t entries;   /* in the current list so far */
+    tsr_buffer spelt; /* the current byte-level token */
+    place *places;    /* by id */
 } writer;
 
 static void put(writer *w, const char *text)
@@ -27,21 +33,23 @@ static void start_entry(writer *w)
     put(w, w->entries++ ? ",\n    " : "\n    ");
 }
 
-static void spell(writer *w, size_t id)
-{
-    const tsr_piece *piece = &w->vocabulary->pieces.at[id];
-    if (w->vocabulary->pattern && piece->kind == TSR_PIECE_NORMAL)
-        tsr_put_byte_level(w->sc, &w->string, piece->text);
-    else
-        tsr_put(w->sc, &w->string, piece->text.at, piece->text.size);
-}
-
-/* Ends the string with this piece, and writes it. */
 static void put_string(writer *w, size_t id)
 {
-    spell(w, id);
-    tsr_put_json_string(w->sc, &w->out, tsr_buffer_bytes(&w->string));
-    w->string.count = 0;
+    const tsr_piece *piece = &w->vocabulary->pieces.at[id];
+    tsr_bytes text = piece->text;
+    if (w->vocabulary->pattern && piece->kind == TSR_PIECE_NORMAL) {
+        w->spelt.count = 0;
+        tsr_put_byte_level(w->sc, &w->spelt, text);
+        text = tsr_buffer_bytes(&w->spelt);
+    }
+    size_t start = w->out.count + 1;
+    tsr_put_json_string(w->sc, &w->out, text);
+    w->places[id] = (place){start, w->out.count - 1 - start};
+}
+
+static void put_again(writer *w, size_t id)
+{
+    tsr_put(w->sc, &w->out, w->out.at + w->places[id].start, w->places[id].size);
 }
 
 static void put_added_tokens(writer *w)
@@ -98,7 +106,8 @@ static void put_vocab(writer *w)
     for (size_t id = 0; id < count; id++) {
         start_entry(w);
         put_string(w, id);
-        tsr_put_format(w->sc, &w->out, ": %zu", id);
+        put(w, ": ");
+        tsr_put_decimal(w->sc, &w->out, id);
     }
     put(w, "\n  },\n");
 }
@@ -122,17 +131,11 @@ static void put_merges(writer *w)
     open_list(w, "  \"merges\": [");
     TSR_EACH(const tsr_merge, merge, &w->vocabulary->merges) {
         start_entry(w);
-        if (pairs) {
-            put(w, "[");
-            put_string(w, merge->left);
-            put(w, ", ");
-            put_string(w, merge->right);
-            put(w, "]");
-        } else {
-            spell(w, merge->left);
-            tsr_put_text(w->sc, &w->string, " ");
-            put_string(w, merge->right);
-        }
+        put(w, pairs ? "[\"" : "\"");
+        put_again(w, merge->left);
+        put(w, pairs ? "\", \"" : " ");
+        put_again(w, merge->right);
+        put(w, pairs ? "\"]" : "\"");
     }
     put(w, "\n  ]");
 }
@@ -149,7 +152,9 @@ static size_t generous_size(const tsr_vocabulary *vocabulary)
 tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos)
 {
     size_t bytes = generous_size(vocabulary);
-    writer w = {sc, vocabulary, .out = {.at = tsr_alloc(sc, bytes, 1), .capacity = bytes}};
+    tsr_scope *temporary = tsr_scope_child(sc);
+    writer w = {sc, vocabulary, .out = {.at = tsr_alloc(sc, bytes, 1), .capacity = bytes},
+                .places = TSR_ARRAY(temporary, place, vocabulary->pieces.count)};
     put(&w, "{\n  \"version\": \"1.0\",\n  \"truncation\": null,\n  \"padding\": null,\n");
     put_added_tokens(&w);
     put_pipeline(&w, bos);
@@ -158,5 +163,6 @@ tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabula
     put_vocab(&w);
     put_merges(&w);
     put(&w, "}\n}\n");
+    tsr_scope_free(temporary);
     return tsr_buffer_bytes(&w.out);
 }

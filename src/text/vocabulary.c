@@ -42,6 +42,33 @@ bool tsr_vocabulary_set(tsr_scope *sc, const char *path, tsr_vocabulary *vocabul
     return true;
 }
 
+/* A slot holds an id plus one, under the top bits of its text's hash. That is a sixth of a tsr_map,
+ * and stays in the cache; BPE does little else than look pieces up. */
+enum { ID_MASK = (1 << 20) - 1 };
+_Static_assert((int)TSR_MAX_TOKENS <= ID_MASK, "an id must fit in a slot");
+
+/* The slot with this text, or the free one where it belongs. */
+static uint32_t *probe(const tsr_vocabulary *vocabulary, tsr_bytes text, uint32_t *tag)
+{
+    uint64_t hash = tsr_hash((uintptr_t)vocabulary->slots, text.at, text.size);
+    *tag = (uint32_t)(hash >> 32) & ~(uint32_t)ID_MASK;
+    for (;; hash++) {
+        uint32_t *slot = &vocabulary->slots[hash & (vocabulary->slot_count - 1)];
+        if (!*slot)
+            return slot;
+        const tsr_bytes *held = &vocabulary->pieces.at[(*slot & ID_MASK) - 1].text;
+        if ((*slot ^ *tag) <= ID_MASK && held->size == text.size &&
+            memcmp(held->at, text.at, text.size) == 0)
+            return slot;
+    }
+}
+
+size_t tsr_vocabulary_find(const tsr_vocabulary *vocabulary, tsr_bytes text)
+{
+    uint32_t tag, slot = *probe(vocabulary, text, &tag);
+    return slot ? (slot & ID_MASK) - 1 : TSR_ABSENT;
+}
+
 static bool index_piece(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary, size_t id)
 {
     const tsr_piece *piece = &vocabulary->pieces.at[id];
@@ -50,16 +77,19 @@ static bool index_piece(tsr_scope *sc, const char *path, tsr_vocabulary *vocabul
                         id, vocabulary->pieces.count - 1);
     if ((!vocabulary->pattern || piece->kind != TSR_PIECE_NORMAL) && !tsr_is_utf8(piece->text))
         return tsr_fail(sc, "bad-tokenizer", path, "token %zu is not UTF-8", id);
-    size_t first = tsr_map_add(sc, &vocabulary->ids, piece->text, id);
-    return first == id || tsr_fail(sc, "bad-tokenizer", path, "tokens %zu and %zu are both '%s'",
-                                   first, id, tsr_piece_name(sc, vocabulary, id));
+    uint32_t tag, *slot = probe(vocabulary, piece->text, &tag);
+    if (*slot)
+        return tsr_fail(sc, "bad-tokenizer", path, "tokens %u and %zu are both '%s'",
+                        (*slot & ID_MASK) - 1, id, tsr_piece_name(sc, vocabulary, id));
+    *slot = tag | (uint32_t)(id + 1);
+    return true;
 }
 
 static bool spells_byte(const tsr_vocabulary *vocabulary, uint8_t byte)
 {
     char name[sizeof "<0x00>"];
     snprintf(name, sizeof name, "<0x%02X>", byte);
-    size_t id = vocabulary->pattern ? tsr_map_get(&vocabulary->ids, (tsr_bytes){&byte, 1})
+    size_t id = vocabulary->pattern ? tsr_vocabulary_find(vocabulary, (tsr_bytes){&byte, 1})
                                     : tsr_vocabulary_id(vocabulary, name);
     return id != TSR_ABSENT && vocabulary->pieces.at[id].kind ==
                                    (vocabulary->pattern ? TSR_PIECE_NORMAL : TSR_PIECE_BYTE);
@@ -67,7 +97,10 @@ static bool spells_byte(const tsr_vocabulary *vocabulary, uint8_t byte)
 
 bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
 {
-    tsr_map_reserve(sc, &vocabulary->ids, vocabulary->pieces.count);
+    vocabulary->slot_count = 1;
+    while (vocabulary->slot_count < 2 * vocabulary->pieces.count)
+        vocabulary->slot_count *= 2;
+    vocabulary->slots = TSR_ARRAY(sc, uint32_t, vocabulary->slot_count);
     for (size_t id = 0; id < vocabulary->pieces.count; id++)
         if (!index_piece(sc, path, vocabulary, id))
             return false;
@@ -83,7 +116,7 @@ bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocab
 
 size_t tsr_vocabulary_id(const tsr_vocabulary *vocabulary, const char *text)
 {
-    return tsr_map_get(&vocabulary->ids, tsr_bytes_of(text));
+    return tsr_vocabulary_find(vocabulary, tsr_bytes_of(text));
 }
 
 size_t tsr_vocabulary_first(const tsr_vocabulary *vocabulary, tsr_piece_kind kind)

@@ -33,7 +33,6 @@ typedef struct {
 /* A zeroed vocabulary is empty. */
 typedef struct {
     TSR_VEC(tsr_piece) pieces; /* by id */
-    tsr_map ids;               /* text -> id, from tsr_vocabulary_index */
     TSR_VEC(tsr_merge) merges; /* best first, from tsr_vocabulary_find_merges */
 
     /* In tiktoken's kind, pieces are raw bytes and this regular expression cuts text into words. A
@@ -44,6 +43,9 @@ typedef struct {
     bool byte_fallback;    /* characters with no piece become byte pieces, not the unknown one */
     bool add_dummy_prefix; /* a space goes before the text */
     bool squeeze_spaces;   /* spaces at either end are dropped, and each run becomes one */
+
+    uint32_t *slots; /* [slot_count], a hash table from tsr_vocabulary_index */
+    size_t slot_count;
 } tsr_vocabulary;
 
 /* ---- Building (vocabulary.c). `path` is for messages. --------------------------------------- */
@@ -58,7 +60,10 @@ bool tsr_vocabulary_set(tsr_scope *sc, const char *path, tsr_vocabulary *vocabul
 /* Call once, when every piece is set. Checks that together they can spell any text. */
 bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary);
 
+/* ---- Looking up (vocabulary.c) --------------------------------------------------------------- */
+
 /* The id of the piece with this text, or of the first of a kind; TSR_ABSENT if there is none. */
+size_t tsr_vocabulary_find(const tsr_vocabulary *vocabulary, tsr_bytes text);
 size_t tsr_vocabulary_id(const tsr_vocabulary *vocabulary, const char *text);
 size_t tsr_vocabulary_first(const tsr_vocabulary *vocabulary, tsr_piece_kind kind);
 
