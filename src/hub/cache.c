@@ -69,7 +69,10 @@ const char *tsr_cache_partial(tsr_scope *sc, const char *entry, const char *blob
 static void try_to_store(tsr_scope *sc, const char *entry, const char *path, const char *text)
 {
     tsr_scope *quiet = tsr_scope_muted(sc);
-    const char *draft = tsr_format(quiet, "%s/%d.tmp", entry, (int)gettid());
+    uint64_t unique; /* Containers that share a cache also share process ids. */
+    if (getentropy(&unique, sizeof unique) != 0)
+        return;
+    const char *draft = tsr_format(quiet, "%s/%016" PRIx64 ".tmp", entry, unique);
     int fd = tsr_folder_make(quiet, tsr_path_parent(quiet, path))
                  ? open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)
                  : -1;
@@ -170,7 +173,8 @@ const char *tsr_hub_snapshot(tsr_scope *sc, const char *folder)
 bool tsr_cache_link(tsr_scope *sc, const char *entry, const char *commit, const tsr_hub_file *file)
 {
     const char *path = tsr_path_join(sc, tsr_cache_snapshot(sc, entry, commit), file->path);
-    if (tsr_path_is_file(path))
+    uint64_t size;
+    if (tsr_cache_has(path, &size) && size == file->size)
         return true;
     if (!tsr_folder_make(sc, tsr_path_parent(sc, path)))
         return false;
@@ -179,7 +183,7 @@ bool tsr_cache_link(tsr_scope *sc, const char *entry, const char *commit, const 
         tsr_put_text(sc, &target, "../");
     tsr_put_format(sc, &target, "../../blobs/%s", file->blob);
     const char *blob = tsr_cache_blob(sc, entry, file->blob);
-    unlink(path); /* a link whose blob was deleted */
+    unlink(path); /* a damaged copy, or a link whose blob was deleted */
     if (symlink(tsr_buffer_text(&target), path) == 0)
         return true;
     /* On a file system without links, the snapshot holds the content itself. */

@@ -286,6 +286,7 @@ static tsr_http_reply judge(const exchange *x, CURLcode result, const char *url)
     tsr_scope *sc = x->sc;
     const tsr_http_request *request = x->request;
     long status = status_of(x);
+    bool whole = request->sink && x->delivered == request->size; /* however the connection ended */
     tsr_http_reply reply = {.stopped = x->stopped,
                             .error_code = tsr_format(sc, "%s", x->headers[ERROR_CODE]),
                             .error_message = tsr_format(sc, "%s", x->headers[ERROR_MESSAGE])};
@@ -296,14 +297,14 @@ static tsr_http_reply judge(const exchange *x, CURLcode result, const char *url)
         reply.transient = status == 408 || status == 429 || status >= 500;
         reply.problem = tsr_format(sc, "HTTP status %ld%s%s", status,
                                    *reply.error_message ? ": " : "", reply.error_message);
-    } else if (result != CURLE_OK) {
+    } else if (result != CURLE_OK && !whole) {
         reply.untrusted =
             result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
         reply.transient = !reply.untrusted;
         reply.problem =
             x->silent ? tsr_format(sc, "no answer for %.0f s", request->silent_seconds)
                       : tsr_format(sc, "%s", *x->error ? x->error : curl_easy_strerror(result));
-    } else if (request->sink && x->delivered < request->size) {
+    } else if (request->sink && !whole) {
         reply.transient = true;
         reply.problem = tsr_format(sc, "the server sent %" PRIu64 " of %" PRIu64 " bytes",
                                    x->delivered, request->size);

@@ -58,37 +58,37 @@ static const char *cached_snapshot(tsr_scope *sc, const fetch *f)
     return snapshot && tsr_path_is_folder(snapshot) ? snapshot : NULL;
 }
 
-/* The chooser sees only what is there: transformers, for one, leaves out files that it would like
- * but can do without. */
-static bool suffices(tsr_scope *sc, const fetch *f, const char *snapshot)
+/* What keeps a snapshot from being used as it is, or NULL. The chooser sees only what is there,
+ * since transformers, for one, leaves out files that we would like but can do without. */
+static const char *shortfall(tsr_scope *sc, const fetch *f, const char *snapshot)
 {
+    tsr_scope *quiet = tsr_scope_muted(sc);
     tsr_hub_files files = {0};
     tsr_strings wanted = {0}, missing = {0};
-    if (!tsr_cache_list(sc, snapshot, &files) || !f->choose(sc, f->arg, snapshot, &files, &wanted))
-        return false;
+    if (!tsr_cache_list(quiet, snapshot, &files) ||
+        !f->choose(quiet, f->arg, snapshot, &files, &wanted))
+        return tsr_context_error(tsr_scope_context(quiet))->message;
     TSR_EACH(const char *, path, &wanted)
         if (!tsr_hub_find(&files, *path))
             TSR_PUSH(sc, &missing, *path);
-    return !missing.count || tsr_fail(sc, "not-downloaded", f->name, "the cache lacks %s",
-                                      tsr_join_some(sc, &missing));
+    return missing.count ? tsr_format(sc, "it lacks %s", tsr_join_some(sc, &missing)) : NULL;
 }
 
 static const char *fetch_offline(tsr_scope *sc, const fetch *f)
 {
     const tsr_hub_settings *settings = f->remote.settings;
     const char *snapshot = cached_snapshot(sc, f);
-    if (snapshot && suffices(sc, f, snapshot))
-        return snapshot;
-    if (snapshot)
-        tsr_fail(sc, "hub-offline", f->name,
-                 "only a part of this model is cached, and %s forbids downloads" TSR_FIX "unset %s",
-                 settings->offline, settings->offline);
-    else
-        tsr_fail(sc, "hub-offline", f->name,
+    const char *problem = snapshot ? shortfall(sc, f, snapshot) : NULL;
+    if (!snapshot)
+        tsr_fail(sc, "not-found", f->name,
                  "there is no such local file or folder, nor such a model in %s, and %s forbids "
                  "downloads" TSR_FIX "check the path or name, or unset %s",
                  settings->cache, settings->offline, settings->offline);
-    return NULL;
+    else if (problem)
+        tsr_fail(sc, "not-downloaded", f->name,
+                 "%s forbids downloads, and the cached copy will not do: %s" TSR_FIX "unset %s",
+                 settings->offline, problem, settings->offline);
+    return problem ? NULL : snapshot;
 }
 
 /* The cached copy, if it can stand in for a hub that would not answer. */
@@ -97,10 +97,10 @@ static const char *fall_back(tsr_scope *sc, const fetch *f)
     const tsr_refusal *refusal = &f->remote.refusal;
     const char *snapshot = cached_snapshot(sc, f);
     if (!snapshot || !refusal->code || tsr_equal(refusal->code, "hub-revision") ||
-        !suffices(tsr_scope_muted(sc), f, snapshot))
+        shortfall(sc, f, snapshot))
         return NULL;
     tsr_warn(sc, "hub-cached", f->name,
-             "using the cached commit %.7s, which may be out of date: %s" TSR_FIX
+             "using what is cached of commit %.7s, which may be out of date: %s" TSR_FIX
              "set HF_HUB_OFFLINE=1 to use the cache without asking the hub",
              tsr_path_name(snapshot),
              tsr_equal(refusal->code, "not-found") ? "the hub no longer shows this model"
@@ -145,13 +145,14 @@ static bool has_blob(tsr_scope *sc, const fetch *f, const tsr_hub_file *file)
     return tsr_cache_has(tsr_cache_blob(sc, f->entry, file->blob), &size) && size == file->size;
 }
 
-static bool download(tsr_scope *sc, fetch *f, const tsr_hub_file *file)
+static bool download(tsr_scope *sc, fetch *f, const tsr_hub_file *file, uint64_t bytes_left)
 {
     if (!tsr_cache_lock(sc, f->entry, file))
         return false;
     /* It may be there from another commit, or from the program that held the lock. */
-    bool ok = has_blob(sc, f, file) ? tsr_progress_advance(sc, file->size)
-                                    : tsr_remote_download(sc, &f->remote, f->entry, file);
+    bool ok = has_blob(sc, f, file)
+                  ? tsr_progress_advance(sc, file->size)
+                  : tsr_remote_download(sc, &f->remote, f->entry, file, bytes_left);
     return ok && tsr_cache_link(sc, f->entry, f->remote.commit, file);
 }
 
@@ -169,15 +170,13 @@ static bool download_all(tsr_scope *sc, fetch *f, const tsr_hub_files *files)
         return false;
     tsr_progress_start(sc, "downloading", total_bytes);
     tsr_scope *brief = tsr_scope_child(sc);
-    bool ok = true;
-    for (size_t i = 0; ok && i < files->count; i++) {
-        ok = download(brief, f, &files->at[i]);
-        const tsr_refusal *refusal = &f->remote.refusal;
-        if (refusal->code)
-            tsr_fail(sc, refusal->code, f->name, "%s" TSR_FIX "%s", refusal->message, refusal->fix);
+    TSR_EACH(const tsr_hub_file, file, files) {
+        if (!download(brief, f, file, total_bytes))
+            return false;
+        total_bytes -= file->size;
         tsr_scope_free(brief); /* and with it the lock */
     }
-    return ok;
+    return true;
 }
 
 /* Gets what the chooser asks for, until it asks for nothing new. */
@@ -208,33 +207,39 @@ static bool fill(tsr_scope *sc, fetch *f, const char *snapshot, const tsr_hub_fi
     }
 }
 
+static const char *give_up(tsr_scope *sc, const fetch *f)
+{
+    const tsr_refusal *refusal = &f->remote.refusal;
+    bool maybe_path = tsr_equal(refusal->code, "network") && !tsr_path_exists(f->entry);
+    if (refusal->code)
+        tsr_fail(sc, refusal->code, f->name, "%s%s" TSR_FIX "%s",
+                 maybe_path ? "there is no such local file or folder, and Tonsor " : "",
+                 refusal->message, refusal->fix);
+    return NULL;
+}
+
 static const char *fetch_online(tsr_scope *sc, fetch *f)
 {
     tsr_remote *remote = &f->remote;
     tsr_hub_files files;
     tsr_json *fresh = NULL;
     /* Nobody should wait through retries for what is on the disk already. */
-    remote->hasty = cached_snapshot(sc, f) != NULL;
-    while (!look_up(sc, f, &files, &fresh)) {
-        const tsr_refusal *refusal = &remote->refusal;
-        const char *snapshot = fall_back(sc, f);
-        if (snapshot || !refusal->code)
-            return snapshot;
-        if (!remote->hasty || !refusal->transient) {
-            bool maybe_path = tsr_equal(refusal->code, "network") && !tsr_path_exists(f->entry);
-            tsr_fail(sc, refusal->code, f->name, "%s%s" TSR_FIX "%s",
-                     maybe_path ? "there is no such local file or folder, and Tonsor " : "",
-                     refusal->message, refusal->fix);
-            return NULL;
-        }
-        remote->hasty = false;
+    for (remote->hasty = cached_snapshot(sc, f) != NULL; !look_up(sc, f, &files, &fresh);
+         remote->hasty = false) {
+        const char *cached = fall_back(sc, f);
+        if (cached || !remote->hasty || !remote->refusal.transient)
+            return cached ? cached : give_up(sc, f);
     }
     remote->hasty = false;
     remote->refusal = (tsr_refusal){0};
 
     const char *snapshot = tsr_cache_snapshot(sc, f->entry, remote->commit);
-    if (!fill(sc, f, snapshot, &files) || !tsr_folder_make(sc, snapshot))
-        return NULL;
+    if (!fill(sc, f, snapshot, &files) || !tsr_folder_make(sc, snapshot)) {
+        /* A commit whose tree is cached gets this far even with the network down. */
+        bool unreached = !fresh && tsr_equal(remote->revision, remote->commit);
+        const char *cached = unreached && remote->refusal.transient ? fall_back(sc, f) : NULL;
+        return cached ? cached : give_up(sc, f);
+    }
     /* The ref moves last, so that an interrupted update leaves the old commit usable offline. */
     if (fresh)
         tsr_cache_set_tree(sc, f->entry, remote->commit, fresh);

@@ -71,6 +71,8 @@ static bool failed(tsr_scope *sc, tsr_remote *remote, const tsr_http_reply *repl
         fix = "if a proxy inspects your traffic, name its certificate in REQUESTS_CA_BUNDLE";
     else if (reply->status == 429 && !remote->settings->token)
         fix = "wait a few minutes, or set HF_TOKEN for a higher limit";
+    else if ((reply->status == 401 || reply->status == 403) && !reply->elsewhere)
+        fix = "check that HF_TOKEN holds a token with access, and that no proxy blocks the hub";
     else if (reply->status && reply->transient)
         fix = "run this again later";
     refuse(remote, "network",
@@ -162,7 +164,7 @@ static void add_to_tree(tsr_scope *sc, tsr_json *tree, const tsr_json *item)
         tsr_json_set(sc, facts, "lfs_sha256", tsr_json_get(lfs, "oid"));
         tsr_json_set(sc, facts, "lfs_size", tsr_json_get(lfs, "size"));
     }
-    if (tsr_cache_is_hash(xet, TSR_SHA256_DIGITS)) /* for Python's sake */
+    if (xet) /* for Python's sake */
         tsr_json_set_text(sc, facts, "xet_hash", xet);
 }
 
@@ -183,6 +185,21 @@ const char *tsr_tree_files(tsr_scope *sc, const tsr_json *tree, tsr_hub_files *f
     return NULL;
 }
 
+/* Anyone may list a gated model, but sees asterisks for hashes. Asking for the file tells why. */
+static bool has_access(tsr_scope *sc, tsr_remote *remote, const tsr_json *tree)
+{
+    TSR_EACH_MEMBER(file, tree) {
+        TSR_EACH_MEMBER(fact, file.value) {
+            const char *text = tsr_json_as_text(fact.value);
+            if (!text || *text != '*' || !tsr_cache_is_path(file.key))
+                continue;
+            tsr_http_request request = {.url = file_url(sc, remote, file.key), .head = true};
+            return ask(sc, remote, request, file.key, &(tsr_http_reply){0});
+        }
+    }
+    return true;
+}
+
 static bool check_tree(tsr_scope *sc, tsr_remote *remote, const tsr_json *tree)
 {
     tsr_hub_files files;
@@ -192,11 +209,7 @@ static bool check_tree(tsr_scope *sc, tsr_remote *remote, const tsr_json *tree)
     if (!tsr_cache_is_path(path))
         return bad_reply(sc, remote,
                          tsr_format(sc, "lists a file with the unsafe name \"%s\"", path));
-    /* Anyone may list a gated model, but not see all of its checksums. The file itself tells. */
-    tsr_http_request request = {.url = file_url(sc, remote, path), .head = true};
-    tsr_http_reply reply;
-    return ask(sc, remote, request, path, &reply) &&
-           bad_reply(sc, remote,
+    return bad_reply(sc, remote,
                      tsr_format(sc, "lists %s without a valid size and checksum", path));
 }
 
@@ -219,7 +232,7 @@ tsr_json *tsr_remote_tree(tsr_scope *sc, tsr_remote *remote)
             if (tsr_equal(tsr_json_get_text(tsr_json_at(items, i), "type"), "file"))
                 add_to_tree(sc, tree, tsr_json_at(items, i));
     }
-    return check_tree(sc, remote, tree) ? tree : NULL;
+    return has_access(sc, remote, tree) && check_tree(sc, remote, tree) ? tree : NULL;
 }
 
 /* ---- Downloading ---------------------------------------------------------------------------- */
@@ -274,7 +287,7 @@ static bool complete(tsr_scope *sc, tsr_remote *remote, const tsr_hub_file *file
 }
 
 bool tsr_remote_download(tsr_scope *sc, tsr_remote *remote, const char *entry,
-                         const tsr_hub_file *file)
+                         const tsr_hub_file *file, uint64_t bytes_left)
 {
     const char *path = tsr_cache_partial(sc, entry, file->blob);
     const char *blob = tsr_cache_blob(sc, entry, file->blob);
@@ -289,7 +302,7 @@ bool tsr_remote_download(tsr_scope *sc, tsr_remote *remote, const char *entry,
             return rename(path, blob) == 0 || tsr_fail_errno(sc, blob, "store the download");
         unlink(path);
         if (tries > 1)
-            tsr_progress_start(sc, "downloading", file->size);
+            tsr_progress_start(sc, "downloading", bytes_left);
     }
     return refuse(remote, "checksum",
                   tsr_format(sc, "%s arrived with the checksum %s, but the hub lists %s",

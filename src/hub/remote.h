@@ -32,8 +32,9 @@ tsr_json *tsr_remote_tree(tsr_scope *sc, tsr_remote *remote);
 const char *tsr_tree_files(tsr_scope *sc, const tsr_json *tree, tsr_hub_files *files);
 
 /* Fetches a file's blob into a cache entry, going on from what is there, and advances the progress
- * count by its size. The caller holds the lock. */
+ * count by its size; should it have to start over, so does the count, with `bytes_left` for this
+ * file and those after it. The caller holds the lock. */
 bool tsr_remote_download(tsr_scope *sc, tsr_remote *remote, const char *entry,
-                         const tsr_hub_file *file);
+                         const tsr_hub_file *file, uint64_t bytes_left);
 
 #endif

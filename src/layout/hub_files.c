@@ -161,7 +161,10 @@ static const weight_set *best_set(tsr_scope *sc, const choice *c, tsr_hub_files 
 
 static bool cannot_choose(tsr_scope *sc, const choice *c, const tsr_hub_files *rivals)
 {
-    const char *repository = tsr_substring(sc, c->name, strcspn(c->name, "@"));
+    const char *at = strchr(c->name, '@');
+    const char *repository = at ? tsr_format(sc, "%.*s --revision %s", (int)(at - c->name), c->name,
+                                             tsr_shell_word(sc, at + 1))
+                                : c->name;
     tsr_strings paths = paths_of(sc, rivals ? rivals : c->files);
     if (rivals)
         return tsr_fail(sc, "ambiguous", c->name,
