@@ -58,7 +58,7 @@ lint:
 
 bench: all
 	@scripts/install-packages.sh test
-	$(WITH_JUDGES) bench/run.py $(ARGS)
+	export PYTHONPATH=tests && $(WITH_JUDGES) bench/run.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize

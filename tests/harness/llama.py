@@ -50,7 +50,7 @@ def head_size(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
-def shapes(config):
+def shapes(config) -> dict[str, tuple[int, ...]]:
     """Each tensor that a safetensors checkpoint of this config holds."""
     hidden, mlp = config["hidden_size"], config["intermediate_size"]
     queries = config["num_attention_heads"] * head_size(config)

@@ -59,7 +59,7 @@ class Tensor:
         return cls(dtype, (len(values),) if shape is None else tuple(shape), data)
 
     @classmethod
-    def random(cls, rng, shape, dtype="f32", mean=0.0, deviation=0.2):
+    def random(cls, rng, shape, dtype="f32", mean=0.0, deviation=0.2) -> "Tensor":
         """Normal values for the usual floats; for any other dtype, random codes."""
         count = math.prod(shape)
         if dtype in ("f16", "bf16", "f32", "f64"):
@@ -96,7 +96,7 @@ class Tensor:
         return Tensor(self.dtype, (len(rows), *self.shape[1:]), b"".join(rows))
 
 
-def safetensors_header(layout, metadata=None):
+def safetensors_header(layout, metadata=None) -> tuple[bytes, int]:
     """The bytes before the data, and the data's size. `layout` maps names to (dtype, shape)."""
     header = {"__metadata__": metadata} if metadata else {}
     end = 0
@@ -114,7 +114,7 @@ def write_safetensors(path, tensors, metadata=None):
     return path
 
 
-def write_sparse_safetensors(path, layout):
+def write_sparse_safetensors(path, layout) -> Path:
     """Zeros of any size that take no room on disk."""
     header, size = safetensors_header(layout)
     with path.open("wb") as file:

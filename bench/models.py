@@ -1,0 +1,86 @@
+"""The models that the benchmarks read. Each form is made when it is first asked for."""
+
+import json
+import math
+import random
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.llama import CONFIG, shapes
+from harness.tensors import Tensor, safetensors_header, write_sparse_safetensors
+
+TINYLLAMA: dict[str, Any] = CONFIG | {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+    "max_position_embeddings": 2048,
+    "torch_dtype": "bfloat16",
+}
+# Both wider and deeper, so that memory can follow neither the size nor the number of tensors.
+TEN_TIMES: dict[str, Any] = TINYLLAMA | {
+    "hidden_size": 4096,
+    "intermediate_size": 11264,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+NOISE_VALUES = 1_000_003  # a prime, so that no two heads or tensors come out equal
+
+
+def name_for(stem: str, layout: str) -> str:
+    return f"{stem}.pt" if layout in ("composer", "torch") else stem
+
+
+def bytes_under(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def write_random(path: Path, layout: dict[str, tuple[str, tuple[int, ...]]]) -> None:
+    header, size = safetensors_header(layout, {"format": "pt"})
+    noise = Tensor.random(random.Random(0), (NOISE_VALUES,), "bf16", deviation=0.02).data
+    with path.open("wb") as file:
+        file.write(header)
+        for start in range(0, size, len(noise)):
+            file.write(noise[: size - start])
+
+
+@dataclass
+class Model:
+    """A bf16 Llama. A sparse one is zeros that take no room on disk."""
+
+    tonsor: Path
+    folder: Path
+    config: dict[str, Any]
+    sparse: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(2 * math.prod(shape) for shape in shapes(self.config).values())
+
+    def stored_as(self, layout: str) -> Path:
+        path = self.folder / name_for(layout, layout)
+        if path.exists():
+            return path
+        if layout == "hf":
+            self.generate(path)
+            return path
+        command = ["convert", self.stored_as("hf"), path, "--to", layout, "--no-sync", "--quiet"]
+        subprocess.run([self.tonsor, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
+        for file in (path, *path.rglob("*")):
+            if self.sparse and file.is_file():
+                subprocess.run(["fallocate", "--dig-holes", file], check=True)
+        return path
+
+    def generate(self, path: Path) -> None:
+        path.mkdir(parents=True)
+        (path / "config.json").write_text(json.dumps(self.config, indent=2))
+        layout = {name: ("bf16", shape) for name, shape in shapes(self.config).items()}
+        if self.sparse:
+            write_sparse_safetensors(path / "model.safetensors", layout)
+        else:
+            write_random(path / "model.safetensors", layout)

@@ -1,0 +1,162 @@
+"""Times Tonsor against cp and the leanest Python, and prints the results as Markdown.
+
+Sources are in the page cache, and no contender flushes its output. Times are medians. A ratio is
+the median over rounds of Tonsor's time divided by that of cp, which copies the larger of the source
+and the result.
+"""
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from measure import Contender, Words, alternate, remove, timed
+from models import TEN_TIMES, TINYLLAMA, Model, bytes_under, name_for
+
+MAX_PEAK_MIB = 64
+MAX_INSPECT_MS = 30
+INSPECT_RUNS = 21
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    source: str  # a layout
+    target: str
+    dtype: str | None = None  # as PyTorch spells it
+    max_ratio: float = 1.2
+    peer_suffix: str | None = None  # of the file that the Python peer writes, if it takes part
+    ten_times: bool = False  # also measure memory on the large model
+
+    def words(self, model: Model, output: Path) -> Words:
+        flags = ["--to", self.target, "--no-sync", *(["--dtype", self.dtype] if self.dtype else [])]
+        return [model.tonsor, "convert", model.stored_as(self.source), output, *flags]
+
+
+CASES = [
+    Case("hf-to-composer", "hf", "composer", peer_suffix=".pt", ten_times=True),
+    Case("composer-to-hf", "composer", "hf", peer_suffix=".safetensors", ten_times=True),
+    Case("hf-to-bin", "hf", "hf-bin", peer_suffix=".bin"),
+    Case("bin-to-hf", "hf-bin", "hf", peer_suffix=".safetensors"),
+    Case("cast-f16", "hf", "hf", "float16", 1.5, peer_suffix=".safetensors", ten_times=True),
+    Case("cast-f32", "hf", "hf", "float32", 1.5, peer_suffix=".safetensors"),
+]
+
+
+def against(value: float, limit: float, digits: int = 0) -> str:
+    return f"{value:.{digits}f}" + ("" if value <= limit else f" **(over {limit})**")
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.2f}"
+
+
+def race(case: Case, model: Model, scratch: Path, rounds: int) -> list[str]:
+    source = model.stored_as(case.source)
+    result, output = (scratch / name_for(stem, case.target) for stem in ("result", "output"))
+    timed(case.words(model, result))
+    # A fast wrong answer is worth nothing. Below 2^-14, f16 has steps of 2^-24.
+    timed([model.tonsor, "diff", source, result, *(["--atol", "6e-8"] if case.dtype else [])])
+    larger = max(source, result, key=bytes_under)
+
+    ours = Contender(case.words(model, output), output)
+    copy = Contender(["cp", "-r", larger, output], output)
+    alternate([ours, copy], rounds)
+    ratio = median(a / b for a, b in zip(ours.seconds, copy.seconds))
+    row = [case.name, gigabytes(bytes_under(larger)), f"{ours.median:.2f}", f"{copy.median:.2f}"]
+    row += [against(ratio, case.max_ratio, 2), against(ours.peak_mib, MAX_PEAK_MIB)]
+    remove(result)
+    if not case.peer_suffix:
+        return [*row, "", ""]
+
+    output = scratch / f"peer{case.peer_suffix}"
+    script = Path(__file__).with_name("peer.py")
+    peer = Contender([sys.executable, script, source, output, case.dtype or ""], output)
+    alternate([peer], min(rounds, 3))
+    return [*row, f"{peer.median:.2f}", f"{peer.peak_mib:.0f}"]
+
+
+def memory(case: Case, model: Model, scratch: Path) -> list[str]:
+    if shutil.disk_usage(scratch).free < 1.25 * model.size:
+        return [case.name, gigabytes(model.size), "not run: too little disk space"]
+    output = scratch / name_for("output", case.target)
+    ours = Contender(case.words(model, output), output)
+    ours.run()
+    return [case.name, gigabytes(model.size), against(ours.peak_mib, MAX_PEAK_MIB)]
+
+
+def latencies(model: Model) -> Iterator[list[str]]:
+    for layout in dict.fromkeys(case.source for case in CASES):
+        words: Words = [model.tonsor, "inspect", model.stored_as(layout)]
+        seconds = median(timed(words) for _ in range(INSPECT_RUNS))
+        yield [layout, against(1000 * seconds, MAX_INSPECT_MS, 1)]
+
+
+def print_table(heading: list[str], rows: Iterable[list[str]]) -> None:
+    print(f"\n| {' | '.join(heading)} |\n|---{'|--:' * (len(heading) - 1)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def describe_machine(tonsor: Path, scratch: Path) -> str:
+    def output_of(*words: str | Path) -> list[str]:
+        return subprocess.check_output(words, text=True, env=os.environ | {"LC_ALL": "C"}).split(
+            "\n"
+        )
+
+    cpu = next((line[11:].strip() for line in output_of("lscpu") if "Model name:" in line), "")
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return (
+        f"{output_of(tonsor, '--version')[0]} on {cpu or platform.machine()}, "
+        f"{len(os.sched_getaffinity(0))} cores, {memory_gib:.0f} GiB, "
+        f"{output_of('df', '--output=fstype', scratch)[1]}, Linux {platform.release()}"
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*(case.name for case in CASES), "inspect", "ten-times"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--layers", type=int, help="shrink both models, for a quick try")
+    parser.add_argument("--scratch", type=Path, help="needs 35 GB; default: beside the program")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(names)}")
+    arguments.names = arguments.names or names
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    tonsor = Path(os.environ.get("TONSOR", "build/tonsor")).resolve()
+    depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+    with tempfile.TemporaryDirectory(dir=arguments.scratch or tonsor.parent) as folder:
+        scratch = Path(folder)
+        print(describe_machine(tonsor, scratch))
+        model = Model(tonsor, scratch / "tinyllama", TINYLLAMA | depth)
+        if cases := [case for case in CASES if case.name in arguments.names]:
+            print_table(
+                ["Case", "GB", "Tonsor, s", "cp, s", "Ratio", "Peak MiB", "Python, s", "Its MiB"],
+                (race(case, model, scratch, arguments.rounds) for case in cases),
+            )
+        if "inspect" in arguments.names:
+            print_table(["inspect", "ms"], latencies(model))
+        remove(model.folder)
+        if "ten-times" in arguments.names:
+            model = Model(tonsor, scratch / "ten-times", TEN_TIMES | depth, sparse=True)
+            print_table(
+                ["Ten times the size", "GB", "Peak MiB"],
+                (memory(case, model, scratch) for case in CASES if case.ten_times),
+            )
+
+
+if __name__ == "__main__":
+    main()
