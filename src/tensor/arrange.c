@@ -1,0 +1,250 @@
+/* Recipes that move elements without changing them.
+ *
+ * Each sees its tensor as [outer, axis, inner]. A "line" is one outer position: axis * inner
+ * elements that are consecutive in row-major order. */
+#include "tensor/recipe.h"
+
+#include <assert.h>
+
+#include "base/checked.h"
+
+/* Runs shorter than this are picked out of whole lines rather than read one by one. */
+enum { LONG_RUN_BYTES = 512 };
+
+static uint64_t inner_count(const tsr_tensor *t, size_t axis)
+{
+    uint64_t count = 1;
+    while (++axis < t->shape.rank)
+        count *= t->shape.dims[axis];
+    return count;
+}
+
+static tsr_shape with_length(tsr_shape shape, size_t axis, uint64_t length)
+{
+    shape.dims[axis] = length;
+    return shape;
+}
+
+/* ---- Reshape -------------------------------------------------------------------------------- */
+
+static bool read_same(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
+{
+    return tsr_tensor_read(sc, t->inputs[0], first, count, out);
+}
+
+const tsr_tensor *tsr_tensor_reshape(tsr_scope *sc, const tsr_tensor *t, tsr_shape shape)
+{
+    assert(tsr_shape_count(shape) == t->count);
+    uint64_t offset;
+    if (t->read == read_same)
+        t = t->inputs[0];
+    if (tsr_shape_equal(shape, t->shape))
+        return t;
+    if (tsr_tensor_extent(t, &offset))
+        return tsr_tensor_view(sc, t->dtype, shape, t->file, offset, NULL);
+    return tsr_recipe_new(sc, sizeof *t, "reshape", read_same, t->dtype, shape, &t, 1);
+}
+
+/* ---- Concatenation -------------------------------------------------------------------------- */
+
+typedef struct {
+    tsr_tensor tensor;
+    size_t axis;
+} concatenation;
+
+/* Where one part lies in each line of the whole. */
+typedef struct {
+    uint64_t line, start, width;
+} band;
+
+/* How many of the band's elements come before element `at` of the whole. */
+static uint64_t band_before(band b, uint64_t at)
+{
+    uint64_t within = at % b.line;
+    return at / b.line * b.width + (within > b.start ? tsr_min(within - b.start, b.width) : 0);
+}
+
+static uint64_t band_place(band b, uint64_t element)
+{
+    return element / b.width * b.line + b.start + element % b.width;
+}
+
+/* The part's share of any range is consecutive in the part, so one read fetches it. */
+static bool read_band(tsr_scope *sc, const tsr_tensor *part, band b, uint64_t first, size_t count,
+                      char *out)
+{
+    size_t bytes = tsr_element_bytes(part);
+    uint64_t from = band_before(b, first), to = band_before(b, first + count);
+    if (from == to)
+        return true;
+    if (from / b.width == (to - 1) / b.width)
+        return tsr_tensor_read(sc, part, from, to - from,
+                               out + (band_place(b, from) - first) * bytes);
+
+    char *in = tsr_scratch(sc, (to - from) * bytes);
+    bool ok = tsr_tensor_read(sc, part, from, to - from, in);
+    for (uint64_t at = from, run; ok && at < to; at += run) {
+        run = tsr_min(to - at, b.width - at % b.width);
+        memcpy(out + (band_place(b, at) - first) * bytes, in + (at - from) * bytes, run * bytes);
+    }
+    tsr_scratch_release(sc, in);
+    return ok;
+}
+
+static bool read_concat(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
+{
+    size_t axis = ((const concatenation *)t)->axis;
+    uint64_t inner = inner_count(t, axis);
+    band b = {.line = t->shape.dims[axis] * inner};
+    for (size_t i = 0; i < t->input_count; i++, b.start += b.width) {
+        b.width = t->inputs[i]->shape.dims[axis] * inner;
+        if (b.width && !read_band(sc, t->inputs[i], b, first, count, out))
+            return false;
+    }
+    return true;
+}
+
+const tsr_tensor *tsr_tensor_concat(tsr_scope *sc, const tsr_tensor *const *parts, size_t count,
+                                    size_t axis)
+{
+    assert(count > 0);
+    if (count == 1)
+        return parts[0];
+    tsr_shape shape = with_length(parts[0]->shape, axis, 0);
+    for (size_t i = 0; i < count; i++) {
+        assert(parts[i]->dtype == parts[0]->dtype && axis < shape.rank &&
+               tsr_shape_equal(with_length(parts[i]->shape, axis, shape.dims[axis]), shape));
+        shape.dims[axis] += parts[i]->shape.dims[axis];
+    }
+    concatenation *c =
+        tsr_recipe_new(sc, sizeof *c, "concat", read_concat, parts[0]->dtype, shape, parts, count);
+    c->axis = axis;
+    tsr_recipe_mix(&c->tensor, &axis, sizeof axis);
+    return &c->tensor;
+}
+
+/* Slices the parts, so that cutting along an old seam gives back what was joined there. */
+static const tsr_tensor *slice_parts(tsr_scope *sc, const concatenation *c, size_t axis,
+                                     uint64_t start, uint64_t length)
+{
+    tsr_tensors kept = {0};
+    uint64_t at = 0;
+    for (size_t i = 0; i < c->tensor.input_count; i++) {
+        const tsr_tensor *part = c->tensor.inputs[i];
+        uint64_t from = tsr_max(start, at),
+                 to = tsr_min(start + length, at + part->shape.dims[axis]);
+        if (from < to)
+            TSR_PUSH(sc, &kept, tsr_tensor_slice(sc, part, axis, from - at, to - from));
+        if (axis == c->axis)
+            at += part->shape.dims[axis];
+    }
+    return tsr_tensor_concat(sc, kept.at, kept.count, c->axis);
+}
+
+/* ---- Slices and gathers --------------------------------------------------------------------- */
+
+typedef struct {
+    tsr_tensor tensor;
+    size_t axis;
+    const uint64_t *indices; /* or NULL: the positions from `start` on */
+    uint64_t start;
+} selection;
+
+static uint64_t position(const selection *s, uint64_t i)
+{
+    return s->indices ? s->indices[i] : s->start + i;
+}
+
+/* The length, up to `most`, of the run of consecutive input elements that starts at output element
+ * `at`; *source is where it starts in the input. */
+static uint64_t next_run(const selection *s, uint64_t at, uint64_t most, uint64_t *source)
+{
+    uint64_t inner = inner_count(&s->tensor, s->axis), length = s->tensor.shape.dims[s->axis];
+    uint64_t line = at / inner / length, i = at / inner % length;
+    *source =
+        (line * s->tensor.inputs[0]->shape.dims[s->axis] + position(s, i)) * inner + at % inner;
+    uint64_t run = inner - at % inner;
+    if (!s->indices)
+        run += (length - i - 1) * inner;
+    else
+        for (; run < most && i + 1 < length && s->indices[i + 1] == s->indices[i] + 1; i++)
+            run += inner;
+    return tsr_min(run, most);
+}
+
+static bool read_selection(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count,
+                           void *out)
+{
+    const selection *s = (const selection *)t;
+    const tsr_tensor *input = t->inputs[0];
+    size_t bytes = tsr_element_bytes(t);
+    uint64_t line = input->shape.dims[s->axis] * inner_count(t, s->axis);
+
+    /* A window of whole input lines, or an aligned part of one, serves the short runs. */
+    uint64_t capacity = line <= TSR_READ_ELEMENTS ? TSR_READ_ELEMENTS / line * line : 1024;
+    char *window = tsr_scratch(sc, capacity * bytes);
+    uint64_t window_start = 0, window_count = 0;
+    bool ok = true;
+    for (uint64_t done = 0, run, source; ok && done < count; done += run) {
+        run = next_run(s, first + done, count - done, &source);
+        char *to = (char *)out + done * bytes;
+        if (source - window_start >= window_count) {
+            if (run * bytes >= LONG_RUN_BYTES) {
+                ok = tsr_tensor_read(sc, input, source, run, to);
+                continue;
+            }
+            window_start = source - source % tsr_min(line, capacity);
+            window_count = tsr_min(capacity, input->count - window_start);
+            ok = tsr_tensor_read(sc, input, window_start, window_count, window);
+        }
+        run = tsr_min(run, window_start + window_count - source);
+        memcpy(to, window + (source - window_start) * bytes, run * bytes);
+    }
+    tsr_scratch_release(sc, window);
+    return ok;
+}
+
+static const tsr_tensor *select_from(tsr_scope *sc, const tsr_tensor *t, size_t axis,
+                                     const uint64_t *indices, uint64_t start, uint64_t length)
+{
+    selection *s = tsr_recipe_new(sc, sizeof *s, "select", read_selection, t->dtype,
+                                  with_length(t->shape, axis, length), &t, 1);
+    s->axis = axis;
+    s->indices = indices;
+    s->start = start;
+    tsr_recipe_mix(&s->tensor, (uint64_t[]){axis, start}, 2 * sizeof start);
+    tsr_recipe_mix(&s->tensor, indices, indices ? length * sizeof *indices : 0);
+    return &s->tensor;
+}
+
+const tsr_tensor *tsr_tensor_slice(tsr_scope *sc, const tsr_tensor *t, size_t axis, uint64_t start,
+                                   uint64_t length)
+{
+    assert(axis < t->shape.rank && tsr_fits(start, length, t->shape.dims[axis]));
+    if (length == t->shape.dims[axis])
+        return t;
+    if (length == 0 || t->count == 0)
+        return tsr_tensor_zeros(sc, t->dtype, with_length(t->shape, axis, length));
+    if (t->read == read_concat)
+        return slice_parts(sc, (const concatenation *)t, axis, start, length);
+    const tsr_tensor *view = tsr_view_slice(sc, t, axis, start, length);
+    return view ? view : select_from(sc, t, axis, NULL, start, length);
+}
+
+const tsr_tensor *tsr_tensor_gather(tsr_scope *sc, const tsr_tensor *t, size_t axis,
+                                    const uint64_t *indices, size_t count)
+{
+    /* A gather that undoes an earlier one leaves a slice of the original, or all of it. */
+    const selection *earlier = t->read == read_selection ? (const selection *)t : NULL;
+    bool consecutive = true, undoes = count && earlier && earlier->axis == axis;
+    for (size_t i = 0; i < count; i++) {
+        assert(axis < t->shape.rank && indices[i] < t->shape.dims[axis]);
+        consecutive = consecutive && indices[i] == indices[0] + i;
+        undoes = undoes && position(earlier, indices[i]) == position(earlier, indices[0]) + i;
+    }
+    if (undoes)
+        return tsr_tensor_slice(sc, t->inputs[0], axis, position(earlier, indices[0]), count);
+    if (consecutive)
+        return tsr_tensor_slice(sc, t, axis, count ? indices[0] : 0, count);
+    return select_from(sc, t, axis, indices, 0, count);
+}

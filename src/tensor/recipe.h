@@ -1,0 +1,30 @@
+/* For the files that define recipes. A recipe is a struct whose first member is its tensor. */
+#ifndef TSR_TENSOR_RECIPE_H
+#define TSR_TENSOR_RECIPE_H
+
+#include "tensor/tensor.h"
+
+/* No recipe is asked for more elements than this at once. */
+enum { TSR_READ_ELEMENTS = 128 << 10 };
+
+/* Allocates a recipe of `size` bytes and fills in its tensor. `kind` names the recipe in the
+ * identity; `inputs` is copied. */
+void *tsr_recipe_new(tsr_scope *sc, size_t size, const char *kind, tsr_read_fn *read,
+                     tsr_dtype dtype, tsr_shape shape, const tsr_tensor *const *inputs,
+                     size_t input_count) TSR_RETURNS_NONNULL;
+
+/* Every parameter that affects the bytes must be mixed into the identity. */
+static inline void tsr_recipe_mix(tsr_tensor *t, const void *parameter, size_t size)
+{
+    t->identity = tsr_hash(t->identity, parameter, size);
+}
+
+/* Copies `count` elements between strided places; the strides are in elements. */
+void tsr_copy_strided(void *out, size_t out_stride, const void *in, size_t in_stride, size_t count,
+                      size_t element_bytes);
+
+/* A slice of a view as a view, or NULL if `t` is not one. */
+const tsr_tensor *tsr_view_slice(tsr_scope *sc, const tsr_tensor *t, size_t axis, uint64_t start,
+                                 uint64_t length);
+
+#endif

@@ -1,0 +1,61 @@
+/* Numbering the chunks of a list of tensors, without storing them. */
+#include "tensor/sweep.h"
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/parallel.h"
+
+enum { CHUNK_BYTES = 1 << 20 };
+
+typedef struct {
+    const tsr_tensors *tensors;
+    size_t *chunks_before; /* [tensors + 1] */
+    tsr_chunk_fn *visit;
+    void *arg;
+} sweep;
+
+static size_t chunk_elements(const tsr_tensor *t)
+{
+    return CHUNK_BYTES / tsr_element_bytes(t);
+}
+
+static bool visit_chunk(tsr_scope *sc, void *arg, size_t number)
+{
+    const sweep *s = arg;
+    size_t low = 0;
+    for (size_t high = s->tensors->count; high - low > 1;) {
+        size_t middle = low + (high - low) / 2;
+        *(s->chunks_before[middle] <= number ? &low : &high) = middle;
+    }
+    const tsr_tensor *t = s->tensors->at[low];
+    uint64_t first = (number - s->chunks_before[low]) * chunk_elements(t);
+    tsr_chunk chunk = {low, t, first, tsr_min(chunk_elements(t), t->count - first)};
+    return s->visit(sc, s->arg, chunk) &&
+           tsr_progress_advance(sc, chunk.count * tsr_element_bytes(t));
+}
+
+bool tsr_sweep(tsr_scope *sc, const tsr_tensors *tensors, tsr_chunk_fn *visit, void *arg)
+{
+    sweep s = {tensors, TSR_ARRAY(sc, size_t, tensors->count + 1), visit, arg};
+    for (size_t i = 0; i < tensors->count; i++)
+        s.chunks_before[i + 1] = s.chunks_before[i] + tsr_ceil_div(tensors->at[i]->count,
+                                                                   chunk_elements(tensors->at[i]));
+    return tsr_parallel(sc, s.chunks_before[tensors->count], visit_chunk, &s);
+}
+
+uint64_t tsr_tensors_bytes(const tsr_tensors *tensors)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < tensors->count; i++)
+        bytes = tsr_add(bytes, tsr_tensor_bytes(tensors->at[i]));
+    return bytes;
+}
+
+void *tsr_chunk_read(tsr_scope *sc, tsr_chunk chunk)
+{
+    void *buffer = tsr_scratch(sc, chunk.count * tsr_element_bytes(chunk.tensor));
+    if (tsr_tensor_read(sc, chunk.tensor, chunk.first, chunk.count, buffer))
+        return buffer;
+    tsr_scratch_release(sc, buffer);
+    return NULL;
+}

@@ -1,0 +1,52 @@
+/* An array of entries with a hash index. */
+#include "tensor/table.h"
+
+#include "base/str.h"
+
+const tsr_tensor *tsr_table_get(const tsr_table *table, const char *name)
+{
+    size_t place = tsr_map_get(&table->places, tsr_bytes_of(name));
+    return place == TSR_ABSENT ? NULL : table->at[place].tensor;
+}
+
+bool tsr_table_add(tsr_scope *sc, tsr_table *table, const char *name, const tsr_tensor *tensor)
+{
+    if (tsr_map_add(sc, &table->places, tsr_bytes_of(name), table->count) != table->count)
+        return false;
+    TSR_PUSH(sc, table, (tsr_entry){name, tensor});
+    return true;
+}
+
+void tsr_table_set(tsr_scope *sc, tsr_table *table, const char *name, const tsr_tensor *tensor)
+{
+    if (!tsr_table_add(sc, table, name, tensor))
+        table->at[tsr_map_get(&table->places, tsr_bytes_of(name))].tensor = tensor;
+}
+
+void tsr_table_remove(tsr_scope *sc, tsr_table *table, const char *name)
+{
+    if (!tsr_table_get(table, name))
+        return;
+    tsr_table kept = {0};
+    TSR_EACH(const tsr_entry, entry, table)
+        if (!tsr_equal(entry->name, name))
+            tsr_table_add(sc, &kept, entry->name, entry->tensor);
+    *table = kept;
+}
+
+const size_t *tsr_table_originals(tsr_scope *sc, const tsr_table *table)
+{
+    size_t *originals = TSR_ARRAY(sc, size_t, table->count);
+    tsr_scope *brief = tsr_scope_child(sc);
+    tsr_map seen = {0};
+    for (size_t i = 0; i < table->count; i++) {
+        /* Only what comes from a file can be tied: two blocks of zeros are two tensors. */
+        const tsr_tensor *t = table->at[i].tensor, *source = t;
+        while (source->input_count)
+            source = source->inputs[0];
+        tsr_bytes key = {(const uint8_t *)&t->identity, sizeof t->identity};
+        originals[i] = t->count && source->file ? tsr_map_add(brief, &seen, key, i) : i;
+    }
+    tsr_scope_free(brief);
+    return originals;
+}
