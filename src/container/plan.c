@@ -1,0 +1,58 @@
+/* Building plans and asking about them. */
+#include "container/plan.h"
+
+#include "base/checked.h"
+#include "base/map.h"
+
+tsr_output *tsr_plan_add(tsr_scope *sc, tsr_plan *plan, const char *name)
+{
+    tsr_output *out = TSR_NEW(sc, tsr_output);
+    out->name = name;
+    TSR_PUSH(sc, &plan->outputs, out);
+    return out;
+}
+
+void tsr_plan_add_file(tsr_scope *sc, tsr_plan *plan, const char *name, const tsr_tensor *content)
+{
+    tsr_output_append(sc, tsr_plan_add(sc, plan, name), content);
+}
+
+void tsr_output_append(tsr_scope *sc, tsr_output *out, const tsr_tensor *tensor)
+{
+    TSR_PUSH(sc, &out->pieces, (tsr_piece){.tensor = tensor, .offset = out->size});
+    out->size = tsr_add(out->size, tsr_tensor_bytes(tensor));
+}
+
+uint64_t tsr_plan_bytes(const tsr_plan *plan)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < plan->outputs.count; i++)
+        bytes = tsr_add(bytes, plan->outputs.at[i]->size);
+    return bytes;
+}
+
+static void gather_files(tsr_scope *sc, const tsr_tensor *t, tsr_map *seen, tsr_files *files)
+{
+    if (t->file && tsr_map_add(sc, seen, tsr_bytes_of(t->file->path), files->count) == files->count)
+        TSR_PUSH(sc, files, t->file);
+    for (size_t i = 0; i < t->input_count; i++)
+        gather_files(sc, t->inputs[i], seen, files);
+}
+
+tsr_files tsr_plan_inputs(tsr_scope *sc, const tsr_plan *plan)
+{
+    tsr_files files = {0};
+    tsr_map seen = {0};
+    for (size_t i = 0; i < plan->outputs.count; i++)
+        TSR_EACH(const tsr_piece, piece, &plan->outputs.at[i]->pieces)
+            gather_files(sc, piece->tensor, &seen, &files);
+    return files;
+}
+
+uint64_t tsr_output_fingerprint(const tsr_output *out)
+{
+    uint64_t hash = tsr_hash(out->size, out->name, strlen(out->name));
+    TSR_EACH(const tsr_piece, piece, &out->pieces)
+        hash = tsr_hash(hash, &piece->tensor->identity, sizeof piece->tensor->identity);
+    return hash;
+}

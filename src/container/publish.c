@@ -1,0 +1,209 @@
+/* Writing a plan's files one after another, with a journal that lets a later run resume.
+ *
+ * The journal is 64-bit words: the plan's fingerprint, then the identity of each finished file. It
+ * is private to one release, since the fingerprint covers the version. */
+#include "container/publish.h"
+
+#include <fcntl.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/digest.h"
+#include "base/parallel.h"
+#include "base/path.h"
+
+typedef struct {
+    const tsr_plan *plan;
+    tsr_stage *stage;
+    bool sync;
+    size_t finished; /* outputs, counting from the first */
+} run;
+
+static const char *staged_path(tsr_scope *sc, const run *r, const char *name)
+{
+    return r->plan->is_folder ? tsr_path_join(sc, r->stage->fresh, name) : r->stage->fresh;
+}
+
+/* Files that were never flushed survive a kill but not a restart, so theirs includes the boot. */
+static uint64_t fingerprint(const run *r)
+{
+    char boot[40] = "";
+    int fd = r->sync ? -1 : open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? 0 : read(fd, boot, sizeof boot);
+    if (fd >= 0)
+        close(fd);
+    uint64_t hash = tsr_hash(r->sync, boot, length > 0 ? (size_t)length : 0);
+    hash = tsr_hash(hash, TSR_VERSION, sizeof TSR_VERSION);
+    for (size_t i = 0; i < r->plan->outputs.count; i++)
+        hash = tsr_hash(hash, (uint64_t[]){tsr_output_fingerprint(r->plan->outputs.at[i])},
+                        sizeof hash);
+    return hash;
+}
+
+/* 0 if the file is not there. */
+static uint64_t staged_identity(tsr_scope *sc, const run *r, size_t index)
+{
+    tsr_scope *quiet = tsr_scope_muted(sc);
+    const tsr_file *file =
+        tsr_file_open(quiet, staged_path(quiet, r, r->plan->outputs.at[index]->name));
+    uint64_t identity = file ? file->identity : 0;
+    tsr_scope_free(quiet);
+    return identity;
+}
+
+static bool journal_has(const run *r, size_t place, uint64_t expected)
+{
+    uint64_t word;
+    return pread(r->stage->journal, &word, sizeof word, (off_t)(place * sizeof word)) ==
+               sizeof word &&
+           word == expected && word;
+}
+
+static bool journal_put(tsr_scope *sc, const run *r, size_t place, uint64_t word)
+{
+    return tsr_write_at(r->stage->journal, place * sizeof word, &word, sizeof word) ||
+           tsr_fail_errno(sc, r->stage->folder, "write");
+}
+
+/* Keeps what an earlier run finished, and clears the rest. */
+static bool resume(tsr_scope *sc, run *r)
+{
+    size_t count = r->plan->outputs.count;
+    uint64_t plan = fingerprint(r);
+    while (r->finished < count && journal_has(r, 0, plan) &&
+           journal_has(r, r->finished + 1, staged_identity(sc, r, r->finished)))
+        r->finished++;
+
+    bool cleared = ftruncate(r->stage->journal, (off_t)((r->finished + 1) * sizeof plan)) == 0;
+    if (r->finished == 0)
+        cleared = cleared && tsr_path_remove(r->stage->fresh);
+    else
+        tsr_note(sc, "resumed", r->stage->destination,
+                 "resuming: an interrupted run finished %zu of the %zu files", r->finished, count);
+    for (size_t i = r->finished; i < count; i++)
+        cleared = cleared && tsr_path_remove(staged_path(sc, r, r->plan->outputs.at[i]->name));
+    if (r->plan->is_folder)
+        cleared = cleared && tsr_path_remove(staged_path(sc, r, TSR_CHECKLIST));
+    return (cleared || tsr_fail_errno(sc, r->stage->folder, "clear what an earlier run left")) &&
+           journal_put(sc, r, 0, plan);
+}
+
+static uint64_t bytes_from(const tsr_plan *plan, size_t first)
+{
+    uint64_t bytes = 0;
+    for (size_t i = first; i < plan->outputs.count; i++)
+        bytes = tsr_add(bytes, plan->outputs.at[i]->size);
+    return bytes;
+}
+
+static bool check_space(tsr_scope *sc, const tsr_stage *stage, uint64_t needed,
+                        tsr_severity severity)
+{
+    struct statvfs volume;
+    if (statvfs(tsr_path_parent(sc, stage->folder), &volume) != 0 || volume.f_blocks == 0)
+        return true; /* some mounts do not say; a failed write will */
+    uint64_t available = tsr_mul(volume.f_bavail, volume.f_frsize);
+    if (needed > available)
+        tsr_say(sc, severity, "no-space", stage->destination,
+                "the output needs %s, and the volume has %s free" TSR_FIX
+                "free some space or write elsewhere",
+                tsr_size_text(sc, needed), tsr_size_text(sc, available));
+    return needed <= available;
+}
+
+void tsr_plan_warn_of_space(tsr_scope *sc, const tsr_plan *plan, const tsr_stage *stage)
+{
+    check_space(sc, stage, tsr_plan_bytes(plan), TSR_WARNING);
+}
+
+static bool write_outputs(tsr_scope *sc, run *r)
+{
+    tsr_progress_start(sc, "writing", bytes_from(r->plan, r->finished));
+    for (; r->finished < r->plan->outputs.count; r->finished++) {
+        const tsr_output *out = r->plan->outputs.at[r->finished];
+        tsr_scope *brief = tsr_scope_child(sc);
+        const char *path = staged_path(brief, r, out->name), *folder = tsr_path_parent(brief, path);
+        bool ok = tsr_folder_make(brief, folder) && tsr_output_write(brief, out, path, r->sync) &&
+                  (!r->sync || !strchr(out->name, '/') || tsr_folder_sync(brief, folder)) &&
+                  journal_put(brief, r, r->finished + 1, staged_identity(brief, r, r->finished));
+        tsr_scope_free(brief);
+        if (!ok)
+            return false;
+    }
+    return true;
+}
+
+typedef struct {
+    const run *run;
+    char (*sums)[TSR_DIGEST_HEX_BYTES]; /* [outputs] */
+} checklist;
+
+static bool sum_output(tsr_scope *sc, void *arg, size_t index)
+{
+    const checklist *c = arg;
+    const tsr_file *file =
+        tsr_file_open(sc, staged_path(sc, c->run, c->run->plan->outputs.at[index]->name));
+    return file && tsr_file_digest(sc, file, TSR_MD5, c->sums[index]);
+}
+
+static bool write_checklist(tsr_scope *sc, const run *r)
+{
+    size_t count = r->plan->outputs.count;
+    checklist c = {r, tsr_alloc(sc, count, sizeof *c.sums)};
+    tsr_progress_start(sc, "summing", tsr_plan_bytes(r->plan));
+    if (!tsr_parallel(sc, count, sum_output, &c))
+        return false;
+    tsr_buffer text = {0};
+    for (size_t i = 0; i < count; i++)
+        tsr_put_format(sc, &text, "%s  %s\n", c.sums[i], r->plan->outputs.at[i]->name);
+    tsr_output out = {.name = TSR_CHECKLIST};
+    tsr_output_append(sc, &out, tsr_tensor_of_bytes(sc, tsr_buffer_bytes(&text)));
+    return tsr_output_write(sc, &out, staged_path(sc, r, out.name), r->sync);
+}
+
+static bool inputs_unchanged(tsr_scope *sc, const tsr_plan *plan)
+{
+    tsr_files inputs = tsr_plan_inputs(sc, plan);
+    for (size_t i = 0; i < inputs.count; i++)
+        if (!tsr_file_unchanged(sc, inputs.at[i]))
+            return false;
+    return true;
+}
+
+static tsr_strings top_level_names(tsr_scope *sc, const tsr_plan *plan)
+{
+    tsr_strings names = {0};
+    TSR_PUSH(sc, &names, TSR_CHECKLIST);
+    for (size_t i = 0; i < plan->outputs.count; i++) {
+        const char *name = plan->outputs.at[i]->name;
+        TSR_PUSH(sc, &names, tsr_substring(sc, name, strcspn(name, "/")));
+    }
+    return names;
+}
+
+bool tsr_plan_publish(tsr_scope *sc, const tsr_plan *plan, tsr_stage *stage, bool replace,
+                      bool sync)
+{
+    run r = {.plan = plan, .stage = stage, .sync = sync};
+    bool ok = resume(sc, &r) && check_space(sc, stage, bytes_from(plan, r.finished), TSR_ERROR) &&
+              write_outputs(sc, &r) && (!plan->checklist || write_checklist(sc, &r)) &&
+              inputs_unchanged(sc, plan) &&
+              (!sync || !plan->is_folder || tsr_folder_sync(sc, stage->fresh)) &&
+              tsr_keep_going(sc);
+    if (ok) {
+        tsr_strings names = top_level_names(sc, plan);
+        return tsr_stage_publish(sc, stage, &names, replace, sync);
+    }
+    if (r.finished && !tsr_keep_going(sc)) {
+        stage->keep = true;
+        if (r.finished < plan->outputs.count)
+            tsr_path_remove(staged_path(sc, &r, plan->outputs.at[r.finished]->name));
+        tsr_note(sc, "resumable", stage->folder,
+                 "%zu finished files are kept here" TSR_FIX
+                 "run the same command to resume, or delete this folder",
+                 r.finished);
+    }
+    return false;
+}

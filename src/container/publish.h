@@ -1,0 +1,16 @@
+/* Carrying out a plan. The destination ends up whole or as it was. */
+#ifndef TSR_CONTAINER_PUBLISH_H
+#define TSR_CONTAINER_PUBLISH_H
+
+#include "container/plan.h"
+#include "container/stage.h"
+
+/* For a dry run: warns if the stage's volume has no room for the plan. */
+void tsr_plan_warn_of_space(tsr_scope *sc, const tsr_plan *plan, const tsr_stage *stage);
+
+/* Fills a claimed stage and publishes it. Files that an interrupted run of the same plan finished
+ * are kept; if this run is interrupted, it leaves its own. */
+bool tsr_plan_publish(tsr_scope *sc, const tsr_plan *plan, tsr_stage *stage, bool replace,
+                      bool sync);
+
+#endif

@@ -1,0 +1,16 @@
+/* The safetensors format. */
+#ifndef TSR_CONTAINER_SAFETENSORS_H
+#define TSR_CONTAINER_SAFETENSORS_H
+
+#include "container/container.h"
+#include "container/plan.h"
+
+bool tsr_safetensors_recognise(tsr_bytes head);
+bool tsr_safetensors_read(tsr_scope *sc, tsr_container *container, const tsr_file *file);
+
+/* Lays out a file. `metadata` may be NULL. The format cannot share bytes between tensors, so one
+ * with two names is written twice. */
+bool tsr_safetensors_plan(tsr_scope *sc, tsr_output *out, const tsr_table *tensors,
+                          const tsr_json *metadata);
+
+#endif
