@@ -32,8 +32,8 @@ static const struct {
 
 typedef struct {
     tsr_vocabulary vocabulary;
-    size_t bos; /* or TSR_ABSENT */
-    size_t eos; /* what ends a document or, in a chat, a turn; or TSR_ABSENT */
+    size_t bos;
+    size_t eos; /* what ends a document or, in a chat, a turn */
     uint64_t stops[3];
     size_t stop_count;
     const char *chat_template; /* or NULL */
@@ -50,6 +50,20 @@ static tsr_strings llama3_specials(tsr_scope *sc, tsr_generation generation)
                        : tsr_format(sc, "<|reserved_special_token_%zu|>", reserved++));
     }
     return names;
+}
+
+/* SentencePiece's usual <s> and </s>, which Mistral kept. */
+static bool has_sentence_marks(tsr_scope *sc, const char *path, const tsr_vocabulary *vocabulary)
+{
+    static const char *const marks[] = {"<s>", "</s>"};
+    for (size_t i = 0; i < TSR_COUNT(marks); i++) {
+        size_t id = tsr_vocabulary_id(vocabulary, marks[i]);
+        if (id == TSR_ABSENT || vocabulary->pieces.at[id].kind != TSR_PIECE_CONTROL)
+            return tsr_fail(sc, "unsupported-tokenizer", path,
+                            "it has no special token %s, which Llama's and Mistral's have",
+                            marks[i]);
+    }
+    return true;
 }
 
 /* ---- To Hugging Face ------------------------------------------------------------------------ */
@@ -89,22 +103,24 @@ static bool open_tiktoken(tsr_scope *sc, const char *path, tsr_bytes file,
     return true;
 }
 
-/* SentencePiece's usual <s> and </s>, which Mistral kept. */
-static void use_sentence_marks(tokenizer *t, tsr_tokenizer_style style, tsr_chat_format format)
+static bool use_sentence_marks(tsr_scope *sc, const char *path, tokenizer *t, bool instruct,
+                               tsr_chat_format format)
 {
+    if (!has_sentence_marks(sc, path, &t->vocabulary))
+        return false;
     t->bos = tsr_vocabulary_id(&t->vocabulary, "<s>");
     t->eos = stop_at(t, "</s>");
-    t->chat_template = style.instruct ? tsr_chat_format_template(format) : NULL;
+    t->chat_template = instruct ? tsr_chat_format_template(format) : NULL;
+    return true;
 }
 
 static bool open_tekken(tsr_scope *sc, const char *path, tsr_bytes file, tsr_tokenizer_style style,
                         tokenizer *t)
 {
     uint64_t version;
-    if (!tsr_tekken_read(sc, path, file, &t->vocabulary, &version))
-        return false;
-    use_sentence_marks(t, style, version >= 7 ? TSR_CHAT_MISTRAL_7 : TSR_CHAT_MISTRAL_2);
-    return true;
+    return tsr_tekken_read(sc, path, file, &t->vocabulary, &version) &&
+           use_sentence_marks(sc, path, t, style.instruct,
+                              version >= 7 ? TSR_CHAT_MISTRAL_7 : TSR_CHAT_MISTRAL_2);
 }
 
 static bool open_sentencepiece(tsr_scope *sc, const char *path, tsr_bytes file,
@@ -112,11 +128,12 @@ static bool open_sentencepiece(tsr_scope *sc, const char *path, tsr_bytes file,
 {
     if (!tsr_sentencepiece_read(sc, path, file, &t->vocabulary))
         return false;
-    use_sentence_marks(t, style,
-                       has_token(t, "[SYSTEM_PROMPT]")   ? TSR_CHAT_MISTRAL_7
-                       : has_token(t, "[INST]")          ? TSR_CHAT_MISTRAL_2
-                       : style.generation == TSR_MISTRAL ? TSR_CHAT_MISTRAL_1
-                                                         : TSR_CHAT_LLAMA_2);
+    tsr_chat_format format = has_token(t, "[SYSTEM_PROMPT]")   ? TSR_CHAT_MISTRAL_7
+                             : has_token(t, "[INST]")          ? TSR_CHAT_MISTRAL_2
+                             : style.generation == TSR_MISTRAL ? TSR_CHAT_MISTRAL_1
+                                                               : TSR_CHAT_LLAMA_2;
+    if (!use_sentence_marks(sc, path, t, style.instruct, format))
+        return false;
     if (style.instruct &&
         (stop_at(t, TSR_SPACE_MARK "<step>") != TSR_ABSENT || stop_at(t, "<step>") != TSR_ABSENT)) {
         t->chat_template = NULL;
@@ -161,7 +178,7 @@ static void set_token(tsr_scope *sc, tsr_json *config, const char *key, const to
 static tsr_json *make_config(tsr_scope *sc, const tokenizer *t, uint64_t max_tokens)
 {
     tsr_json *config = tsr_json_object(sc);
-    tsr_json_set_bool(sc, config, "add_bos_token", t->bos != TSR_ABSENT);
+    tsr_json_set_bool(sc, config, "add_bos_token", true);
     tsr_json_set_bool(sc, config, "add_eos_token", false);
     set_token(sc, config, "bos_token", t, t->bos);
     if (t->chat_template)
@@ -180,13 +197,6 @@ static tsr_json *make_config(tsr_scope *sc, const tokenizer *t, uint64_t max_tok
     return config;
 }
 
-static tsr_json *id_or_ids(tsr_scope *sc, const uint64_t *ids, size_t count)
-{
-    if (count > 1)
-        return tsr_json_counts(sc, ids, count);
-    return count ? tsr_json_int(sc, (int64_t)ids[0]) : NULL;
-}
-
 bool tsr_tokenizer_to_hf(tsr_scope *sc, const char *path, tsr_bytes meta_file,
                          tsr_tokenizer_style style, tsr_hf_tokenizer *out)
 {
@@ -194,16 +204,14 @@ bool tsr_tokenizer_to_hf(tsr_scope *sc, const char *path, tsr_bytes meta_file,
     tokenizer t = {0};
     bool ok = open_any(temporary, path, meta_file, style, &t) &&
               tsr_vocabulary_find_merges(temporary, path, &t.vocabulary);
-    if (ok && t.chat_template && (t.bos == TSR_ABSENT || t.eos == TSR_ABSENT))
-        ok = tsr_fail(sc, "unsupported-tokenizer", path,
-                      "the chat format needs the tokens <s> and </s>, which this tokenizer lacks");
     if (ok)
         *out = (tsr_hf_tokenizer){
             .tokenizer_json = tsr_tokenizer_json_write(sc, &t.vocabulary, t.bos),
             .tokenizer_config = make_config(sc, &t, style.max_tokens),
             .token_count = t.vocabulary.pieces.count,
-            .bos_token_id = id_or_ids(sc, &(uint64_t){t.bos}, t.bos != TSR_ABSENT),
-            .eos_token_id = id_or_ids(sc, t.stops, t.stop_count),
+            .bos_token_id = tsr_json_int(sc, (int64_t)t.bos),
+            .eos_token_id = t.stop_count > 1 ? tsr_json_counts(sc, t.stops, t.stop_count)
+                                             : tsr_json_int(sc, (int64_t)t.eos),
         };
     tsr_scope_free(temporary);
     return ok;
@@ -251,18 +259,6 @@ static bool suits_llama3_code(tsr_scope *sc, const char *path, const tsr_vocabul
     return true;
 }
 
-static bool suits_llama2_code(tsr_scope *sc, const char *path, const tsr_vocabulary *vocabulary)
-{
-    static const char *const marks[] = {"<s>", "</s>"};
-    for (size_t i = 0; i < TSR_COUNT(marks); i++) {
-        size_t id = tsr_vocabulary_id(vocabulary, marks[i]);
-        if (id == TSR_ABSENT || vocabulary->pieces.at[id].kind != TSR_PIECE_CONTROL)
-            return tsr_fail(sc, "unsupported-tokenizer", path,
-                            "Meta's code needs the special token %s, which it lacks", marks[i]);
-    }
-    return true;
-}
-
 bool tsr_tokenizer_to_meta(tsr_scope *sc, const char *path, tsr_bytes tokenizer_json,
                            tsr_bytes *meta_file)
 {
@@ -271,7 +267,7 @@ bool tsr_tokenizer_to_meta(tsr_scope *sc, const char *path, tsr_bytes tokenizer_
     bool ok = tsr_tokenizer_json_read(temporary, path, tsr_decode_text(temporary, tokenizer_json),
                                       &vocabulary) &&
               (vocabulary.pattern ? suits_llama3_code(temporary, path, &vocabulary)
-                                  : suits_llama2_code(temporary, path, &vocabulary));
+                                  : has_sentence_marks(temporary, path, &vocabulary));
     if (ok)
         *meta_file = vocabulary.pattern ? tsr_tiktoken_write(sc, &vocabulary)
                                         : tsr_sentencepiece_write(sc, &vocabulary);

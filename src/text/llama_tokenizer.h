@@ -28,16 +28,18 @@ typedef struct {
 } tsr_hf_tokenizer;
 
 /* Converts a SentencePiece BPE model, a tiktoken file or Mistral's tekken.json, told apart by their
- * bytes. One that cannot be converted exactly is refused. `path` is for messages. */
+ * bytes; where the generation does not fit the file's kind, the file wins. One that cannot be
+ * converted exactly is refused. `path` is for messages. Nothing in `out` borrows from the file. */
 bool tsr_tokenizer_to_hf(tsr_scope *sc, const char *path, tsr_bytes meta_file,
                          tsr_tokenizer_style style, tsr_hf_tokenizer *out);
 
 /* The tokenizer.model (tiktoken or SentencePiece) that gives the same ids as a tokenizer.json in
- * Meta's code. Fails, with the reason, where there is none. */
+ * Meta's code. Fails, with the reason, where there is none; docs/tokenizers.md lists the small
+ * differences that draw only a warning. */
 bool tsr_tokenizer_to_meta(tsr_scope *sc, const char *path, tsr_bytes tokenizer_json,
                            tsr_bytes *meta_file);
 
-/* The generation's chat format, in Jinja. */
+/* The generation's chat format, in Jinja. Mistral's is that of its first tokenizer version. */
 const char *tsr_chat_template(tsr_generation generation);
 
 #endif

@@ -19,6 +19,7 @@ static const char add_dummy_prefix[] = "{\"type\": \"Prepend\", \"prepend\": \""
 static const char mark_spaces[] = REPLACE("String", " ", MARK);
 static const char drop_last_marks[] = REPLACE("Regex", MARK "+\\\\z", "");
 static const char unmark_spaces[] = REPLACE("String", MARK, " ");
+static const char drop_first_spaces[] = REPLACE("Regex", "\\\\A +", "");
 static const char drop_dummy_prefix[] =
     "{\"type\": \"Strip\", \"content\": \" \", \"start\": 1, \"stop\": 0}";
 static const char byte_level[] = "{\"type\": \"ByteLevel\", \"add_prefix_space\": false, "
@@ -111,7 +112,9 @@ static tsr_json *join_pieces(tsr_scope *sc, const tsr_vocabulary *vocabulary)
     tsr_json_push(sc, steps, step(sc, unmark_spaces));
     tsr_json_push(sc, steps, new_step(sc, "ByteFallback"));
     tsr_json_push(sc, steps, new_step(sc, "Fuse"));
-    if (vocabulary->add_dummy_prefix || vocabulary->squeeze_spaces)
+    if (vocabulary->squeeze_spaces)
+        tsr_json_push(sc, steps, step(sc, drop_first_spaces));
+    else if (vocabulary->add_dummy_prefix)
         tsr_json_push(sc, steps, step(sc, drop_dummy_prefix));
     return sequence(sc, "decoders", steps);
 }
@@ -145,7 +148,7 @@ void tsr_pipeline_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t 
     tsr_json_set(sc, document, "pre_tokenizer",
                  pattern ? split_words(sc, pattern) : split_user_defined(sc, vocabulary));
     tsr_json_set(sc, document, "post_processor",
-                 bos == TSR_ABSENT ? NULL : start_with(sc, vocabulary->pieces.at[bos].text, bos));
+                 start_with(sc, vocabulary->pieces.at[bos].text, bos));
     tsr_json_set(sc, document, "decoder",
                  pattern ? step(sc, byte_level) : join_pieces(sc, vocabulary));
 }

@@ -33,7 +33,7 @@ bool tsr_tekken_read(tsr_scope *sc, const char *path, tsr_bytes file, tsr_vocabu
 bool tsr_tokenizer_json_read(tsr_scope *sc, const char *path, tsr_bytes file,
                              tsr_vocabulary *vocabulary);
 
-/* Needs the merges. The piece `bos` will start every text, unless it is TSR_ABSENT. */
+/* Needs the merges. The piece `bos` will start every text. */
 tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos);
 
 #endif

@@ -20,7 +20,8 @@ typedef struct {
 
     /* The file's parts, as JSON text. */
     tsr_bytes added_tokens, normalizer, pre_tokenizer;
-    tsr_bytes type, dropout, prefix, suffix, unk_token, byte_fallback, ignore_merges, vocab, merges;
+    tsr_bytes type, dropout, prefix, suffix, unk_token, fuse_unk, byte_fallback, ignore_merges;
+    tsr_bytes vocab, merges;
 } reader;
 
 static bool malformed(const reader *r, const char *part)
@@ -42,6 +43,7 @@ static bool find_parts(reader *r, tsr_bytes file)
                           {"continuing_subword_prefix", &r->prefix},
                           {"end_of_word_suffix", &r->suffix},
                           {"unk_token", &r->unk_token},
+                          {"fuse_unk", &r->fuse_unk},
                           {"byte_fallback", &r->byte_fallback},
                           {"ignore_merges", &r->ignore_merges},
                           {"vocab", &r->vocab},
@@ -61,7 +63,7 @@ static bool check_model(const reader *r)
 {
     tsr_bytes type;
     if (!tsr_walk_text(r->sc, r->type, &type)) /* Old files state none. */
-        type = tsr_bytes_of(is_unset(r->merges) ? "one without merges" : "BPE");
+        type = tsr_bytes_of(is_unset(r->merges) ? "Unigram or WordPiece" : "BPE");
     if (!tsr_bytes_are(type, "BPE"))
         return tsr_fail(r->sc, "unsupported-tokenizer", r->path, "its model is %s, not BPE",
                         tsr_substring(r->sc, type.at, type.size));
@@ -240,18 +242,38 @@ static bool check_merges(reader *r)
                     tsr_piece_name(r->sc, r->vocabulary, needed->joined));
 }
 
-/* Older copies of Llama 3's own tokenizer.json are like this, so it is no reason to refuse. */
-static void check_whole_words(const reader *r)
+/* ---- Differences too small, and too common in Llama's own files, to refuse ------------------ */
+
+static size_t count_kind(const tsr_vocabulary *vocabulary, tsr_piece_kind kind)
 {
-    size_t normal = 0;
-    TSR_EACH(const tsr_piece, piece, &r->vocabulary->pieces)
-        normal += piece->kind == TSR_PIECE_NORMAL;
-    size_t unreachable = normal - 256 - r->vocabulary->merges.count;
-    if (r->vocabulary->pattern && unreachable && !tsr_bytes_are(r->ignore_merges, "true"))
+    size_t count = 0;
+    TSR_EACH(const tsr_piece, piece, &vocabulary->pieces)
+        count += piece->kind == kind;
+    return count;
+}
+
+static void compare_with_tiktoken(const reader *r)
+{
+    const tsr_vocabulary *vocabulary = r->vocabulary;
+    size_t unreachable = count_kind(vocabulary, TSR_PIECE_NORMAL) - 256 - vocabulary->merges.count;
+    if (unreachable && !tsr_bytes_are(r->ignore_merges, "true"))
         tsr_warn(r->sc, "tokenizer-differs", r->path,
                  "tiktoken will use %zu tokens that this tokenizer never gives, as no merges lead "
                  "to them and \"ignore_merges\" is off",
                  unreachable);
+}
+
+static void compare_with_sentencepiece(const reader *r, size_t split_off)
+{
+    const tsr_vocabulary *vocabulary = r->vocabulary;
+    if (vocabulary->add_dummy_prefix && count_kind(vocabulary, TSR_PIECE_USER_DEFINED) > split_off)
+        tsr_warn(r->sc, "tokenizer-differs", r->path,
+                 "SentencePiece may treat the spaces around added tokens that are not special "
+                 "differently");
+    if (!vocabulary->byte_fallback && !tsr_bytes_are(r->fuse_unk, "true"))
+        tsr_warn(r->sc, "tokenizer-differs", r->path,
+                 "SentencePiece will give one token for a run of unknown characters, where this "
+                 "tokenizer gives one for each");
 }
 
 bool tsr_tokenizer_json_read(tsr_scope *sc, const char *path, tsr_bytes file,
@@ -273,6 +295,9 @@ bool tsr_tokenizer_json_read(tsr_scope *sc, const char *path, tsr_bytes file,
         (!vocabulary->pattern && !score_by_merges(&r)) ||
         !tsr_vocabulary_find_merges(sc, path, vocabulary) || !check_merges(&r))
         return false;
-    check_whole_words(&r);
+    if (vocabulary->pattern)
+        compare_with_tiktoken(&r);
+    else
+        compare_with_sentencepiece(&r, user_defined.count);
     return true;
 }
