@@ -169,26 +169,6 @@ static void rank_pieces(tsr_scope *sc, finder *f)
     tsr_scope_free(temporary);
 }
 
-/* Given x y z, and equal scores for xy and yz, BPE takes xy. So must the list. */
-static bool check_ties(tsr_scope *sc, tsr_scope *temporary, const char *path,
-                       const tsr_vocabulary *vocabulary)
-{
-    const tsr_piece *pieces = vocabulary->pieces.at;
-    /* By id: the latest merge with that piece on its left. */
-    const tsr_merge **rivals = TSR_ARRAY(temporary, const tsr_merge *, vocabulary->pieces.count);
-    TSR_EACH(const tsr_merge, merge, &vocabulary->merges) {
-        const tsr_merge *rival = rivals[merge->right];
-        if (rival && pieces[rival->joined].score == pieces[merge->joined].score)
-            return tsr_fail(sc, "unsupported-tokenizer", path,
-                            "'%s' and '%s' overlap and have the same score; a list of merges "
-                            "cannot express that",
-                            tsr_piece_name(sc, vocabulary, merge->joined),
-                            tsr_piece_name(sc, vocabulary, rival->joined));
-        rivals[merge->left] = merge;
-    }
-    return true;
-}
-
 bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
 {
     tsr_scope *temporary = tsr_scope_child(sc);
@@ -200,7 +180,6 @@ bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary 
     vocabulary->merges.capacity = f->count;
     for (size_t i = 0; ok && i < f->count; i++)
         ok = f->merges[i].joined == NO_ID || keep_merge(sc, path, vocabulary, f->merges[i]);
-    ok = ok && check_ties(sc, temporary, path, vocabulary);
     tsr_scope_free(temporary);
-    return ok;
+    return ok && tsr_vocabulary_check_ties(sc, path, vocabulary);
 }

@@ -75,9 +75,12 @@ static inline bool tsr_piece_is_special(const tsr_piece *piece)
     return piece->kind == TSR_PIECE_CONTROL || piece->kind == TSR_PIECE_UNKNOWN;
 }
 
-/* ---- Merges (merges.c) ---------------------------------------------------------------------- */
+/* ---- Merges (merges.c, ties.c) -------------------------------------------------------------- */
 
 /* Lists the pairs that give the same ids as the scores do, or fails where no list can. */
 bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary);
+
+/* Its last step. Fails where equal scores make the list wrong, and warns where they might. */
+bool tsr_vocabulary_check_ties(tsr_scope *sc, const char *path, const tsr_vocabulary *vocabulary);
 
 #endif

@@ -173,6 +173,19 @@ static void ranks_tied_runs_longest_first(tsr_scope *sc)
     piece runs[] = {{"aa", -1, 0}, {"aaaa", -1, 0}, {"aaa", -1, 0}, {0}};
     assert_string_equal(merges_of(sc, sentencepiece(sc, runs, BPE)),
                         "[\"aaa a\", \"aa a\", \"a a\"]");
+    assert_null(tsr_context_finding(tsr_scope_context(sc), 0));
+}
+
+/* In "cabbc", whichever of "ca" and "bb" comes first decides whether "abb" forms. */
+static void warns_of_ties_that_may_matter(tsr_scope *sc)
+{
+    json_of(sc,
+            sentencepiece(sc, (piece[]){{"ca", -1, 0}, {"bb", -1, 0}, {"abb", -2, 0}, {0}}, BPE));
+    json_of(sc, sentencepiece(sc, (piece[]){{"ab", 0, 0}, {"abc", 0, 0}, {0}}, BPE));
+    assert_null(tsr_context_finding(tsr_scope_context(sc), 0));
+    json_of(sc,
+            sentencepiece(sc, (piece[]){{"ca", -1, 0}, {"bb", -1, 0}, {"abb", 0, 0}, {0}}, BPE));
+    expect_warning(sc, "'abb' and 'ca'");
 }
 
 static void writes_pairs_when_a_half_holds_a_space(tsr_scope *sc)
@@ -438,6 +451,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCOPED(lists_only_the_merges_that_happen),
         SCOPED(ranks_tied_runs_longest_first),
+        SCOPED(warns_of_ties_that_may_matter),
         SCOPED(writes_pairs_when_a_half_holds_a_space),
         SCOPED(refuses_what_merges_cannot_express),
         SCOPED(reads_tiktoken_as_editors_save_it),
