@@ -50,7 +50,19 @@ const tsr_tensor *tsr_tensor_reshape(tsr_scope *sc, const tsr_tensor *t, tsr_sha
 typedef struct {
     tsr_tensor tensor;
     size_t axis;
+    uint64_t starts[]; /* [parts + 1], along the axis */
 } concatenation;
+
+/* The part that has this position along the axis. */
+static size_t part_at(const concatenation *c, uint64_t position)
+{
+    size_t low = 0;
+    for (size_t high = c->tensor.input_count; high - low > 1;) {
+        size_t middle = low + (high - low) / 2;
+        *(c->starts[middle] <= position ? &low : &high) = middle;
+    }
+    return low;
+}
 
 /* Where one part lies in each line of the whole. */
 typedef struct {
@@ -93,11 +105,15 @@ static bool read_band(tsr_scope *sc, const tsr_tensor *part, band b, uint64_t fi
 
 static bool read_concat(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
 {
-    size_t axis = ((const concatenation *)t)->axis;
-    uint64_t inner = inner_count(t, axis);
-    band b = {.line = t->shape.dims[axis] * inner};
-    for (size_t i = 0; i < t->input_count; i++, b.start += b.width) {
-        b.width = t->inputs[i]->shape.dims[axis] * inner;
+    const concatenation *c = (const concatenation *)t;
+    uint64_t inner = inner_count(t, c->axis), line = t->shape.dims[c->axis] * inner;
+    size_t from = 0, to = t->input_count;
+    if (first % line + count <= line) {
+        from = part_at(c, first % line / inner);
+        to = part_at(c, (first % line + count - 1) / inner) + 1;
+    }
+    for (size_t i = from; i < to; i++) {
+        band b = {line, c->starts[i] * inner, (c->starts[i + 1] - c->starts[i]) * inner};
         if (b.width && !read_band(sc, t->inputs[i], b, first, count, out))
             return false;
     }
@@ -116,9 +132,11 @@ const tsr_tensor *tsr_tensor_concat(tsr_scope *sc, const tsr_tensor *const *part
                tsr_shape_equal(with_length(parts[i]->shape, axis, shape.dims[axis]), shape));
         shape.dims[axis] += parts[i]->shape.dims[axis];
     }
-    concatenation *c =
-        tsr_recipe_new(sc, sizeof *c, "concat", read_concat, parts[0]->dtype, shape, parts, count);
+    concatenation *c = tsr_recipe_new(sc, sizeof *c + (count + 1) * sizeof *c->starts, "concat",
+                                      read_concat, parts[0]->dtype, shape, parts, count);
     c->axis = axis;
+    for (size_t i = 0; i < count; i++)
+        c->starts[i + 1] = c->starts[i] + parts[i]->shape.dims[axis];
     tsr_recipe_mix(&c->tensor, &axis, sizeof axis);
     return &c->tensor;
 }
@@ -128,15 +146,15 @@ static const tsr_tensor *slice_parts(tsr_scope *sc, const concatenation *c, size
                                      uint64_t start, uint64_t length)
 {
     tsr_tensors kept = {0};
-    uint64_t at = 0;
-    for (size_t i = 0; i < c->tensor.input_count; i++) {
+    bool across = axis == c->axis;
+    size_t last = across ? part_at(c, start + length - 1) : c->tensor.input_count - 1;
+    for (size_t i = across ? part_at(c, start) : 0; i <= last; i++) {
         const tsr_tensor *part = c->tensor.inputs[i];
+        uint64_t at = across ? c->starts[i] : 0;
         uint64_t from = tsr_max(start, at),
                  to = tsr_min(start + length, at + part->shape.dims[axis]);
         if (from < to)
             TSR_PUSH(sc, &kept, tsr_tensor_slice(sc, part, axis, from - at, to - from));
-        if (axis == c->axis)
-            at += part->shape.dims[axis];
     }
     return tsr_tensor_concat(sc, kept.at, kept.count, c->axis);
 }
