@@ -102,6 +102,12 @@ static void explain(tsr_scope *sc, const tsr_file *file, tsr_bytes head)
             __builtin_bswap64(tsr_take_uint(&(tsr_cursor){.rest = head}, tsr_min(head.size, 8))));
 }
 
+static const tsr_file *open_with_head(tsr_scope *sc, const char *path, tsr_bytes *head)
+{
+    const tsr_file *file = tsr_file_open(sc, path);
+    return file && tsr_file_load(sc, file, 0, tsr_min(file->size, HEAD_BYTES), head) ? file : NULL;
+}
+
 const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
 {
     tsr_container *container = TSR_NEW(sc, tsr_container);
@@ -109,9 +115,9 @@ const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
     if (tsr_torch_is_unzipped(sc, path))
         return tsr_torch_fill(sc, container, tsr_torch_open_unzipped(sc, path)) ? container : NULL;
 
-    const tsr_file *file = tsr_file_open(sc, path);
     tsr_bytes head;
-    if (!file || !tsr_file_load(sc, file, 0, tsr_min(file->size, HEAD_BYTES), &head))
+    const tsr_file *file = open_with_head(sc, path, &head);
+    if (!file)
         return NULL;
     bool ok = false;
     if (tsr_torch_recognise(head))
@@ -121,6 +127,23 @@ const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
     else
         explain(sc, file, head);
     return ok ? container : NULL;
+}
+
+const tsr_torch *tsr_torch_open_path(tsr_scope *sc, tsr_scope *pickle_scope, const char *path)
+{
+    tsr_bytes head;
+    const tsr_file *file = open_with_head(sc, path, &head);
+    if (file && tsr_torch_recognise(head))
+        return tsr_torch_open(pickle_scope, file, 0, file->size);
+    if (file)
+        explain(sc, file, head);
+    return NULL;
+}
+
+void tsr_container_skip(tsr_scope *sc, tsr_container *container, const char *key)
+{
+    if (container->skipped.count < TSR_MAX_FINDINGS)
+        TSR_PUSH(sc, &container->skipped, tsr_substring(sc, key, strnlen(key, TSR_MAX_NAME_BYTES)));
 }
 
 bool tsr_container_add(tsr_scope *sc, tsr_container *container, tsr_bytes name,

@@ -9,10 +9,11 @@
 
 typedef struct {
     const char *path;
-    const char *format; /* "safetensors", "torch", "torch-legacy", "torch-unzipped" or "dcp" */
-    tsr_table tensors;  /* of a training checkpoint, only the weights */
-    tsr_json *metadata; /* safetensors' __metadata__ */
-    tsr_table embedded; /* the files that Tonsor stored beside the tensors */
+    const char
+        *format;       /* "safetensors", "torch", "torch-legacy", "torch-unzipped", "dcp", "zero" */
+    tsr_table tensors; /* of a training checkpoint, only the weights */
+    tsr_json *metadata;            /* safetensors' __metadata__ */
+    tsr_table embedded;            /* the files that Tonsor stored beside the tensors */
     const struct tsr_torch *torch; /* for the torch formats: everything else that was saved */
     const char *nesting;           /* the keys that led to the weights, such as "state.model" */
     tsr_strings skipped;           /* the keys that were passed over on the way */
@@ -24,5 +25,8 @@ const tsr_container *tsr_container_open(tsr_scope *sc, const char *path);
 /* For readers: checks a name from the file and the count so far, then adds the tensor. */
 bool tsr_container_add(tsr_scope *sc, tsr_container *container, tsr_bytes name,
                        const tsr_tensor *tensor);
+
+/* For readers: notes a key that was passed over. The list is for messages, and is kept short. */
+void tsr_container_skip(tsr_scope *sc, tsr_container *container, const char *key);
 
 #endif

@@ -10,7 +10,7 @@
 #include "base/str.h"
 #include "container/pickle_ops.h"
 
-enum { WINDOW_BYTES = 32 << 10 };
+enum { WINDOW_BYTES = 32 << 10, VALUE_WORDS = 8 };
 
 typedef struct {
     tsr_scope *sc, *brief; /* for the values, and for the machine */
@@ -20,8 +20,9 @@ typedef struct {
     tsr_cursor in; /* over the window, from `offset` on */
     TSR_VEC(tsr_py *) stack, memo;
     TSR_VEC(size_t) marks;
-    size_t value_count;
+    size_t words; /* of memory, that the values and the references to them take */
     tsr_py *none, *references;
+    tsr_py *empty_tuple, *small_ints[256]; /* shared, as in Python, since there are so many */
     bool failed;
 } machine;
 
@@ -99,17 +100,29 @@ static const char *read_line(machine *m)
 
 /* ---- The stack ------------------------------------------------------------------------------ */
 
+static void spend(machine *m, size_t words)
+{
+    m->words += words;
+    within_limit(m, m->words / VALUE_WORDS, TSR_MAX_PICKLE_VALUES, "values");
+}
+
 static tsr_py *push(machine *m, tsr_py *value)
 {
     within_limit(m, m->stack.count + 1, TSR_MAX_PICKLE_STACK, "values on its stack");
-    within_limit(m, ++m->value_count, TSR_MAX_PICKLE_VALUES, "values");
+    spend(m, 1);
     TSR_PUSH(m->brief, &m->stack, value);
     return value;
 }
 
 static tsr_py *push_new(machine *m, tsr_py value)
 {
+    spend(m, VALUE_WORDS);
     return push(m, tsr_clone(m->sc, &value, 1, sizeof value));
+}
+
+static void push_shared(machine *m, tsr_py **kept, tsr_py value)
+{
+    *kept = *kept ? push(m, *kept) : push_new(m, value);
 }
 
 /* Where the top `count` values start. They may not reach below the last mark. */
@@ -165,6 +178,7 @@ static void collect(machine *m, size_t from, tsr_py_kind kind)
 {
     tsr_py *collection = TSR_NEW(m->sc, tsr_py);
     collection->kind = kind;
+    spend(m, VALUE_WORDS);
     move_items(m, from, collection, kind);
     push(m, collection);
 }
@@ -197,6 +211,11 @@ static void push_int(machine *m, tsr_py_kind kind, int64_t integer)
     push_new(m, (tsr_py){.kind = kind, .integer = integer});
 }
 
+static void push_small_int(machine *m, uint8_t integer)
+{
+    push_shared(m, &m->small_ints[integer], (tsr_py){.kind = TSR_PY_INT, .integer = integer});
+}
+
 static void push_long(machine *m, size_t length_width)
 {
     tsr_bytes digits = read_counted(m, length_width);
@@ -227,7 +246,7 @@ static void push_global(machine *m, bool from_stack)
     }
     size_t length =
         strnlen(first, TSR_MAX_NAME_BYTES + 1) + strnlen(second, TSR_MAX_NAME_BYTES + 1);
-    m->value_count += length / sizeof(tsr_py); /* the same long strings can be joined many times */
+    spend(m, length / sizeof(void *)); /* the same long strings can be joined many times */
     if (within_limit(m, length, TSR_MAX_NAME_BYTES, "bytes in a class's name"))
         push_new(m, (tsr_py){.kind = TSR_PY_GLOBAL,
                              .name = tsr_format(m->sc, "%s.%s", from_stack ? second : first,
@@ -255,7 +274,7 @@ static void push_call(machine *m)
         for (size_t k = 0; k < 2 && pair->items.count == 2; k++)
             push(m, pair->items.at[k]);
         move_items(m, below(m, pair->items.count == 2 ? 2 : 0), made, TSR_PY_DICT);
-        within_limit(m, ++m->value_count, TSR_MAX_PICKLE_VALUES, "values");
+        spend(m, 1);
     }
 }
 
@@ -288,7 +307,7 @@ static void execute(machine *m, unsigned op)
     case OP_NONE: push(m, m->none); break;
     case OP_NEWTRUE:
     case OP_NEWFALSE: push_int(m, TSR_PY_BOOL, op == OP_NEWTRUE); break;
-    case OP_BININT1: push_int(m, TSR_PY_INT, (int64_t)read_uint(m, 1)); break;
+    case OP_BININT1: push_small_int(m, (uint8_t)read_uint(m, 1)); break;
     case OP_BININT2: push_int(m, TSR_PY_INT, (int64_t)read_uint(m, 2)); break;
     case OP_BININT: push_int(m, TSR_PY_INT, (int32_t)read_uint(m, 4)); break;
     case OP_LONG1: push_long(m, 1); break;
@@ -305,7 +324,7 @@ static void execute(machine *m, unsigned op)
     case OP_BINBYTES8:
     case OP_BYTEARRAY8: push_text(m, TSR_PY_BYTES, 8); break;
 
-    case OP_EMPTY_TUPLE:
+    case OP_EMPTY_TUPLE: push_shared(m, &m->empty_tuple, (tsr_py){.kind = TSR_PY_LIST}); break;
     case OP_EMPTY_LIST:
     case OP_EMPTY_SET: collect(m, m->stack.count, TSR_PY_LIST); break;
     case OP_TUPLE1:

@@ -31,9 +31,15 @@ uint64_t tsr_plan_bytes(const tsr_plan *plan)
     return bytes;
 }
 
+/* `seen` has the files by path. It also has each tensor with many inputs, by identity, since every
+ * tensor of a model may be cut from the same one. */
 static void gather_files(tsr_scope *sc, const tsr_tensor *t, tsr_map *seen, tsr_files *files)
 {
-    if (t->file && tsr_map_add(sc, seen, tsr_bytes_of(t->file->path), files->count) == files->count)
+    tsr_bytes identity = {(const uint8_t *)&t->identity, sizeof t->identity};
+    size_t place = seen->count;
+    if (t->input_count > 2 && tsr_map_add(sc, seen, identity, place) != place)
+        return;
+    if (t->file && tsr_map_add(sc, seen, tsr_bytes_of(t->file->path), place) == place)
         TSR_PUSH(sc, files, t->file);
     for (size_t i = 0; i < t->input_count; i++)
         gather_files(sc, t->inputs[i], seen, files);

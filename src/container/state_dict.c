@@ -5,8 +5,9 @@
 #include "base/checked.h"
 #include "base/context.h"
 
-/* Names on one storage are common, but a file may not multiply itself without bound. */
-enum { MAX_ALIASING = 1000 };
+/* A pickle can name one value many times, and so stand for a tree that is exponentially larger.
+ * Walking may take a step for each byte of it, and these few more. A long name takes several. */
+enum { FREE_STEPS = 200 * 1000, NAME_BYTES_PER_STEP = 32 };
 
 const char *const tsr_wrapper_keys[] = {"state",       "model",  "state_dict", "model_state_dict",
                                         "model_state", "module", "net",        "app",
@@ -17,7 +18,7 @@ typedef struct {
     const tsr_torch *torch;
     tsr_container *container;
     tsr_buffer name; /* of the value being visited */
-    size_t visits;
+    uint64_t steps;
 } walk;
 
 static bool is_module(const tsr_py *value)
@@ -54,7 +55,7 @@ static const tsr_py *unwrap(tsr_scope *sc, tsr_container *container, const tsr_p
         for (size_t i = 0; i < tsr_py_count(value); i++) {
             const char *other = tsr_py_text(tsr_py_key(value, i));
             if (other && !tsr_equal(other, key))
-                TSR_PUSH(sc, &container->skipped, other);
+                tsr_container_skip(sc, container, other);
         }
         TSR_PUSH(sc, &keys, key);
         value = tsr_py_get(value, key);
@@ -67,7 +68,7 @@ static bool visit(walk *w, const tsr_py *value, size_t depth);
 
 static bool is_listed(walk *w, const tsr_py *list, const tsr_py *key)
 {
-    w->visits += tsr_py_count(list);
+    w->steps += tsr_py_count(list) / 8;
     for (size_t i = 0; tsr_py_text(key) && i < tsr_py_count(list); i++)
         if (tsr_py_text(tsr_py_at(list, i)) &&
             strncmp(tsr_py_text(tsr_py_at(list, i)), tsr_py_text(key), TSR_MAX_NAME_BYTES) == 0)
@@ -95,11 +96,13 @@ static bool visit_items(walk *w, const tsr_py *items, const tsr_py *except, size
 
 static bool visit(walk *w, const tsr_py *value, size_t depth)
 {
-    if (depth > TSR_MAX_NESTING || ++w->visits > TSR_MAX_PICKLE_VALUES)
-        return tsr_fail(
-            w->sc, "limit", w->torch->path,
-            "the saved object nests more than %d deep, contains itself, or has more than %d parts",
-            TSR_MAX_NESTING, TSR_MAX_PICKLE_VALUES);
+    w->steps += 1 + (w->name.count + strlen(tsr_py_name(value))) / NAME_BYTES_PER_STEP;
+    w->steps += tsr_py_is(value, TSR_PY_OBJECT) ? tsr_py_count(value->state) / 8 : 0;
+    if (depth > TSR_MAX_NESTING || w->steps > FREE_STEPS + w->torch->pickle_bytes)
+        return tsr_fail(w->sc, "limit", w->torch->path,
+                        "the saved object nests more than %d deep, contains itself, or repeats its "
+                        "parts out of all proportion",
+                        TSR_MAX_NESTING);
     if (tsr_torch_is_tensor(value)) {
         tsr_bytes name = depth ? tsr_buffer_bytes(&w->name) : tsr_bytes_of("tensor");
         const tsr_tensor *t = tsr_torch_tensor(w->sc, w->torch, value, (const char *)name.at);
@@ -111,21 +114,16 @@ static bool visit(walk *w, const tsr_py *value, size_t depth)
                            tsr_py_get(value, "_non_persistent_buffers_set"), depth) &&
                visit_items(w, tsr_py_get(value, "_modules"), NULL, depth);
     if (depth == 1 && value && !tsr_py_count(value))
-        TSR_PUSH(w->sc, &w->container->skipped, tsr_format(w->sc, "%s", tsr_buffer_text(&w->name)));
+        tsr_container_skip(w->sc, w->container, tsr_buffer_text(&w->name));
     return visit_items(w, value, NULL, depth);
 }
 
 static bool check_claims(tsr_scope *sc, const tsr_container *container, const tsr_torch *torch)
 {
-    uint64_t stored = 0, claimed = 0;
-    TSR_EACH(const tsr_entry, storage, torch->storages)
-        stored = tsr_add(stored, storage->tensor->count);
+    tsr_tensors all = {0};
     TSR_EACH(const tsr_entry, entry, &container->tensors)
-        claimed = tsr_add(claimed, entry->tensor->count);
-    return claimed <= tsr_add(tsr_mul(stored, MAX_ALIASING), TSR_MAX_BROADCAST_ELEMENTS) ||
-           tsr_fail(sc, "limit", torch->path,
-                    "the tensors claim %" PRIu64 " elements from %" PRIu64 " stored bytes", claimed,
-                    stored);
+        TSR_PUSH(sc, &all, entry->tensor);
+    return tsr_torch_check_claims(sc, torch, &all);
 }
 
 bool tsr_torch_fill(tsr_scope *sc, tsr_container *container, const tsr_torch *torch)

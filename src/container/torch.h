@@ -9,6 +9,7 @@
 typedef struct tsr_torch {
     const char *path, *format;
     const tsr_py *root;
+    uint64_t pickle_bytes;
     bool big_endian;
     const char *folder;  /* of the records: the zip's top folder, or one on disk */
     tsr_zip *zip;        /* NULL unless they are in a zip */
@@ -24,6 +25,10 @@ bool tsr_torch_is_unzipped(tsr_scope *sc, const char *path);
 const tsr_torch *tsr_torch_open(tsr_scope *sc, const tsr_file *file, uint64_t start, uint64_t size);
 const tsr_torch *tsr_torch_open_unzipped(tsr_scope *sc, const char *folder);
 
+/* For a file that has to be a torch file, and explains any other (container.c). It stays open as
+ * long as `sc`; all else goes to `pickle_scope`. */
+const tsr_torch *tsr_torch_open_path(tsr_scope *sc, tsr_scope *pickle_scope, const char *path);
+
 /* The bytes of a storage, as a tensor with an extent. */
 const tsr_tensor *tsr_torch_storage(tsr_scope *sc, const tsr_torch *torch, const char *key);
 
@@ -38,9 +43,12 @@ tsr_dtype tsr_torch_dtype(const tsr_py *global);
 /* True also for kinds that tsr_torch_tensor refuses, such as sparse ones: none may vanish. */
 bool tsr_torch_is_tensor(const tsr_py *value);
 
-/* `name` is for messages. */
+/* The tensor needs the file, but may outlive `torch`. `name` is for messages. */
 const tsr_tensor *tsr_torch_tensor(tsr_scope *sc, const tsr_torch *torch, const tsr_py *value,
                                    const char *name);
+
+/* Fails if these tensors of the archive together claim far more than it stores. */
+bool tsr_torch_check_claims(tsr_scope *sc, const tsr_torch *torch, const tsr_tensors *tensors);
 
 /* ---- Its weights (state_dict.c) ------------------------------------------------------------- */
 

@@ -66,6 +66,7 @@ static const tsr_torch *read_records(tsr_scope *sc, tsr_torch *torch)
     uint64_t offset;
     if (!pickle || !tsr_tensor_extent(pickle, &offset))
         return NULL;
+    torch->pickle_bytes = pickle->count;
     torch->root = tsr_pickle_read(sc, pickle->file, &offset, offset + pickle->count, NULL);
     return torch->root ? torch : NULL;
 }
@@ -158,6 +159,8 @@ bool tsr_torch_embedded(tsr_scope *sc, const tsr_torch *torch, tsr_table *files)
             return tsr_fail(sc, "unsafe-name", torch->path,
                             "the embedded file %s would lie outside the model's folder",
                             name ? name : "(unnamed)");
+        if (tsr_table_get(files, name))
+            continue;
         const tsr_tensor *content =
             record(sc, torch, tsr_format(sc, TSR_EMBEDDED_FOLDER "%s", name));
         if (!content)
@@ -218,6 +221,7 @@ static const tsr_torch *open_legacy(tsr_scope *sc, const tsr_file *file, uint64_
     enum { MAGIC, VERSION, MACHINE, OBJECT, KEYS, PICKLES };
     const tsr_py *pickles[PICKLES];
     tsr_py references = {.kind = TSR_PY_LIST};
+    uint64_t start = offset;
     for (size_t i = 0; i < PICKLES; i++) {
         pickles[i] = tsr_pickle_read(sc, file, &offset, end, &references);
         if (!pickles[i])
@@ -225,6 +229,7 @@ static const tsr_torch *open_legacy(tsr_scope *sc, const tsr_file *file, uint64_
     }
     tsr_torch *torch = new_torch(sc, file->path, "torch-legacy");
     torch->root = pickles[OBJECT];
+    torch->pickle_bytes = offset - start;
     tsr_map element_bytes = legacy_element_bytes(sc, &references);
     return place_legacy_storages(sc, torch, file, pickles[KEYS], &element_bytes, offset, end)
                ? torch

@@ -10,6 +10,9 @@
 
 #define REBUILD "torch._utils._rebuild_"
 
+/* Names on one storage are common, but a file may not multiply itself without bound. */
+enum { MAX_ALIASING = 1000 };
+
 enum { STORAGE, OFFSET, SHAPE, STRIDES, DTYPE = 6 };
 enum { STORAGE_CLASS = 1, STORAGE_KEY, STORAGE_VIEW = 5 };
 
@@ -171,4 +174,17 @@ const tsr_tensor *tsr_torch_tensor(tsr_scope *sc, const tsr_torch *torch, const 
     const tsr_tensor *t = tsr_tensor_view(sc, d.dtype, d.shape, storage->file,
                                           span ? start + d.offset * bytes : start, d.strides.dims);
     return torch->big_endian && bytes > 1 ? tsr_tensor_byteswap(sc, t) : t;
+}
+
+bool tsr_torch_check_claims(tsr_scope *sc, const tsr_torch *torch, const tsr_tensors *tensors)
+{
+    uint64_t stored = 0, claimed = 0;
+    TSR_EACH(const tsr_entry, storage, torch->storages)
+        stored = tsr_add(stored, storage->tensor->count);
+    for (size_t i = 0; i < tensors->count; i++)
+        claimed = tsr_add(claimed, tensors->at[i]->count);
+    return claimed <= tsr_add(tsr_mul(stored, MAX_ALIASING), TSR_MAX_BROADCAST_ELEMENTS) ||
+           tsr_fail(sc, "limit", torch->path,
+                    "the tensors claim %" PRIu64 " elements from %" PRIu64 " stored bytes", claimed,
+                    stored);
 }
