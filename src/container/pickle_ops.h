@@ -1,4 +1,4 @@
-/* The opcodes of the pickle machine, protocols 1 to 5, by Python's names for them. */
+/* The opcodes of the pickle machine, protocols 2 to 5, by Python's names for them. */
 #ifndef TSR_CONTAINER_PICKLE_OPS_H
 #define TSR_CONTAINER_PICKLE_OPS_H
 

@@ -79,52 +79,60 @@ const tsr_py *tsr_py_find(const tsr_py *value, const char *dotted_keys)
     return dotted_keys[length] ? tsr_py_find(value, dotted_keys + length + 1) : value;
 }
 
-typedef struct {
-    tsr_scope *sc;
-    size_t cost; /* in JSON values, so that sharing cannot blow a small pickle up */
-} conversion;
+/* In JSON values, and giving up past the limit: sharing can make a small pickle stand for a vast
+ * or endless tree. */
+static void measure(const tsr_py *value, size_t depth, size_t *cost)
+{
+    *cost += depth > TSR_MAX_NESTING ? TSR_MAX_JSON_VALUES : value->kind == TSR_PY_DICT ? 8 : 1;
+    *cost += value->kind == TSR_PY_STR ? value->text.size / 64 : 0;
+    for (size_t i = 0; i < value->items.count && *cost <= TSR_MAX_JSON_VALUES; i++)
+        measure(value->items.at[i], depth + 1, cost);
+}
 
-static tsr_json *convert(conversion *c, const tsr_py *value, size_t depth);
+static tsr_json *convert(tsr_scope *sc, const tsr_py *value);
 
-static tsr_json *convert_items(conversion *c, const tsr_py *value, size_t depth)
+/* As in json.dumps, a number becomes a string (id2label has such keys) and a tuple is no key. */
+static const char *key_text(tsr_scope *sc, const tsr_py *key)
+{
+    if (key->kind == TSR_PY_STR)
+        return tsr_py_text(key);
+    return key->items.count ? "null" : tsr_json_dump(sc, convert(sc, key), 0);
+}
+
+static tsr_json *convert_items(tsr_scope *sc, const tsr_py *value)
 {
     bool is_dict = value->kind == TSR_PY_DICT;
-    tsr_json *json = is_dict ? tsr_json_object(c->sc) : tsr_json_array(c->sc);
-    c->cost += is_dict ? 8 : 0;
-    for (size_t i = 0; i < tsr_py_count(value) && c->cost <= TSR_MAX_JSON_VALUES; i++) {
-        tsr_json *key = convert(c, tsr_py_key(value, i), depth + 1);
-        tsr_json *item = convert(c, tsr_py_at(value, i), depth + 1);
-        if (!is_dict)
-            tsr_json_push(c->sc, json, item);
-        else /* json.dumps makes strings of the numbers in id2label, too */
-            tsr_json_set(
-                c->sc, json,
-                tsr_json_as_text(key) ? tsr_json_as_text(key) : tsr_json_dump(c->sc, key, 0), item);
+    tsr_json *json = is_dict ? tsr_json_object(sc) : tsr_json_array(sc);
+    for (size_t i = 0; i < tsr_py_count(value); i++) {
+        tsr_json *item = convert(sc, tsr_py_at(value, i));
+        if (is_dict)
+            tsr_json_set(sc, json, key_text(sc, value->items.at[2 * i]), item);
+        else
+            tsr_json_push(sc, json, item);
     }
     return json;
 }
 
-static tsr_json *convert(conversion *c, const tsr_py *value, size_t depth)
+static tsr_json *convert(tsr_scope *sc, const tsr_py *value)
 {
-    if (!value)
-        return NULL;
-    c->cost += depth > TSR_MAX_NESTING ? TSR_MAX_JSON_VALUES : 1;
-    switch (value->kind) {
-    case TSR_PY_BOOL: return tsr_json_bool(c->sc, value->integer);
-    case TSR_PY_INT: return tsr_json_int(c->sc, value->integer);
-    case TSR_PY_FLOAT: return tsr_json_real(c->sc, value->real);
-    case TSR_PY_STR: c->cost += value->text.size / 64; return tsr_json_bytes(c->sc, value->text);
+    switch (value ? value->kind : TSR_PY_NONE) {
+    case TSR_PY_BOOL: return tsr_json_bool(sc, value->integer);
+    case TSR_PY_INT: return tsr_json_int(sc, value->integer);
+    case TSR_PY_FLOAT: return tsr_json_real(sc, value->real);
+    case TSR_PY_STR: return tsr_json_bytes(sc, value->text);
     case TSR_PY_LIST:
-    case TSR_PY_DICT: return convert_items(c, value, depth);
+    case TSR_PY_DICT: return convert_items(sc, value);
     default: return NULL;
     }
 }
 
 bool tsr_py_to_json(tsr_scope *sc, const char *path, const tsr_py *value, tsr_json **json)
 {
-    conversion c = {sc, 0};
-    *json = convert(&c, value, 0);
-    return c.cost <= TSR_MAX_JSON_VALUES ||
+    size_t cost = 0;
+    if (value)
+        measure(value, 0, &cost);
+    *json = cost <= TSR_MAX_JSON_VALUES ? convert(sc, value) : NULL;
+    return cost <= TSR_MAX_JSON_VALUES ||
            tsr_fail(sc, "limit", path,
                     "a saved config nests more than %d deep or holds more than %d values",
                     TSR_MAX_NESTING, TSR_MAX_JSON_VALUES);
