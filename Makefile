@@ -5,13 +5,15 @@
 #   make test          unit and command-line tests: quick, offline, no PyTorch
 #   make test-interop  have the real PyTorch and transformers judge the outputs
 #   make sanitize      `make test` under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make fuzz          fuzz each parser for FUZZ_SECONDS, under the same sanitizers
 #   make lint          format, static analysis and the order of src/'s folders
 #   make bench         time conversions against cp
 #
-# ARGS goes to pytest or to the benchmark: make test ARGS='-k composer'
+# ARGS goes to pytest, the fuzzer or the benchmark: make test ARGS='-k composer'
 
 BUILD ?= build
 CMAKE_FLAGS ?=
+FUZZ_SECONDS ?= 4
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The system's own Python is the one that sees the system's pytest.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
@@ -21,7 +23,7 @@ export CMAKE_GENERATOR ?= Ninja
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 
-.PHONY: all demo test test-interop sanitize lint bench clean
+.PHONY: all demo test test-interop sanitize fuzz lint bench clean
 .NOTPARALLEL:
 
 all:
@@ -51,6 +53,13 @@ sanitize:
 	$(MAKE) test BUILD=$(BUILD)-sanitize \
 	    CMAKE_FLAGS='$(CMAKE_FLAGS) -DTONSOR_SANITIZE=address,undefined'
 
+fuzz:
+	@scripts/install-packages.sh build test fuzz
+	CC=clang cmake -S . -B $(BUILD)-fuzz --log-level=WARNING $(CMAKE_FLAGS) \
+	    -DTONSOR_FUZZ=ON -DTONSOR_SANITIZE=address,undefined
+	cmake --build $(BUILD)-fuzz --target fuzzer
+	PYTHONPATH=tests $(PYTHON) fuzz/run.py $(BUILD)-fuzz $(FUZZ_SECONDS) $(ARGS)
+
 lint:
 	@scripts/install-packages.sh build test lint
 	$(CONFIGURE) -DTONSOR_TESTS=ON
@@ -61,4 +70,4 @@ bench: all
 	export PYTHONPATH=tests && $(WITH_JUDGES) bench/run.py $(ARGS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz

@@ -40,5 +40,14 @@ install() {
     wanted >"$stamp"
 }
 
+# DeepSpeed lies apart, where transformers does not find it and start it up.
+install_deepspeed() {
+    rm -rf "$judges/deepspeed"
+    "$judges/bin/python" -m pip install --quiet --root-user-action ignore --no-deps \
+        --target "$judges/deepspeed" --requirement "$pins/deepspeed.txt"
+    cp "$pins/deepspeed.txt" "$judges/deepspeed/tonsor-pins"
+}
+
 wanted | cmp -s - "$stamp" || install >&2
+cmp -s "$pins/deepspeed.txt" "$judges/deepspeed/tonsor-pins" || install_deepspeed >&2
 echo "$judges"

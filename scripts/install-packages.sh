@@ -8,6 +8,7 @@ packages_for() {
     build) echo ca-certificates cmake gcc libc6-dev ninja-build pkg-config \
         libcurl4-openssl-dev libdeflate-dev libjson-c-dev libssl-dev zlib1g-dev ;;
     test) echo libcmocka-dev python3-pytest time ;;
+    fuzz) echo clang libclang-rt-dev ;;
     lint) echo clang-format clang-tidy python3-venv shellcheck ;;
     venv) echo python3-venv ;;
     make) echo make ;;

@@ -14,6 +14,6 @@ set -x
 "$tools/bin/mypy"
 shellcheck scripts/*.sh .ci/run
 "$python" scripts/check_layers.py
-find include src tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
+find fuzz include src tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
 find src tests/unit -name '*.c' -print0 |
     xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build" --extra-arg=-fno-caret-diagnostics

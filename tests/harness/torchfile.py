@@ -113,6 +113,10 @@ def _pickled(value, protocol, legacy):
     return stream.getvalue(), dict(pickler.storages.values())
 
 
+def pickle_of(value, protocol=2):
+    return _pickled(value, protocol, legacy=False)[0]
+
+
 def write_torch(path, value, protocol=2, compression=zipfile.ZIP_STORED):
     program, storages = _pickled(value, protocol, legacy=False)
     with zipfile.ZipFile(path, "w", compression) as archive:

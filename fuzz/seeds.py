@@ -1,0 +1,212 @@
+"""Small, valid inputs for each fuzz target to start from, and words to splice into them."""
+
+import base64
+import io
+import json
+import random
+import struct
+import tempfile
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+
+from harness.shards import Dcp, Zero, grid
+from harness.tensors import Tensor, write_safetensors
+from harness.torchfile import Call, Global, View, pickle_of, write_legacy_torch, write_torch
+
+WORDS = [
+    *(b"0", b"-1", b"1e99", b"0.5", b"4294967296", b"9223372036854775807", b"null", b"[]", b"{}"),
+    *(b"true", b"NaN", b"\\u0000", b"\\ud800", b"../", b"\x1b[2J", b"\xff" * 4, b"\xff" * 8),
+    # In a pickle: 0, -1, 2^62 and 2^63 - 1.
+    *(
+        b"K\0",
+        b"J\xff\xff\xff\xff",
+        b"\x8a\x08" + bytes(7) + b"@",
+        b"\x8a\x08" + b"\xff" * 7 + b"\x7f",
+    ),
+]
+
+
+def tensor(*shape, dtype="f32"):
+    return Tensor.random(random.Random(0), shape, dtype)
+
+
+def file_of(write, *args, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return write(Path(folder, "file"), *args, **options).read_bytes()
+
+
+def folder_of(save, *args, **options):
+    """In the form that targets.c unpacks."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = sorted(save(Path(folder), *args, **options).iterdir())
+        return b"".join(f"\n==> {path.name}\n".encode() + path.read_bytes() for path in files)
+
+
+# ---- Containers ----------------------------------------------------------------------------------
+
+
+def safetensors():
+    tensors = {"a": tensor(2, 3), "b": tensor(dtype="i64"), "c": tensor(0, 2, dtype="bf16")}
+    yield file_of(write_safetensors, tensors, {"format": "pt"})
+    packed = file_of(write_safetensors, {"a": tensor(2, 4, dtype="u8")})
+    yield packed.replace(b"U8", b"F4").replace(b"[2, 4]", b"[2, 8]")
+
+
+def saved_objects():
+    storage = tensor(24, dtype="f16")
+    yield {
+        "a": View(storage, 2, (3, 2, 2), (1, 6, 0)),
+        "b": storage,
+        "c": tensor(2, dtype="f8_e4m3"),
+    }
+    parameter = Call(Global("torch._utils", "_rebuild_parameter"), (tensor(2), True, OrderedDict()))
+    yield {"state": {"model": OrderedDict({"a.b": parameter}), "rng": [tensor(1)]}, "step": 1}
+    fields = {"_parameters": {"w": parameter}, "_buffers": {"b": storage}, "_modules": {}}
+    yield Call(Global("torch.nn", "Linear"), (), fields | {"_non_persistent_buffers_set": {"b"}})
+
+
+def torch_zip():
+    for value in saved_objects():
+        yield file_of(write_torch, value)
+    stream = write_torch(io.BytesIO(), {"a": tensor(9)}, 4, zipfile.ZIP_DEFLATED)
+    with zipfile.ZipFile(stream, "a") as archive:
+        archive.writestr("archive/byteorder", "big")
+        archive.writestr("archive/tonsor/manifest.json", '{"version": 1, "files": ["a.json"]}')
+        archive.writestr("archive/tonsor/files/a.json", "{}")
+    yield stream.getvalue()
+    data = file_of(write_torch, {"a": tensor(2)})
+    *_, count, size, offset, _ = struct.unpack("<IHHHHIIH", data[-22:])
+    end = struct.pack("<IQHHIIQQQQ", 0x06064B50, 44, 45, 45, 0, 0, count, count, size, offset)
+    yield data[:-22] + end + struct.pack("<IIQI", 0x07064B50, 0, len(data) - 22, 1) + data[-22:]
+
+
+def torch_legacy():
+    for protocol, value in zip((2, 4, 2), saved_objects()):
+        yield file_of(write_legacy_torch, value, protocol)
+
+
+def pickles():
+    plain = {"a": [1, 300, -70000, 2**40, 2**80, 0.5, None, True], 7: ("é", b"\0", {1}, ())}
+    for protocol in range(2, 6):
+        yield pickle_of([plain, plain, OrderedDict(x=1), frozenset("a"), bytearray(2)], protocol)
+    yield from map(pickle_of, saved_objects())
+
+
+def dcp():
+    state = {"model": {"a.w": tensor(3, 2), "a.note": "x"}, "optimizer": {"m": tensor()}}
+    yield folder_of(Dcp(state, grid(2, 2)).save)
+    yield folder_of(Dcp({"a.w": tensor(2)}, grid(3)).save, per_rank=True)
+
+
+def zero():
+    tensors = {"a": tensor(3, 1), "b": tensor(2), "c": tensor(3), "d": tensor(3, 1)}
+    for stage in (2, 3):
+        # Unlike a zip, the legacy format survives a change in its pickle's length.
+        states = Zero(tensors, stage, 2, frozen=["c"], shared={"d": "a"})
+        yield folder_of(states.save, write=write_legacy_torch)
+
+
+def documents():
+    value = {"a": [1, -2.5e-7, 10**30, float("inf"), None], "é\n": {"b": "😀\x1b", "c": False}}
+    yield json.dumps(value).encode()
+    for encoding in ("utf-8-sig", "utf-16"):
+        yield json.dumps(value, indent=1, ensure_ascii=False).encode(encoding)
+
+
+# ---- Tokenizers ----------------------------------------------------------------------------------
+
+LETTERS, MERGES = ["▁", "a", "b"], [("a", "b"), ("▁", "a"), ("▁", "ab"), ("▁", "▁")]
+SPECIALS = ["<unk>", "<s>", "</s>"]
+RANKED = [bytes([byte]) for byte in range(256)] + [b"ab", b" a", b" ab"]
+LLAMA_3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def sentencepiece():
+    def message(number, data):
+        return bytes([number << 3 | 2, len(data)]) + data
+
+    def piece(text, score=0, kind=1):
+        return message(1, message(1, text.encode()) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
+
+    pieces = [piece(text, kind=kind) for text, kind in zip([*SPECIALS, "<x>"], (2, 3, 3, 4))]
+    pieces += [piece(text, -rank) for rank, text in enumerate([*map("".join, MERGES), *LETTERS])]
+    normaliser = message(3, message(1, b"identity") + b"\x18\x01\x20\x00")
+    yield b"".join(pieces) + message(2, b"\x18\x02") + normaliser
+    pieces += [piece(f"<0x{byte:02X}>", kind=6) for byte in range(256)]
+    yield b"".join(pieces) + message(2, b"\x18\x02\x98\x02\x01") + normaliser
+
+
+def tiktoken():
+    yield b"".join(b"%s %d\n" % (base64.b64encode(t), rank) for rank, t in enumerate(RANKED))
+
+
+def tekken():
+    sizes = {"default_vocab_size": len(RANKED) + 20, "default_num_special_tokens": 20}
+    tokens = [
+        {"rank": n, "token_bytes": base64.b64encode(t).decode()} for n, t in enumerate(RANKED)
+    ]
+    document = {"config": {"pattern": r"\w+|\W", "version": "v3", **sizes}, "vocab": tokens}
+    yield json.dumps(document, separators=",:").encode()
+    document["special_tokens"] = [{"rank": n, "token_str": t} for n, t in enumerate(SPECIALS)]
+    yield json.dumps(document, separators=",:").encode()
+
+
+def tokenizer_json():
+    def document(tokens, specials, merges, model=(), **steps):
+        ids = {text: number for number, text in enumerate(tokens)}
+        ids |= {text: len(ids) + n for n, text in enumerate(specials) if text not in ids}
+        added = [{"id": ids[text], "content": text, "special": True} for text in specials]
+        model = {
+            "type": "BPE",
+            "vocab": {t: ids[t] for t in tokens},
+            "merges": merges,
+            **dict(model),
+        }
+        whole = {"added_tokens": added, "normalizer": None, "pre_tokenizer": None, "model": model}
+        return json.dumps(whole | steps, ensure_ascii=False, separators=",:").encode()
+
+    tokens, unknown = (
+        [*SPECIALS, *map("".join, MERGES), *LETTERS],
+        {"unk_token": "<unk>", "fuse_unk": True},
+    )
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    yield document(tokens, SPECIALS, MERGES, unknown, pre_tokenizer=spaces)
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    normalizer = {"type": "Sequence", "normalizers": steps}
+    yield document(tokens, SPECIALS, [*map(" ".join, MERGES)], unknown, normalizer=normalizer)
+
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = [*map(chr, shown), *map(chr, range(256, 512 - len(shown)))]
+    steps = [
+        {"type": "Split", "pattern": {"Regex": LLAMA_3_PATTERN}, "behavior": "Isolated"},
+        {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+    ]
+    yield document(
+        [*letters, "ab", "Ġab"],
+        ["<|begin_of_text|>", "<|end_of_text|>", *(f"<{n}>" for n in range(254))],
+        [("a", "b"), ("Ġ", "ab")],
+        {"ignore_merges": True},
+        pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+    )
+
+
+SEEDS = {
+    "safetensors": safetensors,
+    "torch-zip": torch_zip,
+    "torch-legacy": torch_legacy,
+    "pickle": pickles,
+    "dcp": dcp,
+    "zero": zero,
+    "json": documents,
+    "sentencepiece": sentencepiece,
+    "tiktoken": tiktoken,
+    "tekken": tekken,
+    "tokenizer-json": tokenizer_json,
+}

@@ -1,0 +1,222 @@
+/* A libFuzzer target for each parser, in one program; $TONSOR_FUZZ_TARGET chooses.
+ *
+ * Besides what the sanitizers see, a target fails if the library gives up without saying why, or
+ * says something that could drive a terminal. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/path.h"
+#include "base/utf8.h"
+#include "container/dcp.h"
+#include "container/torch.h"
+#include "container/zero.h"
+#include "text/llama_tokenizer.h"
+
+/* In the input of a target that takes a folder, this starts each file; a line with the name
+ * follows, then the content. */
+#define FILE_MARK "\n==> "
+
+enum { MAX_FILES = 16, MAX_TENSORS_READ = 64, MAX_ELEMENTS_READ = 2048 };
+
+static char workplace[4096];
+
+static void require(bool condition, const char *what)
+{
+    if (!condition) {
+        fprintf(stderr, "expected that %s\n", what);
+        abort();
+    }
+}
+
+static void remove_path(void *path)
+{
+    tsr_path_remove(path);
+}
+
+static const char *write_file(tsr_scope *sc, const char *name, tsr_bytes content)
+{
+    const char *path = tsr_path_join(sc, workplace, name);
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    require(tsr_write_at(fd, 0, content.at, content.size) && close(fd) == 0, "a file is written");
+    tsr_defer(sc, remove_path, (void *)path);
+    return path;
+}
+
+static tsr_bytes take_until(tsr_cursor *in, const char *mark)
+{
+    const uint8_t *found = memmem(in->rest.at, in->rest.size, mark, strlen(mark));
+    tsr_bytes taken = tsr_take(in, found ? (size_t)(found - in->rest.at) : in->rest.size);
+    tsr_take(in, strlen(mark));
+    return taken;
+}
+
+static const char *write_folder(tsr_scope *sc, tsr_bytes input)
+{
+    tsr_cursor in = {.rest = input};
+    take_until(&in, FILE_MARK);
+    for (int files = 0; in.rest.size && files < MAX_FILES; files++) {
+        tsr_bytes line = take_until(&in, "\n"), content = take_until(&in, FILE_MARK);
+        const char *name = tsr_substring(sc, line.at, tsr_min(line.size, 100));
+        if (name[strspn(name, ".")] && !strchr(name, '/'))
+            write_file(sc, name, content);
+    }
+    return workplace;
+}
+
+/* Both ends, which is where a wrong offset or length shows. */
+static bool read_tensors(tsr_scope *sc, const tsr_table *table)
+{
+    for (size_t i = 0; i < tsr_min(table->count, MAX_TENSORS_READ); i++) {
+        const tsr_tensor *t = table->at[i].tensor;
+        size_t count = tsr_min(t->count, MAX_ELEMENTS_READ);
+        void *out = tsr_alloc(sc, count, tsr_element_bytes(t));
+        if (!tsr_tensor_read(sc, t, 0, count, out) ||
+            !tsr_tensor_read(sc, t, t->count - count, count, out))
+            return false;
+    }
+    return true;
+}
+
+static bool read_container(tsr_scope *sc, const tsr_container *container)
+{
+    return container && read_tensors(sc, &container->tensors) &&
+           read_tensors(sc, &container->embedded);
+}
+
+/* ---- The targets ---------------------------------------------------------------------------- */
+
+static bool container(tsr_scope *sc, tsr_bytes input)
+{
+    return read_container(sc, tsr_container_open(sc, write_file(sc, "input", input)));
+}
+
+static bool pickle(tsr_scope *sc, tsr_bytes input)
+{
+    const tsr_file *file = tsr_file_open(sc, write_file(sc, "input", input));
+    uint64_t offset = 0;
+    const tsr_py *value = tsr_pickle_read(sc, file, &offset, file->size, NULL);
+    tsr_json *json;
+    return value && tsr_py_to_json(sc, file->path, value, &json) && tsr_json_dump(sc, json, 0);
+}
+
+static bool dcp(tsr_scope *sc, tsr_bytes input)
+{
+    return read_container(sc, tsr_dcp_open(sc, write_folder(sc, input)));
+}
+
+static bool zero(tsr_scope *sc, tsr_bytes input)
+{
+    return read_container(sc, tsr_zero_open(sc, write_folder(sc, input)));
+}
+
+static bool accept_member(void *arg, tsr_bytes key, tsr_json *value)
+{
+    (void)arg, (void)key, (void)value;
+    return true;
+}
+
+static bool json(tsr_scope *sc, tsr_bytes input)
+{
+    input.at = (const uint8_t *)tsr_substring(sc, input.at, input.size);
+    tsr_json_stream(tsr_scope_muted(sc), "input", input, accept_member, NULL);
+    const tsr_json *value = tsr_json_parse(sc, "input", input, json_type_object);
+    if (!value)
+        return false;
+    tsr_bytes text = tsr_bytes_of(tsr_json_dump(sc, tsr_json_copy(sc, value), 2));
+    require(tsr_is_utf8(text), "JSON is written in UTF-8");
+    require(tsr_json_parse(sc, "output", text, json_type_object), "written JSON can be read");
+    return true;
+}
+
+static bool meta_tokenizer(tsr_scope *sc, tsr_bytes input)
+{
+    tsr_tokenizer_style style = {(tsr_generation)(input.size % 5), input.size % 2, 128};
+    tsr_hf_tokenizer converted;
+    return tsr_tokenizer_to_hf(sc, "input", input, style, &converted);
+}
+
+static bool hf_tokenizer(tsr_scope *sc, tsr_bytes input)
+{
+    tsr_bytes converted;
+    return tsr_tokenizer_to_meta(sc, "input", input, &converted);
+}
+
+/* Formats that share a function are told apart by their bytes, and so by their seeds. */
+static const struct target {
+    const char *name;
+    bool (*run)(tsr_scope *sc, tsr_bytes input);
+} targets[] = {
+    {"safetensors", container},
+    {"torch-zip", container},
+    {"torch-legacy", container},
+    {"pickle", pickle},
+    {"dcp", dcp},
+    {"zero", zero},
+    {"json", json},
+    {"sentencepiece", meta_tokenizer},
+    {"tiktoken", meta_tokenizer},
+    {"tekken", meta_tokenizer},
+    {"tokenizer-json", hf_tokenizer},
+};
+
+/* ---- Running one ---------------------------------------------------------------------------- */
+
+static const struct target *target;
+
+static void check_finding(void *user, const tsr_finding *finding)
+{
+    (void)user;
+    const char *texts[] = {finding->path, finding->message, finding->fix};
+    for (size_t i = 0; i < TSR_COUNT(texts); i++) {
+        for (tsr_cursor in = {.rest = tsr_bytes_of(texts[i])}; in.rest.size;) {
+            uint32_t code_point;
+            size_t size = tsr_utf8_decode(in.rest, &code_point);
+            require(size && !tsr_is_control(code_point), "findings are printable");
+            tsr_take(&in, size);
+        }
+    }
+}
+
+static bool run_target(tsr_scope *sc, void *input)
+{
+    return target->run(sc, *(const tsr_bytes *)input);
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv);
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+static void remove_workplace(void)
+{
+    tsr_path_remove(workplace);
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv) /* NOLINT(readability-non-const-parameter) */
+{
+    (void)argc, (void)argv;
+    for (size_t i = 0; i < TSR_COUNT(targets); i++)
+        if (tsr_equal(targets[i].name, getenv("TONSOR_FUZZ_TARGET")))
+            target = &targets[i];
+    require(target, "TONSOR_FUZZ_TARGET names a target");
+    const char *parent = getenv("TMPDIR");
+    snprintf(workplace, sizeof workplace, "%s/tonsor-fuzz-XXXXXX", parent ? parent : "/tmp");
+    require(mkdtemp(workplace), "a temporary folder is made");
+    atexit(remove_workplace);
+    return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    tsr_context *context = tsr_context_new();
+    tsr_context_set_threads(context, 1);
+    tsr_context_on_finding(context, check_finding, NULL);
+    tsr_scope *sc = tsr_scope_new(context);
+    bool ok = tsr_scope_run(sc, run_target, &(tsr_bytes){data, size});
+    require(ok || tsr_context_error(context), "a failure has a reason");
+    tsr_scope_free(sc);
+    tsr_context_free(context);
+    return 0;
+}
