@@ -15,14 +15,6 @@
 #define COPY_AGAIN                                                                                 \
     "copy the folder again; on a cluster, each node may hold only its own ranks' files"
 
-bool tsr_dcp_recognise(const tsr_strings *names)
-{
-    for (size_t i = 0; i < names->count; i++)
-        if (tsr_match(names->at[i], "__#_#.distcp", NULL))
-            return true;
-    return false;
-}
-
 static bool read_index(tsr_scope *sc, const char *folder, tsr_dcp_index *index)
 {
     const char *path = tsr_path_join(sc, folder, METADATA);

@@ -4,9 +4,6 @@
 
 #include "container/container.h"
 
-/* Whether a folder with these entries is one, whole or not. */
-bool tsr_dcp_recognise(const tsr_strings *names);
-
 /* The weights, each joined from its chunks. Files that hold only other state are never opened. */
 const tsr_container *tsr_dcp_open(tsr_scope *sc, const char *folder);
 

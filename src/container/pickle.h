@@ -45,7 +45,11 @@ const tsr_py *tsr_pickle_read(tsr_scope *sc, const tsr_file *file, uint64_t *off
 
 /* ---- Looking (pickle_value.c). All accept NULL and values of the wrong kind. ---------------- */
 
-bool tsr_py_is(const tsr_py *value, tsr_py_kind kind);
+static inline bool tsr_py_is(const tsr_py *value, tsr_py_kind kind)
+{
+    return value && value->kind == kind;
+}
+
 const char *tsr_py_text(const tsr_py *value); /* of a string */
 const char *tsr_py_name(const tsr_py *value); /* of a global or an object; otherwise "" */
 bool tsr_py_as_count(const tsr_py *value, uint64_t *count);

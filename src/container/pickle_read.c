@@ -10,7 +10,7 @@
 #include "base/str.h"
 #include "container/pickle_ops.h"
 
-enum { WINDOW_BYTES = 32 << 10, VALUE_WORDS = 8 };
+enum { WINDOW_BYTES = 32 << 10, VALUE_WORDS = 8, MAX_RECENT = 64 << 10 };
 
 typedef struct {
     tsr_scope *sc, *brief; /* for the values, and for the machine */
@@ -22,7 +22,8 @@ typedef struct {
     TSR_VEC(size_t) marks;
     size_t words; /* of memory, that the values and the references to them take */
     tsr_py *none, *references;
-    tsr_py *empty_tuple, *small_ints[256]; /* shared, as in Python, since there are so many */
+    tsr_py **recent; /* [recent_count], by hash: integers and short tuples, which never change */
+    size_t recent_count;
     bool failed;
 } machine;
 
@@ -109,7 +110,6 @@ static void spend(machine *m, size_t words)
 static tsr_py *push(machine *m, tsr_py *value)
 {
     within_limit(m, m->stack.count + 1, TSR_MAX_PICKLE_STACK, "values on its stack");
-    spend(m, 1);
     TSR_PUSH(m->brief, &m->stack, value);
     return value;
 }
@@ -120,9 +120,10 @@ static tsr_py *push_new(machine *m, tsr_py value)
     return push(m, tsr_clone(m->sc, &value, 1, sizeof value));
 }
 
-static void push_shared(machine *m, tsr_py **kept, tsr_py value)
+/* Shapes and offsets repeat so often that making each only once halves a large pickle's memory. */
+static tsr_py **recent_place(const machine *m, const void *content, size_t size)
 {
-    *kept = *kept ? push(m, *kept) : push_new(m, value);
+    return &m->recent[tsr_hash(0, content, size) % m->recent_count];
 }
 
 /* Where the top `count` values start. They may not reach below the last mark. */
@@ -166,6 +167,7 @@ static void move_items(machine *m, size_t from, tsr_py *into, tsr_py_kind kind)
         into->kind = kind;
     if (into->kind != kind || (kind == TSR_PY_DICT && count % 2))
         corrupt(m, "items do not fit what they are added to");
+    spend(m, count);
     if (m->failed || !count)
         return;
     into->items.at = tsr_reserve(m->sc, into->items.at, into->items.count, &into->items.capacity,
@@ -181,6 +183,23 @@ static void collect(machine *m, size_t from, tsr_py_kind kind)
     spend(m, VALUE_WORDS);
     move_items(m, from, collection, kind);
     push(m, collection);
+}
+
+static void collect_tuple(machine *m, size_t count)
+{
+    size_t from = below(m, count), size = count * sizeof(void *);
+    if (m->failed)
+        return;
+    tsr_py *const *items = count ? m->stack.at + from : NULL;
+    tsr_py **recent = recent_place(m, items, size);
+    if (tsr_py_is(*recent, TSR_PY_LIST) && (*recent)->items.count == count &&
+        (!count || memcmp((*recent)->items.at, items, size) == 0)) {
+        m->stack.count = from;
+        push(m, *recent);
+    } else {
+        collect(m, from, TSR_PY_LIST);
+        *recent = top(m);
+    }
 }
 
 static void memo_put(machine *m, uint64_t index)
@@ -208,17 +227,16 @@ static void memo_get(machine *m, uint64_t index)
 
 static void push_int(machine *m, tsr_py_kind kind, int64_t integer)
 {
-    push_new(m, (tsr_py){.kind = kind, .integer = integer});
-}
-
-static void push_small_int(machine *m, uint8_t integer)
-{
-    push_shared(m, &m->small_ints[integer], (tsr_py){.kind = TSR_PY_INT, .integer = integer});
+    tsr_py **recent = recent_place(m, &integer, sizeof integer);
+    *recent = tsr_py_is(*recent, kind) && (*recent)->integer == integer
+                  ? push(m, *recent)
+                  : push_new(m, (tsr_py){.kind = kind, .integer = integer});
 }
 
 static void push_long(machine *m, size_t length_width)
 {
     tsr_bytes digits = read_counted(m, length_width);
+    spend(m, 2); /* for the digits */
     int64_t integer = digits.size && digits.at[digits.size - 1] & 0x80 ? -1 : 0;
     memcpy(&integer, digits.at, tsr_min(digits.size, sizeof integer));
     push_int(m, digits.size <= sizeof integer ? TSR_PY_INT : TSR_PY_NONE, integer);
@@ -307,7 +325,7 @@ static void execute(machine *m, unsigned op)
     case OP_NONE: push(m, m->none); break;
     case OP_NEWTRUE:
     case OP_NEWFALSE: push_int(m, TSR_PY_BOOL, op == OP_NEWTRUE); break;
-    case OP_BININT1: push_small_int(m, (uint8_t)read_uint(m, 1)); break;
+    case OP_BININT1: push_int(m, TSR_PY_INT, (int64_t)read_uint(m, 1)); break;
     case OP_BININT2: push_int(m, TSR_PY_INT, (int64_t)read_uint(m, 2)); break;
     case OP_BININT: push_int(m, TSR_PY_INT, (int32_t)read_uint(m, 4)); break;
     case OP_LONG1: push_long(m, 1); break;
@@ -324,12 +342,12 @@ static void execute(machine *m, unsigned op)
     case OP_BINBYTES8:
     case OP_BYTEARRAY8: push_text(m, TSR_PY_BYTES, 8); break;
 
-    case OP_EMPTY_TUPLE: push_shared(m, &m->empty_tuple, (tsr_py){.kind = TSR_PY_LIST}); break;
+    case OP_EMPTY_TUPLE: collect_tuple(m, 0); break;
     case OP_EMPTY_LIST:
     case OP_EMPTY_SET: collect(m, m->stack.count, TSR_PY_LIST); break;
     case OP_TUPLE1:
     case OP_TUPLE2:
-    case OP_TUPLE3: collect(m, below(m, op - OP_TUPLE1 + 1), TSR_PY_LIST); break;
+    case OP_TUPLE3: collect_tuple(m, op - OP_TUPLE1 + 1); break;
     case OP_TUPLE:
     case OP_LIST:
     case OP_FROZENSET: collect(m, pop_mark(m), TSR_PY_LIST); break;
@@ -370,6 +388,8 @@ const tsr_py *tsr_pickle_read(tsr_scope *sc, const tsr_file *file, uint64_t *off
                  .end = end,
                  .references = references,
                  .none = TSR_NEW(sc, tsr_py)};
+    m.recent_count = tsr_min(1 + (end - m.start) / 16, MAX_RECENT);
+    m.recent = TSR_ARRAY(m.brief, tsr_py *, m.recent_count);
     m.window = tsr_scratch(m.brief, WINDOW_BYTES);
     for (unsigned op; (op = (unsigned)read_uint(&m, 1)) != OP_STOP && !m.failed;)
         execute(&m, op);

@@ -4,11 +4,6 @@
 #include "base/context.h"
 #include "base/str.h"
 
-bool tsr_py_is(const tsr_py *value, tsr_py_kind kind)
-{
-    return value && value->kind == kind;
-}
-
 const char *tsr_py_text(const tsr_py *value)
 {
     return tsr_py_is(value, TSR_PY_STR) ? (const char *)value->text.at : NULL;

@@ -23,7 +23,7 @@ typedef struct {
 
 static bool is_module(const tsr_py *value)
 {
-    return tsr_py_is(value, TSR_PY_OBJECT) && tsr_py_count(value->state) < 1000 &&
+    return value && value->kind == TSR_PY_OBJECT && tsr_py_count(value->state) < 1000 &&
            tsr_py_get(value, "_modules") && tsr_py_get(value, "_parameters");
 }
 

@@ -8,6 +8,8 @@
  * Stage 3 cuts each parameter into equal shares, and every rank lays its own end to end. */
 #include "container/zero.h"
 
+#include <assert.h>
+
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
@@ -38,12 +40,6 @@ static size_t count_matches(const tsr_strings *names, const char *pattern)
     for (size_t i = 0; i < names->count; i++)
         count += tsr_match(names->at[i], pattern, NULL);
     return count;
-}
-
-bool tsr_zero_recognise(const tsr_strings *names)
-{
-    return count_matches(names, "*mp_rank_#_optim_states.pt") ||
-           count_matches(names, "*mp_rank_#_model_states.pt");
 }
 
 /* ---- The files ------------------------------------------------------------------------------ */
@@ -225,6 +221,7 @@ static bool add_trimmed(const reader *r, tsr_bytes name, tsr_shape shape, const 
 /* Stages 1 and 2. `gaps` may list the elements that follow each parameter to align the next. */
 static bool cut_group(const reader *r, size_t group, const tsr_py *shapes, const tsr_py *gaps)
 {
+    assert(r->ranks > 0);
     const tsr_tensor **parts = TSR_ARRAY(r->brief, const tsr_tensor *, r->ranks);
     for (size_t rank = 0; rank < r->ranks; rank++)
         parts[rank] = r->shares.at[rank * r->groups + group];

@@ -5,9 +5,6 @@
 
 #include "container/container.h"
 
-/* Whether a folder with these entries is one, whole or not. */
-bool tsr_zero_recognise(const tsr_strings *names);
-
 /* The trained weights as the optimizer holds them, in f32, and the others as the model does. */
 const tsr_container *tsr_zero_open(tsr_scope *sc, const char *folder);
 

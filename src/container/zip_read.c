@@ -31,7 +31,7 @@ static bool parse_end(tsr_bytes tail, uint64_t tail_offset, directory *d)
 {
     for (size_t at = tail.size < END_BYTES ? 0 : tail.size - END_BYTES + 1; at--;) {
         tsr_cursor in = cursor_at(tail, at);
-        if (tsr_take_uint(&in, 4) != TSR_ZIP_END || tsr_take_uint(&in, 4) != 0)
+        if (tsr_take_uint(&in, 8) != TSR_ZIP_END) /* with both disk numbers 0 */
             continue;
         tsr_take(&in, 2);
         d->count = tsr_take_uint(&in, 2);
