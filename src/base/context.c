@@ -117,12 +117,13 @@ const char *tsr_context_report(const tsr_context *context)
     return tsr_context_error(context) ? report_without_memory : "{\"report_version\": 1}\n";
 }
 
-void tsr_context_set_report(tsr_context *context, const char *json)
+bool tsr_context_set_report(tsr_context *context, const char *json)
 {
     free(context->report);
     context->report = strdup(json);
     if (!context->report)
         tsr_context_out_of_memory(context);
+    return context->report != NULL;
 }
 
 /* Workers that trip over the same thing say it once. */
@@ -226,6 +227,16 @@ tsr_scope *tsr_scope_muted(tsr_scope *parent)
     tsr_context *context = tsr_defer(parent, free_context, tsr_context_new());
     context->threads = tsr_scope_context(parent)->threads;
     return tsr_scope_child_of(parent, context);
+}
+
+void tsr_relay_as_warnings(tsr_scope *sc, const tsr_scope *muted, const char *preface)
+{
+    const tsr_finding *f;
+    for (size_t i = 0; (f = tsr_context_finding(tsr_scope_context(muted), i)); i++)
+        if (f == &out_of_memory)
+            tsr_out_of_memory(sc);
+        else if (f->severity == TSR_ERROR)
+            tsr_warn(sc, f->code, f->path, "%s: %s" TSR_FIX "%s", preface, f->message, f->fix);
 }
 
 bool tsr_keep_going(tsr_scope *sc)

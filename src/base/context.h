@@ -35,6 +35,9 @@ void tsr_say_errno(tsr_scope *sc, const char *path, const char *action);
  * child, it goes with its parent. */
 tsr_scope *tsr_scope_muted(tsr_scope *parent);
 
+/* Says again, as warnings, the errors that a muted scope met, each after `preface`. */
+void tsr_relay_as_warnings(tsr_scope *sc, const tsr_scope *muted, const char *preface);
+
 /* False, with an error, once the caller has cancelled. */
 bool tsr_keep_going(tsr_scope *sc);
 
@@ -48,7 +51,7 @@ int tsr_thread_count(const tsr_scope *sc);
 
 /* For the code that starts and ends a public call. */
 void tsr_context_begin(tsr_context *context);
-void tsr_context_set_report(tsr_context *context, const char *json);
+bool tsr_context_set_report(tsr_context *context, const char *json);
 void tsr_context_out_of_memory(tsr_context *context);
 
 #endif

@@ -76,6 +76,12 @@ bool tsr_path_is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+int64_t tsr_path_modified(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 ? status.st_mtime : 0;
+}
+
 static void close_folder(void *stream)
 {
     closedir(stream);

@@ -26,6 +26,9 @@ bool tsr_path_exists(const char *path);
 bool tsr_path_is_file(const char *path);
 bool tsr_path_is_folder(const char *path);
 
+/* Seconds since the epoch, or 0. */
+int64_t tsr_path_modified(const char *path);
+
 /* The names in a folder, hidden ones included, sorted by tsr_sort. */
 bool tsr_folder_list(tsr_scope *sc, const char *folder, tsr_strings *names);
 

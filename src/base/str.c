@@ -92,27 +92,47 @@ bool tsr_is_one_of(const char *word, const char *words)
     return false;
 }
 
-bool tsr_match(const char *text, const char *pattern, uint64_t *numbers)
+/* Matches the pattern up to `end`; `whole` demands that no text is left. Returns what is. */
+static const char *match(const char *text, const char *pattern, const char *end, uint64_t *numbers,
+                         bool whole)
 {
-    for (; *pattern; pattern++) {
+    for (; pattern < end; pattern++) {
         if (*pattern == '*') {
-            while (!tsr_match(text, pattern + 1, numbers))
-                if (!*text++)
-                    return false;
-            return true;
+            const char *rest;
+            while (!(rest = match(text, pattern + 1, end, numbers, whole)) && *text)
+                text++;
+            return rest;
         }
         if (*pattern == '#') {
             size_t digits = strspn(text, "0123456789");
             if (digits == 0 || digits > MAX_DIGITS)
-                return false;
+                return NULL;
             if (numbers)
                 *numbers++ = strtoull(text, NULL, 10);
             text += digits;
         } else if (*text++ != *pattern) {
-            return false;
+            return NULL;
         }
     }
-    return !*text;
+    return whole && *text ? NULL : text;
+}
+
+bool tsr_match(const char *text, const char *pattern, uint64_t *numbers)
+{
+    return match(text, pattern, strchr(pattern, '\0'), numbers, true) != NULL;
+}
+
+bool tsr_match_any(const char *text, const char *patterns)
+{
+    for (const char *end; *patterns; patterns = end + (*end == ' '))
+        if (match(text, patterns, end = strchrnul(patterns, ' '), NULL, true))
+            return true;
+    return false;
+}
+
+const char *tsr_match_start(const char *text, const char *pattern, uint64_t *numbers)
+{
+    return match(text, pattern, strchr(pattern, '\0'), numbers, false);
 }
 
 const char *tsr_fill(tsr_scope *sc, const char *pattern, const uint64_t *numbers)

@@ -35,6 +35,12 @@ bool tsr_is_one_of(const char *word, const char *words);
  * number of up to 18 digits. The numbers go to `numbers` in order, if it is not NULL. */
 bool tsr_match(const char *text, const char *pattern, uint64_t *numbers);
 
+/* The same for any of several space-separated patterns. */
+bool tsr_match_any(const char *text, const char *patterns);
+
+/* What follows the start of `text` that matches a pattern without '*', or NULL. */
+const char *tsr_match_start(const char *text, const char *pattern, uint64_t *numbers);
+
 /* The pattern with each '#' replaced by the next of `numbers`. */
 const char *tsr_fill(tsr_scope *sc, const char *pattern, const uint64_t *numbers);
 

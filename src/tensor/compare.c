@@ -42,17 +42,30 @@ static bool check_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)
     return true;
 }
 
-bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same)
+static tsr_chunk glance_at(const tsr_tensor *t)
 {
-    bool shared = true;
-    *same = true;
+    return (tsr_chunk){.tensor = t, .count = tsr_min(t->count, GLANCE_ELEMENTS)};
+}
+
+/* *shared: they are the very same tensors, so there is nothing more to learn. */
+static bool glance(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same,
+                   bool *shared)
+{
+    *same = *shared = true;
     for (size_t i = 0; *same && i < a->count; i++) {
-        tsr_chunk glance = {i, a->at[i], 0, tsr_min(a->at[i]->count, GLANCE_ELEMENTS)};
-        shared &= a->at[i]->identity == b->at[i]->identity;
+        *shared &= a->at[i]->identity == b->at[i]->identity;
         *same = tsr_shape_equal(a->at[i]->shape, b->at[i]->shape);
-        if (*same && !same_bits(sc, glance, b->at[i], same))
+        if (*same && !same_bits(sc, glance_at(a->at[i]), b->at[i], same))
             return false;
     }
+    return true;
+}
+
+bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same)
+{
+    bool shared;
+    if (!glance(sc, a, b, same, &shared))
+        return false;
     if (shared || !*same)
         return true;
     identity_check check = {.b = b};
@@ -62,9 +75,19 @@ bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensor
     return ok;
 }
 
-bool tsr_tensor_identical(tsr_scope *sc, const tsr_tensor *a, const tsr_tensor *b, bool *same)
+bool tsr_tensors_look_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b,
+                                bool *same)
 {
-    return tsr_tensors_identical(sc, &(tsr_tensors){&a, 1, 1}, &(tsr_tensors){&b, 1, 1}, same);
+    bool shared, blank;
+    if (!glance(sc, a, b, same, &shared))
+        return false;
+    if (shared || !*same)
+        return true;
+    const tsr_tensor *first = a->at[0];
+    bool ok =
+        same_bits(sc, glance_at(first), tsr_tensor_zeros(sc, first->dtype, first->shape), &blank);
+    *same = !blank;
+    return ok;
 }
 
 typedef struct {

@@ -1,0 +1,327 @@
+/* Holding a model's tensors to its config. Opening and `doctor` both run this, and it goes on
+ * after a failure so that one run says everything. */
+#include "model/config.h"
+
+#include "base/context.h"
+#include "model/fp8.h"
+
+enum { MAX_MISSING = 1000 };
+
+static bool lists_layer(const tsr_json *list, uint64_t layer)
+{
+    if (json_object_is_type(tsr_json_at(list, 0), json_type_boolean))
+        return json_object_get_boolean(tsr_json_at(list, layer));
+    uint64_t listed;
+    for (size_t i = 0; i < tsr_json_count(list) && i < TSR_MAX_LAYERS; i++)
+        if (tsr_json_as_count(tsr_json_at(list, i), &listed) && listed == layer)
+            return true;
+    return false;
+}
+
+bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer)
+{
+    const char *key = group == TSR_GROUP_ATTN ? "drop_attn_list" : "drop_mlp_list";
+    return group != TSR_GROUP_OUTER && lists_layer(tsr_json_get(model->config, key), layer);
+}
+
+tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
+{
+    uint64_t step = tsr_config_count(model, "decoder_sparse_step", 1);
+    if (!model->family->rows[TSR_GROUP_EXPERTS] ||
+        (model->family->rows[TSR_GROUP_DENSE] &&
+         (lists_layer(tsr_config_get(model, "mlp_only_layers"), layer) || !step ||
+          (layer + 1) % step)))
+        return TSR_GROUP_DENSE;
+    return tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer))
+               ? TSR_GROUP_STACKED
+               : TSR_GROUP_EXPERTS;
+}
+
+/* ---- Shapes --------------------------------------------------------------------------------- */
+
+/* For one axis, a tensor that has the config's width and one that does not. */
+typedef struct {
+    const tsr_entry *agrees, *disagrees;
+    uint64_t width; /* of the latter */
+    bool varies;    /* those that disagree also disagree among themselves */
+} testimony;
+
+static void explain_axis(tsr_scope *sc, const tsr_model *model, tsr_axis axis, testimony t)
+{
+    const tsr_dims *d = &model->dims;
+    uint64_t unit, expected = tsr_dims_width(d, axis);
+    const char *key = tsr_axis_key(model, axis, &unit);
+    key = key ? tsr_config_key(model, key) : NULL;
+    const char *said =
+        key ? tsr_format(sc, "%s is %" PRIu64, key, expected / unit)
+            : tsr_format(sc, "%s is %" PRIu64 " and num_key_value_heads %" PRIu64,
+                         tsr_config_key(model, "num_attention_heads"), d->heads, d->kv_heads);
+    if (axis == TSR_AXIS_Q || axis == TSR_AXIS_KV || axis == TSR_AXIS_QKV)
+        said = tsr_format(sc, "%s with head_dim %" PRIu64 ", which makes %" PRIu64 " channels",
+                          said, d->head_dim, expected);
+    const char *found = tsr_format(sc, "tensor %s has shape %s", t.disagrees->name,
+                                   tsr_shape_text(sc, t.disagrees->tensor->shape));
+
+    if (t.agrees || t.varies)
+        tsr_fail(sc, "shape-mismatch", model->path,
+                 "the widths differ between tensors: the config's %s, but %s, and not all others "
+                 "do likewise" TSR_FIX
+                 "no config can describe this; check that all the files come from one save, or pad "
+                 "every layer to one width",
+                 said, found);
+    else if (key && t.width % unit == 0)
+        tsr_fail(sc, "config-mismatch", model->path,
+                 "the config's %s, but the tensors say %" PRIu64 ": %s" TSR_FIX
+                 "use the config that belongs to these weights, or pass --set %s=%" PRIu64,
+                 said, t.width / unit, found, key, t.width / unit);
+    else
+        tsr_fail(sc, "config-mismatch", model->path,
+                 "the config's %s, but %s" TSR_FIX
+                 "use the config that belongs to these weights, or correct it with --set",
+                 said, found);
+}
+
+static bool check_shapes(tsr_scope *sc, const tsr_model *model)
+{
+    testimony axes_seen[TSR_AXIS_COUNT] = {0};
+    bool ok = true;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        tsr_axis axes[TSR_COUNT(place.row->axes)];
+        tsr_shape shape = entry->tensor->shape;
+        size_t rank = tsr_place_axes(model, place, entry->tensor, axes);
+        if (rank && rank != shape.rank)
+            ok = tsr_fail(sc, "shape-mismatch", model->path,
+                          "tensor %s should have %zu axes, and has shape %s", entry->name, rank,
+                          tsr_shape_text(sc, shape));
+        else if (!rank && tsr_equal(place.suffix, "weight") && !tsr_model_quantization(model))
+            ok = tsr_fail(sc, "shape-mismatch", model->path,
+                          "tensor %s holds %s, not floats, and the config names no quantisation",
+                          entry->name, tsr_dtypes[entry->tensor->dtype].name);
+        for (size_t i = 0; rank == shape.rank && i < rank; i++) {
+            testimony *t = &axes_seen[axes[i]];
+            if (shape.dims[i] == tsr_dims_width(&model->dims, axes[i]))
+                t->agrees = entry;
+            else if (!t->disagrees)
+                *t = (testimony){t->agrees, entry, shape.dims[i], false};
+            else
+                t->varies |= shape.dims[i] != t->width;
+        }
+    }
+    for (tsr_axis axis = 0; axis < TSR_AXIS_COUNT; axis++) {
+        if (axes_seen[axis].disagrees) {
+            explain_axis(sc, model, axis, axes_seen[axis]);
+            ok = false;
+        }
+    }
+    return ok;
+}
+
+/* ---- Presence ------------------------------------------------------------------------------- */
+
+typedef struct {
+    tsr_scope *sc;
+    const tsr_model *model;
+    tsr_strings missing;
+    const tsr_row *stray_bias;
+} roll_call;
+
+static bool has(tsr_scope *sc, const tsr_model *model, tsr_place place, const char *suffix)
+{
+    place.suffix = suffix;
+    return tsr_model_get(sc, model, place) != NULL;
+}
+
+static void call_row(roll_call *r, tsr_scope *brief, tsr_place place)
+{
+    const tsr_model *model = r->model;
+    const tsr_row *row = place.row;
+    bool packed =
+        tsr_model_quantization(model) &&
+        (has(brief, model, place, "qweight") || has(brief, model, place, "weight_packed") ||
+         has(brief, model, place, "W_q") || has(brief, model, place, "codes"));
+    bool wants_bias = row->bias && (!*row->bias || tsr_config_flag(model, row->bias));
+    if (!packed && !has(brief, model, place, "weight"))
+        TSR_PUSH(r->sc, &r->missing, tsr_model_name(r->sc, model, place));
+    place.suffix = "bias";
+    if (wants_bias && !has(brief, model, place, "bias"))
+        TSR_PUSH(r->sc, &r->missing, tsr_model_name(r->sc, model, place));
+    else if (row->bias && !wants_bias && !packed && has(brief, model, place, "bias"))
+        r->stray_bias = row;
+}
+
+static void call_group(roll_call *r, tsr_group group, uint64_t layer)
+{
+    const tsr_model *model = r->model;
+    uint64_t copies = group == TSR_GROUP_EXPERTS ? model->dims.experts : 1;
+    tsr_scope *brief = tsr_scope_child(r->sc);
+    for (uint64_t expert = 0; expert < copies && r->missing.count < MAX_MISSING; expert++) {
+        for (const tsr_row *row = model->family->rows[group]; row->role; row++)
+            if (row->role != TSR_HEAD)
+                call_row(r, brief,
+                         (tsr_place){.row = row,
+                                     .group = group,
+                                     .layer = layer,
+                                     .expert = expert,
+                                     .suffix = "weight"});
+        tsr_scope_free(brief);
+    }
+}
+
+static bool check_presence(tsr_scope *sc, const tsr_model *model, uint64_t layers)
+{
+    roll_call r = {.sc = sc, .model = model};
+    call_group(&r, TSR_GROUP_OUTER, 0);
+    for (uint64_t layer = 0; layer < layers; layer++) {
+        tsr_group mlp = tsr_model_mlp_group(sc, model, layer);
+        if (!tsr_model_is_dropped(model, TSR_GROUP_ATTN, layer))
+            call_group(&r, TSR_GROUP_ATTN, layer);
+        if (tsr_model_is_dropped(model, mlp, layer))
+            continue;
+        call_group(&r, TSR_GROUP_MLP_NORMS, layer);
+        if (mlp == TSR_GROUP_EXPERTS)
+            call_group(&r, TSR_GROUP_ROUTER, layer);
+        call_group(&r, mlp, layer);
+    }
+    if (r.missing.count)
+        tsr_fail(sc, "missing-tensor", model->path,
+                 "%s %s missing; other loaders would fill %s with random values" TSR_FIX
+                 "download or save the model again; if it was cut, use the config that was saved "
+                 "with it",
+                 tsr_join_some(sc, &r.missing), r.missing.count == 1 ? "is" : "are",
+                 r.missing.count == 1 ? "it" : "them");
+    if (r.stray_bias)
+        tsr_fail(sc, "config-mismatch", model->path,
+                 "the config's %s is false, but %s has a bias, which other loaders would leave "
+                 "out" TSR_FIX "pass --set %s=true",
+                 r.stray_bias->bias, r.stray_bias->module, r.stray_bias->bias);
+    return !r.missing.count && !r.stray_bias;
+}
+
+/* With tied weights, either name will do for the one matrix. */
+static bool check_head(tsr_scope *sc, tsr_model *model)
+{
+    tsr_place head = tsr_model_role(model, TSR_HEAD, 0),
+              embedding = tsr_model_role(model, TSR_EMBEDDING, 0);
+    const tsr_tensor *stored = tsr_model_get(sc, model, head);
+    if (stored && tsr_model_is_tied(model) && !tsr_model_get(sc, model, embedding))
+        tsr_model_put(sc, model, embedding, stored);
+    return stored || has(sc, model, head, "qweight") || tsr_model_is_tied(model) ||
+           !tsr_model_wants_head(model) ||
+           tsr_fail(
+               sc, "missing-tensor", model->path,
+               "%s is missing and tie_word_embeddings is false; other loaders would fill it with "
+               "random values" TSR_FIX
+               "if the model was trained with its head tied to the embedding, pass --set "
+               "tie_word_embeddings=true; otherwise get the whole checkpoint",
+               tsr_model_name(sc, model, head));
+}
+
+/* ---- Counts --------------------------------------------------------------------------------- */
+
+static bool check_count(tsr_scope *sc, const tsr_model *model, const char *key, uint64_t said,
+                        uint64_t found)
+{
+    key = tsr_config_key(model, key);
+    return said == found ||
+           tsr_fail(sc, "config-mismatch", model->path,
+                    "the config's %s is %" PRIu64 ", but the tensors have %" PRIu64
+                    "; other loaders would %s" TSR_FIX
+                    "get the files that belong together or, if the tensors are right, pass --set "
+                    "%s=%" PRIu64,
+                    key, said, found,
+                    said > found ? "fill the rest with random values" : "drop the rest in silence",
+                    key, found);
+}
+
+static bool check_config(tsr_scope *sc, const tsr_model *model)
+{
+    const tsr_dims *d = &model->dims;
+    bool ok = d->heads % d->kv_heads == 0 ||
+              tsr_fail(sc, "config-mismatch", model->path,
+                       "num_attention_heads is %" PRIu64
+                       ", which is not a multiple of num_key_value_heads, %" PRIu64,
+                       d->heads, d->kv_heads);
+    if (!tsr_config_get(model, "head_dim") && d->hidden % d->heads)
+        ok = tsr_fail(sc, "config-mismatch", model->path,
+                      "%s is %" PRIu64 ", which does not divide %s, %" PRIu64
+                      ", and there is no head_dim",
+                      tsr_config_key(model, "num_attention_heads"), d->heads,
+                      tsr_config_key(model, "hidden_size"), d->hidden);
+    if (d->head_dim % 2 && !tsr_json_has(model->defaults, "partial_rotary_factor") &&
+        tsr_json_has(model->defaults, "rope_theta"))
+        ok = tsr_fail(sc, "config-mismatch", model->path,
+                      "the head size is %" PRIu64 ", but RoPE needs an even one", d->head_dim);
+    TSR_EACH_MEMBER(member, model->defaults) {
+        const tsr_json *value = tsr_config_get(model, member.key);
+        if (tsr_json_is_number(member.value) && value && !tsr_json_is_number(value))
+            ok = tsr_fail(sc, "bad-config", model->path,
+                          "the config needs a number for %s, and has %s",
+                          tsr_config_key(model, member.key), tsr_json_dump(sc, value, 0));
+    }
+    return ok;
+}
+
+/* ---- Any model ------------------------------------------------------------------------------ */
+
+static bool check_layer_lists(tsr_scope *sc, const tsr_model *model)
+{
+    uint64_t layers = tsr_config_count(model, "num_hidden_layers", 0);
+    bool ok = true;
+    TSR_EACH_MEMBER(member, model->config)
+        if (layers && member.value && tsr_is_one_of(member.key, "layer_types mlp_layer_types") &&
+            tsr_json_count(member.value) != layers)
+            ok = tsr_fail(
+                sc, "config-mismatch", model->path,
+                "the config's %s has %zu entries, but num_hidden_layers is %" PRIu64 TSR_FIX
+                "keep the entries of the layers that remain, in the config or with --set %s=[...]",
+                member.key, tsr_json_count(member.value), layers, member.key);
+    return ok;
+}
+
+static bool check_not_placeholders(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_strings empty = {0};
+    bool claimed = false;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        if (tsr_shape_equal(entry->tensor->shape, TSR_VECTOR(0)) &&
+            tsr_ends_with(entry->name, ".weight")) {
+            TSR_PUSH(sc, &empty, entry->name);
+            claimed |= tsr_model_place(model, entry->name).row != NULL;
+        }
+    }
+    return !(claimed || 4 * empty.count > model->tensors.count) ||
+           tsr_fail(
+               sc, "placeholder", model->path,
+               "%s: shape [0]. These are the placeholders that DeepSpeed ZeRO-3 leaves; the real "
+               "weights are in the run's global_stepN/*_optim_states.pt" TSR_FIX
+               "give that global_stepN folder as the source (or --from zero if it is beside this)",
+               tsr_join_some(sc, &empty));
+}
+
+bool tsr_model_check(tsr_scope *sc, tsr_model *model)
+{
+    if (!check_not_placeholders(sc, model))
+        return false;
+    bool ok = check_layer_lists(sc, model);
+    if (!model->family || model->lack)
+        return ok;
+    if (!tsr_dims_read(sc, model))
+        return false;
+
+    /* The last layers may have been dropped whole, leaving no tensor to count. */
+    tsr_survey survey = tsr_model_survey(model);
+    while (survey.layers < model->dims.layers &&
+           tsr_model_is_dropped(model, TSR_GROUP_ATTN, survey.layers) &&
+           tsr_model_is_dropped(model, TSR_GROUP_DENSE, survey.layers))
+        survey.layers++;
+    ok &= check_config(sc, model);
+    ok &= check_count(sc, model, "num_hidden_layers", model->dims.layers, survey.layers);
+    ok &= !survey.experts ||
+          check_count(sc, model, "num_local_experts", model->dims.experts, survey.experts);
+    ok &= check_shapes(sc, model);
+    ok &= check_head(sc, model);
+    ok &= check_presence(sc, model,
+                         survey.layers < model->dims.layers ? survey.layers : model->dims.layers);
+    return ok && tsr_fp8_check(sc, model);
+}

@@ -1,0 +1,126 @@
+/* Copies that a layout forces on a model: a tied head stored twice, and repeated KV heads. */
+#include "base/checked.h"
+#include "base/context.h"
+#include "model/config.h"
+#include "tensor/compare.h"
+
+static bool identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool glance,
+                      bool *same)
+{
+    return (glance ? tsr_tensors_look_identical : tsr_tensors_identical)(sc, a, b, same);
+}
+
+static bool settle_tie(tsr_scope *sc, tsr_model *model, bool glance)
+{
+    tsr_place place = tsr_model_role(model, TSR_HEAD, 0);
+    const tsr_tensor *head = tsr_model_get(sc, model, place);
+    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    bool said = tsr_model_is_tied(model), same;
+    if (!head || !embedding || (!said && !model->maybe_tied))
+        return true;
+    if (!identical(sc, &(tsr_tensors){&head, 1, 1}, &(tsr_tensors){&embedding, 1, 1}, glance,
+                   &same))
+        return false;
+    if (same)
+        tsr_model_put(sc, model, place, embedding);
+    else if (said && !model->maybe_tied)
+        tsr_warn(sc, "untied", model->path,
+                 "tie_word_embeddings is true, but the head differs from the embedding; both are "
+                 "kept, untied, as transformers 5 would have them");
+    if (same != said)
+        tsr_config_set(sc, model, "tie_word_embeddings", tsr_json_bool(sc, same));
+    return true;
+}
+
+/* The rows that make `heads` KV heads of the present ones, by repeating or by skipping. */
+static const uint64_t *head_rows(tsr_scope *sc, const tsr_dims *d, uint64_t heads)
+{
+    uint64_t *rows = TSR_ARRAY(sc, uint64_t, heads * d->head_dim);
+    for (uint64_t row = 0; row < heads * d->head_dim; row++)
+        rows[row] = (row / d->head_dim * d->kv_heads / heads) * d->head_dim + row % d->head_dim;
+    return rows;
+}
+
+/* Whether the tensor has a row for each KV channel: a weight, a bias or a scale by row. */
+static bool follows_kv_heads(const tsr_model *model, const tsr_entry *entry)
+{
+    const tsr_row *row = tsr_model_place(model, entry->name).row;
+    return row && row->axes[0] == TSR_AXIS_KV && entry->tensor->shape.rank &&
+           entry->tensor->shape.dims[0] == tsr_dims_width(&model->dims, TSR_AXIS_KV);
+}
+
+void tsr_model_set_kv_heads(tsr_scope *sc, tsr_model *model, uint64_t kv_heads)
+{
+    if (kv_heads == model->dims.kv_heads)
+        return;
+    const uint64_t *rows = head_rows(sc, &model->dims, kv_heads);
+    TSR_EACH(tsr_entry, entry, &model->tensors)
+        if (follows_kv_heads(model, entry))
+            entry->tensor =
+                tsr_tensor_gather(sc, entry->tensor, 0, rows, kv_heads * model->dims.head_dim);
+    model->dims.kv_heads = kv_heads;
+    tsr_config_set_count(sc, model, "num_key_value_heads", kv_heads);
+}
+
+/* Whether, in every layer, the heads come in `groups` runs of equal ones. */
+static bool are_repeats(tsr_scope *sc, const tsr_model *model, uint64_t groups, bool glance,
+                        bool *same)
+{
+    const tsr_dims *d = &model->dims;
+    tsr_scope *brief = tsr_scope_child(sc);
+    tsr_tensors firsts = {0}, others = {0};
+    uint64_t run = d->kv_heads / groups * d->head_dim, rest = run - d->head_dim;
+    /* A run is one head repeated exactly if it equals itself shifted by a head. */
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        for (uint64_t g = 0; follows_kv_heads(model, entry) && g < groups; g++) {
+            TSR_PUSH(brief, &firsts, tsr_tensor_slice(brief, entry->tensor, 0, g * run, rest));
+            TSR_PUSH(brief, &others,
+                     tsr_tensor_slice(brief, entry->tensor, 0, g * run + d->head_dim, rest));
+        }
+    }
+    *same = false;
+    bool ok = !firsts.count || identical(brief, &firsts, &others, glance, same);
+    tsr_scope_free(brief);
+    return ok;
+}
+
+/* Equal codes mean nothing without equal scales, and packed rows are not heads. */
+static bool kv_are_wide_floats(const tsr_model *model)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        const tsr_row *row = tsr_model_place(model, entry->name).row;
+        if (row && row->axes[0] == TSR_AXIS_KV && !tsr_dtype_is_wide_float(entry->tensor->dtype))
+            return false;
+    }
+    return true;
+}
+
+static bool settle_kv(tsr_scope *sc, tsr_model *model, bool glance)
+{
+    uint64_t stored = model->dims.kv_heads;
+    if (!model->least_kv_heads || !kv_are_wide_floats(model))
+        return true;
+    for (uint64_t groups = model->least_kv_heads; groups < stored; groups++) {
+        bool same = false;
+        if (stored % groups == 0 && !are_repeats(sc, model, groups, glance, &same))
+            return false;
+        if (same) {
+            tsr_note(sc, "kv-heads", model->path,
+                     "the %" PRIu64 " KV heads are exact repeats of %" PRIu64 ", which are kept",
+                     stored, groups);
+            tsr_model_set_kv_heads(sc, model, groups);
+            break;
+        }
+    }
+    return true;
+}
+
+bool tsr_model_settle(tsr_scope *sc, tsr_model *model, bool glance)
+{
+    if (!model->family)
+        return true;
+    bool ok = settle_tie(sc, model, glance) && (model->lack || settle_kv(sc, model, glance));
+    model->maybe_tied = false;
+    model->least_kv_heads = 0;
+    return ok;
+}

@@ -1,0 +1,221 @@
+/* Matching two models' tensors and comparing their values. */
+#include "model/difference.h"
+
+#include <math.h>
+
+#include "base/context.h"
+#include "model/config.h"
+#include "model/fp8.h"
+#include "tensor/compare.h"
+
+tsr_json *tsr_difference_add(tsr_scope *sc, tsr_json *differences, const char *kind,
+                             const char *name, const char *message)
+{
+    tsr_json *difference = tsr_json_push(sc, differences, tsr_json_object(sc));
+    tsr_json_set_text(sc, difference, "kind", kind);
+    tsr_json_set_text(sc, difference, "name", name);
+    tsr_json_set_text(sc, difference, "message", message);
+    return difference;
+}
+
+/* ---- Bringing the two into one form --------------------------------------------------------- */
+
+static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *more)
+{
+    const tsr_dims *f = &fewer->dims, *m = &more->dims;
+    if (!f->kv_heads || f->kv_heads >= m->kv_heads || m->kv_heads % f->kv_heads ||
+        f->heads != m->heads || tsr_has_quantized_tensors(fewer))
+        return;
+    tsr_note(sc, "kv-heads", fewer->path,
+             "its %" PRIu64 " KV heads are repeated to be compared with the other's %" PRIu64,
+             f->kv_heads, m->kv_heads);
+    tsr_model_set_kv_heads(sc, fewer, m->kv_heads);
+}
+
+static void match_head(tsr_scope *sc, tsr_model *model, const tsr_model *other)
+{
+    tsr_place head = tsr_model_role(model, TSR_HEAD, 0);
+    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    if (embedding && !tsr_model_get(sc, model, head) &&
+        tsr_model_get(sc, other, tsr_model_role(other, TSR_HEAD, 0)) &&
+        (tsr_model_is_tied(model) || model->lack)) {
+        tsr_note(sc, "not-a-difference", model->path,
+                 "the head is tied here, and is compared as the embedding");
+        tsr_model_put(sc, model, head, embedding);
+    }
+}
+
+typedef struct {
+    const tsr_model *model;
+    const char *prefix; /* that its names have and the other's lack */
+    tsr_map places;
+    const size_t *originals;
+} side;
+
+/* A bare base model has the same tensors without the family's prefix. */
+static tsr_bytes key_of(const side *s, const char *name)
+{
+    const char *rest = tsr_after(name, s->prefix);
+    return tsr_bytes_of(rest ? rest : name);
+}
+
+static side side_of(tsr_scope *sc, const tsr_model *model, const tsr_model *other)
+{
+    side s = {.model = model,
+              .prefix =
+                  other->family && !tsr_equal(model->prefix, other->prefix) ? model->prefix : "",
+              .originals = tsr_table_originals(sc, &model->tensors)};
+    for (size_t i = 0; i < model->tensors.count; i++)
+        tsr_map_add(sc, &s.places, key_of(&s, model->tensors.at[i].name), i);
+    return s;
+}
+
+static const tsr_entry *counterpart(const side *from, const side *to, const tsr_entry *entry)
+{
+    size_t place = tsr_map_get(&to->places, key_of(from, entry->name));
+    return place == TSR_ABSENT ? NULL : &to->model->tensors.at[place];
+}
+
+/* A scale is compared through the weight that it scales. */
+static bool is_applied_scale(tsr_scope *sc, const tsr_model *model, const char *name)
+{
+    const char *suffix = tsr_is_scale(name) ? strstr(name, "weight_scale") : NULL;
+    const tsr_tensor *codes =
+        suffix ? tsr_table_get(&model->tensors,
+                               tsr_substring(sc, name, (size_t)(suffix - name) + strlen("weight")))
+               : NULL;
+    return codes && tsr_dtype_is_fp8(codes->dtype);
+}
+
+/* A second name for a tensor that the other model does have, under any of its names. */
+static const bool *shared_with_other(tsr_scope *sc, const side *from, const side *to)
+{
+    const tsr_table *tensors = &from->model->tensors;
+    bool *shared = TSR_ARRAY(sc, bool, tensors->count);
+    for (size_t i = 0; !from->model->family && i < tensors->count; i++)
+        shared[from->originals[i]] |= counterpart(from, to, &tensors->at[i]) != NULL;
+    return shared;
+}
+
+static void list_unmatched(tsr_scope *sc, const side *from, const side *to, const char *label,
+                           tsr_json *differences)
+{
+    const tsr_table *tensors = &from->model->tensors;
+    const bool *shared = shared_with_other(sc, from, to);
+    tsr_strings harmless = {0};
+    for (size_t i = 0; i < tensors->count; i++) {
+        const tsr_entry *entry = &tensors->at[i];
+        tsr_place place = tsr_model_place(from->model, entry->name);
+        if (counterpart(from, to, entry) || is_applied_scale(sc, from->model, entry->name))
+            continue;
+        if (tsr_is_derived_buffer(entry->name) || tsr_is_scale(entry->name) ||
+            shared[from->originals[i]] ||
+            (place.row && tsr_model_is_dropped(from->model, place.group, place.layer) &&
+             tsr_model_is_dropped(to->model, place.group, place.layer)))
+            TSR_PUSH(sc, &harmless, entry->name);
+        else
+            tsr_difference_add(sc, differences, "missing", entry->name,
+                               tsr_format(sc, "only in %s", label));
+    }
+    if (harmless.count)
+        tsr_note(sc, "not-a-difference", from->model->path,
+                 "only here, but tied, skipped or computed by loaders: %s",
+                 tsr_join_some(sc, &harmless));
+}
+
+/* ---- Values --------------------------------------------------------------------------------- */
+
+typedef struct {
+    tsr_tensors a, b;
+    TSR_VEC(const tsr_entry *) entries; /* of b */
+    tsr_strings retyped;
+} pairs;
+
+/* Scaled FP8 weights are compared as they would be dequantised to the other side's dtype. */
+static const tsr_tensor *comparable(tsr_scope *sc, const tsr_model *model, const tsr_entry *entry,
+                                    tsr_dtype other)
+{
+    if (!tsr_dtype_is_fp8(entry->tensor->dtype) || !tsr_scale_name(sc, model, entry->name))
+        return entry->tensor;
+    const tsr_tensor *values = tsr_model_values(sc, model, entry);
+    return values && tsr_dtype_is_wide_float(other)
+               ? tsr_tensor_cast(sc, values, other, entry->name)
+               : values;
+}
+
+static bool pair_up(tsr_scope *sc, const side *a, const side *b, pairs *p, tsr_comparison *result)
+{
+    TSR_EACH(const tsr_entry, entry, &a->model->tensors) {
+        const tsr_entry *other = counterpart(a, b, entry);
+        if (!other || is_applied_scale(sc, a->model, entry->name))
+            continue;
+        result->compared++;
+        const tsr_tensor *x = comparable(sc, a->model, entry, other->tensor->dtype);
+        const tsr_tensor *y = comparable(sc, b->model, other, entry->tensor->dtype);
+        if (!x || !y)
+            return false;
+        const char *dtypes =
+            tsr_format(sc, "%s in A, %s in B", tsr_dtypes[entry->tensor->dtype].name,
+                       tsr_dtypes[other->tensor->dtype].name);
+        if (!tsr_shape_equal(x->shape, y->shape)) {
+            tsr_difference_add(sc, result->differences, "shape", entry->name,
+                               tsr_format(sc, "%s in A, %s in B", tsr_shape_text(sc, x->shape),
+                                          tsr_shape_text(sc, y->shape)));
+        } else if (x->dtype != y->dtype && !(tsr_tensor_can_cast(x) && tsr_tensor_can_cast(y))) {
+            tsr_difference_add(sc, result->differences, "dtype", entry->name, dtypes);
+        } else {
+            if (entry->tensor->dtype != other->tensor->dtype)
+                TSR_PUSH(sc, &p->retyped, tsr_format(sc, "%s (%s)", entry->name, dtypes));
+            TSR_PUSH(sc, &p->a, x);
+            TSR_PUSH(sc, &p->b, y);
+            TSR_PUSH(sc, &p->entries, other);
+        }
+    }
+    return true;
+}
+
+static void add_mismatch(tsr_scope *sc, const tsr_entry *entry, tsr_mismatch m,
+                         tsr_comparison *result)
+{
+    tsr_shape index = entry->tensor->shape;
+    uint64_t rest = m.first;
+    for (size_t axis = index.rank; axis--; rest /= entry->tensor->shape.dims[axis])
+        index.dims[axis] = rest % entry->tensor->shape.dims[axis];
+    tsr_json *difference = tsr_difference_add(
+        sc, result->differences, "values", entry->name,
+        tsr_format(sc, "%" PRIu64 " of %" PRIu64 " values differ, by up to %.3g, the first at %s",
+                   m.count, entry->tensor->count, m.largest_gap, tsr_shape_text(sc, index)));
+    tsr_json_set_count(sc, difference, "count", m.count);
+    tsr_json_set(sc, difference, "max_abs_difference",
+                 isfinite(m.largest_gap) ? tsr_json_real(sc, m.largest_gap) : NULL);
+    tsr_table_add(sc, &result->changed, entry->name, entry->tensor);
+}
+
+bool tsr_models_compare(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, double rtol,
+                        tsr_comparison *result)
+{
+    *result = (tsr_comparison){.differences = tsr_json_array(sc)};
+    tsr_configs_compare(sc, a, b, result->differences);
+    match_kv_heads(sc, a, b);
+    match_kv_heads(sc, b, a);
+    match_head(sc, a, b);
+    match_head(sc, b, a);
+
+    side first = side_of(sc, a, b), second = side_of(sc, b, a);
+    list_unmatched(sc, &first, &second, "A", result->differences);
+    list_unmatched(sc, &second, &first, "B", result->differences);
+    pairs p = {0};
+    const tsr_mismatch *mismatches = pair_up(sc, &first, &second, &p, result)
+                                         ? tsr_tensors_compare(sc, &p.a, &p.b, atol, rtol)
+                                         : NULL;
+    if (!mismatches)
+        return false;
+    for (size_t i = 0; i < p.entries.count; i++)
+        if (mismatches[i].count)
+            add_mismatch(sc, p.entries.at[i], mismatches[i], result);
+    if (p.retyped.count)
+        tsr_note(sc, "not-a-difference", NULL,
+                 "%zu tensors differ in dtype and are compared by value, such as %s",
+                 p.retyped.count, p.retyped.at[0]);
+    return true;
+}

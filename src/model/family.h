@@ -1,0 +1,110 @@
+/* Model families, as tables. A row gives a module's role, its Hugging Face name and what each axis
+ * of its weight measures; checking, inferring, resharding and cutting all read the same rows. */
+#ifndef TSR_MODEL_FAMILY_H
+#define TSR_MODEL_FAMILY_H
+
+#include "base/str.h"
+
+typedef enum {
+    TSR_NO_ROLE,
+    TSR_EMBEDDING,
+    TSR_POSITIONS,
+    TSR_FINAL_NORM,
+    TSR_HEAD,
+    TSR_ATTN_NORM,
+    TSR_Q,
+    TSR_K,
+    TSR_V,
+    TSR_QKV,
+    TSR_Q_NORM,
+    TSR_K_NORM,
+    TSR_ATTN_OUT,
+    TSR_ATTN_OUT_NORM,
+    TSR_MLP_NORM,
+    TSR_GATE,
+    TSR_UP,
+    TSR_GATE_UP,
+    TSR_DOWN,
+    TSR_MLP_OUT_NORM,
+    TSR_ROUTER,
+    TSR_EXPERT_GATE,
+    TSR_EXPERT_UP,
+    TSR_EXPERT_DOWN,
+    TSR_STACKED_GATE_UP,
+    TSR_STACKED_DOWN,
+    TSR_ROLE_COUNT,
+} tsr_role;
+
+typedef enum {
+    TSR_NO_AXIS,
+    TSR_AXIS_HIDDEN,
+    TSR_AXIS_VOCAB,
+    TSR_AXIS_POSITIONS,
+    TSR_AXIS_HEAD, /* the channels of one head */
+    TSR_AXIS_Q,    /* of all query heads */
+    TSR_AXIS_KV,   /* of all KV heads */
+    TSR_AXIS_QKV,  /* queries, keys and values together */
+    TSR_AXIS_FFN,
+    TSR_AXIS_FFN_2, /* gate, then up */
+    TSR_AXIS_EXPERTS,
+    TSR_AXIS_EXPERT_FFN,
+    TSR_AXIS_EXPERT_FFN_2,
+    TSR_AXIS_COUNT,
+} tsr_axis;
+
+typedef struct {
+    tsr_role role;
+    const char *module; /* under the model's prefix or the block's; '#' is the expert's number */
+    tsr_axis axes[3];
+    const char *bias; /* NULL: it has none; "": it has one; otherwise the config key that says */
+} tsr_row;
+
+/* A family has a list of rows for each group that it uses. A block's MLP is its norms plus one of
+ * dense, router and experts, or router and stacked experts. */
+typedef enum {
+    TSR_GROUP_OUTER,
+    TSR_GROUP_ATTN,
+    TSR_GROUP_MLP_NORMS,
+    TSR_GROUP_DENSE,
+    TSR_GROUP_ROUTER,
+    TSR_GROUP_EXPERTS,
+    TSR_GROUP_STACKED,
+    TSR_GROUP_COUNT,
+} tsr_group;
+
+typedef struct {
+    const char *model_type, *architecture;
+    const char *prefix; /* of all names but the head's; a bare base model leaves it out */
+    const char *block;
+    const tsr_row *rows[TSR_GROUP_COUNT]; /* each ends with TSR_NO_ROLE */
+    bool plain_llama;                     /* computes what Composer's and Meta's Llama do */
+    bool transposed;                      /* block matrices are [in, out] */
+    const char *defaults;                 /* JSON: transformers' values for the keys that matter */
+    const char *const *spellings;         /* pairs of our key and the family's own; NULL ends it */
+} tsr_family;
+
+/* NULL past the last, and for an unknown type. */
+const tsr_family *tsr_family_at(size_t index);
+const tsr_family *tsr_family_named(const char *model_type);
+
+/* What a tensor is to its family. */
+typedef struct {
+    const tsr_row *row; /* NULL if no row claims it */
+    tsr_group group;
+    bool in_block;
+    uint64_t layer, expert;
+    const char *suffix; /* what follows the module: "weight", "bias", "weight_scale", ... */
+    const char *rest;   /* what follows the block's name, or the prefix; set even without a row */
+} tsr_place;
+
+tsr_place tsr_family_place(const tsr_family *family, const char *name);
+
+/* NULL if the family has no such role. `group` may be NULL. */
+const tsr_row *tsr_family_row(const tsr_family *family, tsr_role role, tsr_group *group);
+
+size_t tsr_row_rank(const tsr_row *row);
+
+/* Buffers that loaders compute for themselves, such as rotary frequencies and causal masks. */
+bool tsr_is_derived_buffer(const char *name);
+
+#endif

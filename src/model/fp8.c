@@ -1,0 +1,307 @@
+/* FP8 weights: finding their scales, regridding, applying and making them. */
+#include "model/fp8.h"
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "model/config.h"
+#include "tensor/compare.h"
+
+#define ACTIVATION_BOUND 1200.0 /* Meta's; it lives in their code, not in any file */
+
+static const tsr_json *quantization_config(const tsr_model *model)
+{
+    return tsr_json_get(model->config, "quantization_config");
+}
+
+const char *tsr_model_quantization(const tsr_model *model)
+{
+    const tsr_json *config = quantization_config(model);
+    const char *method = tsr_json_get_text(config, "quant_method");
+    if (method || !(config || tsr_json_get(model->config, "quantization")))
+        return method;
+    return tsr_json_has(config, "load_in_8bit") ? "bitsandbytes" : "an unnamed scheme";
+}
+
+bool tsr_is_scale(const char *name)
+{
+    return strstr(name, "_scale") &&
+           tsr_match_any(
+               name, "*weight_scale *weight_scale_inv *_proj_scale *_proj_scale_inv *.input_scale "
+                     "*.input_scale_ub *.activation_scale *.k_scale *.v_scale *.kv_scale");
+}
+
+static bool is_codes(const tsr_entry *entry)
+{
+    return tsr_dtype_is_fp8(entry->tensor->dtype) && !tsr_is_scale(entry->name);
+}
+
+bool tsr_has_fp8(const tsr_model *model)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (is_codes(entry))
+            return true;
+    return false;
+}
+
+static const tsr_entry *first_packed(const tsr_model *model)
+{
+    bool configured = tsr_model_quantization(model) != NULL;
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (tsr_match_any(entry->name, "*.qweight *.weight_packed *.W_q *.absmax *.SCB") ||
+            (configured && tsr_dtypes[entry->tensor->dtype].class != TSR_FLOAT &&
+             tsr_match_any(entry->name, "*.weight *.codes *_blocks")))
+            return entry;
+    return NULL;
+}
+
+bool tsr_has_quantized_tensors(const tsr_model *model)
+{
+    return tsr_has_fp8(model) || first_packed(model);
+}
+
+bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose)
+{
+    const tsr_entry *packed = first_packed(model);
+    const char *scheme = tsr_model_quantization(model);
+    return !packed ||
+           tsr_fail(sc, "quantized", model->path,
+                    "cannot %s: the weights are quantised with %s (see tensor %s), which Tonsor "
+                    "can list, compare and copy, but not decode" TSR_FIX
+                    "start from the unquantised model",
+                    purpose, scheme ? scheme : "GPTQ, AWQ or the like", packed->name);
+}
+
+/* ---- Scales --------------------------------------------------------------------------------- */
+
+/* The block size that the config states for this axis, or else the one that the grid implies. */
+static uint64_t block_size(const tsr_model *model, size_t axis, uint64_t length, uint64_t blocks)
+{
+    const tsr_json *config = quantization_config(model),
+                   *stated = tsr_json_get(config, "weight_block_size");
+    TSR_EACH_MEMBER(group, tsr_json_get(config, "config_groups"))
+        if (!stated)
+            stated = tsr_json_get(tsr_json_get(group.value, "weights"), "block_structure");
+    uint64_t size = 0;
+    if (tsr_json_as_count(tsr_json_at(stated, axis), &size) && size &&
+        tsr_ceil_div(length, size) == blocks)
+        return size;
+    return blocks && length % blocks == 0 ? length / blocks : 0;
+}
+
+const char *tsr_scale_name(tsr_scope *sc, const tsr_model *model, const char *weight)
+{
+    const char *name = tsr_format(sc, "%s_scale", weight);
+    if (!tsr_table_get(&model->tensors, name))
+        name = tsr_format(sc, "%s_scale_inv", weight);
+    return tsr_table_get(&model->tensors, name) ? name : NULL;
+}
+
+bool tsr_fp8_scale_of(tsr_scope *sc, const tsr_model *model, const tsr_entry *codes,
+                      tsr_fp8_scale *scale)
+{
+    scale->name = tsr_scale_name(sc, model, codes->name);
+    const tsr_tensor *grid = scale->name ? tsr_table_get(&model->tensors, scale->name) : NULL,
+                     *t = codes->tensor;
+    if (!grid)
+        return tsr_fail(
+            sc, "no-scales", model->path,
+            "tensor %s holds FP8 codes, and its scales are not there; a plain cast of the "
+            "codes would give wrong weights" TSR_FIX
+            "get the scales that were published with it (%s_scale, or Meta's fp8_scales_N.pt)",
+            codes->name, codes->name);
+
+    /* Stacked experts are one tall matrix, as long as no block straddles two of them. */
+    uint64_t columns = t->shape.rank ? t->shape.dims[t->shape.rank - 1] : 0;
+    uint64_t rows = t->shape.rank > 1 ? t->shape.dims[t->shape.rank - 2] : 1,
+             matrices = rows && columns ? t->count / rows / columns : 0;
+    uint64_t across = grid->shape.rank > 1 ? grid->shape.dims[grid->shape.rank - 1] : 1;
+    bool fits = matrices && grid->count && tsr_dtypes[grid->dtype].class == TSR_FLOAT &&
+                grid->count / across % matrices == 0;
+    if (fits) {
+        scale->block_rows = block_size(model, 0, rows, grid->count / across / matrices);
+        scale->block_columns = block_size(model, 1, columns, across);
+        scale->grid = tsr_tensor_reshape(sc, grid, TSR_MATRIX(grid->count / across, across));
+        fits = scale->block_rows && scale->block_columns &&
+               (matrices == 1 || rows % scale->block_rows == 0);
+    }
+    return fits || tsr_fail(sc, "shape-mismatch", model->path,
+                            "the scales %s, %s %s, do not fit their codes, %s", scale->name,
+                            tsr_dtypes[grid->dtype].name, tsr_shape_text(sc, grid->shape),
+                            tsr_shape_text(sc, t->shape));
+}
+
+bool tsr_fp8_check(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_scope *brief = tsr_scope_child(sc);
+    tsr_fp8_scale scale;
+    bool ok = true;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        if (ok && is_codes(entry) && tsr_equal(place.suffix, "weight"))
+            ok = tsr_fp8_scale_of(brief, model, entry, &scale);
+        tsr_scope_free(brief);
+    }
+    return ok;
+}
+
+const tsr_tensor *tsr_model_values(tsr_scope *sc, const tsr_model *model, const tsr_entry *entry)
+{
+    tsr_fp8_scale scale;
+    if (!is_codes(entry))
+        return entry->tensor;
+    if (!tsr_fp8_scale_of(sc, model, entry, &scale))
+        return NULL;
+    return tsr_tensor_scale(sc, entry->tensor, scale.grid, scale.block_rows, scale.block_columns);
+}
+
+/* ---- Regridding ----------------------------------------------------------------------------- */
+
+/* Pairs of grid columns that must be equal for a regridding to be exact. */
+typedef struct {
+    tsr_tensors firsts, others;
+} conditions;
+
+static const tsr_tensor *regrid(tsr_scope *sc, const tsr_tensor *codes, tsr_fp8_scale s,
+                                uint64_t parts, conditions *c)
+{
+    uint64_t rows = codes->shape.dims[0], width = codes->shape.dims[1] / parts;
+    const tsr_tensor **columns = tsr_alloc(sc, parts, sizeof(void *));
+    for (uint64_t part = 0; part < parts; part++) {
+        uint64_t first = part * width / s.block_columns,
+                 last = ((part + 1) * width - 1) / s.block_columns;
+        columns[part] = tsr_tensor_slice(sc, s.grid, 1, first, 1);
+        for (uint64_t other = first + 1; other <= last; other++) {
+            TSR_PUSH(sc, &c->firsts, columns[part]);
+            TSR_PUSH(sc, &c->others, tsr_tensor_slice(sc, s.grid, 1, other, 1));
+        }
+    }
+    const tsr_tensor *grid = tsr_tensor_concat(sc, columns, parts, 1);
+    if (s.block_rows > 1) {
+        uint64_t *blocks = TSR_ARRAY(sc, uint64_t, rows);
+        for (uint64_t row = 0; row < rows; row++)
+            blocks[row] = row / s.block_rows;
+        grid = tsr_tensor_gather(sc, grid, 0, blocks, rows);
+    }
+    return tsr_tensor_cast(sc, grid, TSR_F32, s.name);
+}
+
+bool tsr_fp8_scale_by_rows(tsr_scope *sc, tsr_model *model, uint64_t parts, bool *exact)
+{
+    tsr_table regridded = {0};
+    conditions c = {0};
+    *exact = true;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        if (tsr_is_scale(entry->name)) {
+            *exact &= strstr(entry->name, ".weight_scale") != NULL; /* not one of activations */
+            continue;
+        }
+        tsr_table_add(sc, &regridded, entry->name, entry->tensor);
+        if (!is_codes(entry))
+            continue;
+        tsr_fp8_scale scale;
+        if (!tsr_fp8_scale_of(sc, model, entry, &scale))
+            return false;
+        *exact &= place.row && entry->tensor->shape.rank == 2 &&
+                  entry->tensor->dtype == TSR_F8_E4M3 && scale.grid->dtype != TSR_F64;
+        if (*exact)
+            tsr_table_add(sc, &regridded, tsr_format(sc, "%s_scale", entry->name),
+                          regrid(sc, entry->tensor, scale,
+                                 place.row->axes[1] == TSR_AXIS_HIDDEN ? 1 : parts, &c));
+    }
+    if (*exact && !tsr_tensors_identical(sc, &c.firsts, &c.others, exact))
+        return false;
+    if (*exact) {
+        model->tensors = regridded;
+        tsr_config_set(sc, model, "quantization_config", tsr_fp8_config(sc, model));
+    }
+    return true;
+}
+
+/* ---- Changing the dtype --------------------------------------------------------------------- */
+
+bool tsr_fp8_dequantize(tsr_scope *sc, tsr_model *model, tsr_dtype dtype)
+{
+    if (!tsr_has_fp8(model))
+        return true;
+    tsr_table plain = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        const tsr_tensor *values = tsr_model_values(sc, model, entry);
+        if (!values)
+            return false;
+        if (!tsr_is_scale(entry->name))
+            tsr_table_add(sc, &plain, entry->name,
+                          is_codes(entry) ? tsr_tensor_cast(sc, values, dtype, entry->name)
+                                          : values);
+    }
+    model->tensors = plain;
+    tsr_json_remove(model->config, "quantization_config");
+    tsr_json_remove(model->config, "compression_config");
+    return true;
+}
+
+bool tsr_model_cast(tsr_scope *sc, tsr_model *model, tsr_dtype dtype)
+{
+    if (!tsr_model_require_values(sc, model, "change the dtype") ||
+        !tsr_fp8_dequantize(sc, model, dtype))
+        return false;
+    /* Rounding the rotary frequencies would move distant positions by whole turns. */
+    TSR_EACH(tsr_entry, entry, &model->tensors)
+        if (tsr_dtype_is_wide_float(entry->tensor->dtype) &&
+            !tsr_match_any(entry->name, "*.inv_freq *rope.freqs"))
+            entry->tensor = tsr_tensor_cast(sc, entry->tensor, dtype, entry->name);
+    tsr_config_set_dtype(sc, model, dtype);
+    return true;
+}
+
+bool tsr_fp8_all_linear(const tsr_model *model, tsr_place place)
+{
+    return place.in_block && tsr_row_rank(place.row) == 2 && place.row->role != TSR_ROUTER &&
+           !model->family->transposed;
+}
+
+bool tsr_fp8_quantize(tsr_scope *sc, tsr_model *model, tsr_fp8_choice_fn *chosen)
+{
+    if (!tsr_model_require_values(sc, model, "quantise to FP8"))
+        return false;
+    tsr_table quantized = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        const tsr_tensor *scales = NULL;
+        bool wanted = tsr_equal(place.suffix, "weight") && entry->tensor->shape.rank == 2 &&
+                      chosen(model, place);
+        tsr_table_add(sc, &quantized, entry->name,
+                      wanted ? tsr_tensor_quantize(sc, entry->tensor, entry->name, &scales)
+                             : entry->tensor);
+        if (scales)
+            tsr_table_add(sc, &quantized, tsr_format(sc, "%s_scale", entry->name), scales);
+    }
+    if (quantized.count == model->tensors.count)
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "this model has no matrix that the layout's loaders read in FP8" TSR_FIX
+                        "choose another --dtype");
+    model->tensors = quantized;
+    tsr_config_set(sc, model, "quantization_config", tsr_fp8_config(sc, model));
+    return true;
+}
+
+tsr_json *tsr_fp8_config(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_json *config = tsr_json_object(sc);
+    tsr_json_set_text(sc, config, "quant_method", "fbgemm_fp8");
+    tsr_json_set_real(
+        sc, config, "activation_scale_ub",
+        tsr_json_get_real(quantization_config(model), "activation_scale_ub", ACTIVATION_BOUND));
+    tsr_json *kept = tsr_json_set(sc, config, "modules_to_not_convert", tsr_json_array(sc));
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        if (tsr_equal(place.suffix, "weight") && place.in_block && tsr_row_rank(place.row) == 2 &&
+            !is_codes(entry))
+            tsr_json_push(
+                sc, kept,
+                tsr_json_text(
+                    sc, tsr_substring(sc, entry->name, strlen(entry->name) - strlen(".weight"))));
+    }
+    tsr_json_push(sc, kept, tsr_json_text(sc, tsr_model_role(model, TSR_HEAD, 0).row->module));
+    return config;
+}

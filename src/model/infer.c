@@ -1,0 +1,266 @@
+/* Working out the config of a source that has none. */
+#include "model/config.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/context.h"
+#include "model/fp8.h"
+
+void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const tsr_hints *hints)
+{
+    const char *type = tsr_json_get_text(hints->settings, "model_type");
+    model->config = config;
+    model->own_config = true;
+    tsr_model_set_family(sc, model,
+                         tsr_family_named(type ? type : tsr_json_get_text(config, "model_type")));
+    tsr_config_apply(sc, model, hints->settings);
+}
+
+const tsr_family *tsr_family_guess(const tsr_table *tensors)
+{
+    const tsr_family *best = NULL, *family;
+    size_t most = 0;
+    for (size_t i = 0; (family = tsr_family_at(i)); i++) {
+        size_t claimed = 0;
+        bool embedding = false, block = false;
+        TSR_EACH(const tsr_entry, entry, tensors) {
+            tsr_place place = tsr_family_place(family, entry->name);
+            if (!place.row || (tsr_equal(place.suffix, "bias") && !place.row->bias))
+                continue;
+            /* A bias that is always there is better evidence than one that may be. */
+            claimed += tsr_equal(place.suffix, "bias") && !*place.row->bias ? 2 : 1;
+            embedding |= place.row->role == TSR_EMBEDDING;
+            block |= place.in_block;
+        }
+        if (embedding && block && claimed > most) {
+            best = family;
+            most = claimed;
+        }
+    }
+    return best;
+}
+
+/* ---- Rotary buffers ------------------------------------------------------------------------- */
+
+/* Frequency i of a head is base^(-i / count). */
+static bool frequencies_fit(const double *frequencies, size_t count, double base, double tolerance)
+{
+    for (size_t i = 0; i < count; i++) {
+        double expected = pow(base, -(double)i / (double)count);
+        if (!(fabs(frequencies[i] - expected) <= tolerance * expected + 1e-7))
+            return false;
+    }
+    return true;
+}
+
+/* The buffer may have been rounded to bf16, so prefer the base that is expected, then the roundest
+ * one that fits. Returns 0 if none does, as under RoPE scaling. */
+static double base_of(const double *frequencies, size_t count, double expected, double tolerance)
+{
+    if (frequencies_fit(frequencies, count, expected, tolerance))
+        return expected;
+    size_t middle = count / 2;
+    double estimate = pow(frequencies[middle], -(double)count / (double)middle);
+    for (int digits = 0; isfinite(estimate) && digits < 8; digits++) {
+        char text[32];
+        snprintf(text, sizeof text, "%.*e", digits, estimate);
+        if (frequencies_fit(frequencies, count, strtod(text, NULL), tolerance))
+            return strtod(text, NULL);
+    }
+    return 0;
+}
+
+bool tsr_facts_from_rotary(tsr_scope *sc, const tsr_model *model, const tsr_hints *hints,
+                           tsr_json *facts)
+{
+    const tsr_tensor *buffer = NULL;
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!buffer && tsr_match_any(entry->name, "*rotary_emb.inv_freq *rope.freqs"))
+            buffer = entry->tensor;
+    if (!buffer || buffer->count < 2 || buffer->count > 4096 ||
+        !tsr_dtype_is_wide_float(buffer->dtype))
+        return true;
+    double *frequencies = TSR_ARRAY(sc, double, buffer->count);
+    if (!tsr_tensor_read(sc, tsr_tensor_cast(sc, buffer, TSR_F64, ""), 0, buffer->count,
+                         frequencies))
+        return false;
+
+    /* Where only part of a head is rotated, the buffer does not give the head's size. */
+    if (!tsr_json_has(model->defaults, "partial_rotary_factor"))
+        tsr_json_set_count(sc, facts, "head_dim", 2 * buffer->count);
+    double lent = hints->like ? tsr_config_real(hints->like, "rope_theta", 10000) : 10000;
+    double base =
+        base_of(frequencies, buffer->count, lent, tsr_element_bytes(buffer) == 2 ? 0x1p-7 : 1e-5);
+    if (base == 0)
+        return true;
+    tsr_json_set_real(sc, facts, "rope_theta", base);
+    if (hints->like && base != lent) {
+        tsr_json_set(sc, facts, "rope_scaling", NULL);
+        tsr_warn(sc, "assumed", model->path,
+                 "the rotary buffers show a RoPE base of %.10g, which is used in place of the "
+                 "%.10g of --like",
+                 base, lent);
+    }
+    return true;
+}
+
+/* ---- Sizes ---------------------------------------------------------------------------------- */
+
+/* Sets a size unless the lent config implies it already, so that an unchanged one stays so. */
+static void set_size(tsr_scope *sc, tsr_model *model, const char *key, uint64_t size,
+                     uint64_t implied)
+{
+    if (size && size != tsr_config_count(model, key, implied))
+        tsr_config_set_count(sc, model, key, size);
+}
+
+static uint64_t head_size_in(const tsr_json *values, uint64_t q_width)
+{
+    uint64_t heads =
+        tsr_json_get_count(values, "num_attention_heads", tsr_json_get_count(values, "n_head", 0));
+    return tsr_json_get_count(values, "head_dim", heads ? q_width / heads : 0);
+}
+
+static uint64_t head_size(const tsr_survey *s, const tsr_json *facts, const tsr_hints *hints)
+{
+    uint64_t sources[] = {s->widths[TSR_AXIS_HEAD], tsr_json_get_count(facts, "head_dim", 0),
+                          head_size_in(hints->settings, s->widths[TSR_AXIS_Q]),
+                          head_size_in(facts, s->widths[TSR_AXIS_Q]),
+                          hints->like ? hints->like->dims.head_dim : 0};
+    for (size_t i = 0; i < TSR_COUNT(sources); i++)
+        if (sources[i])
+            return sources[i];
+    return 0;
+}
+
+static void set_heads(tsr_scope *sc, tsr_model *model, const tsr_survey *s, uint64_t head_dim,
+                      bool fresh)
+{
+    uint64_t q = s->widths[TSR_AXIS_Q], qkv = s->widths[TSR_AXIS_QKV];
+    uint64_t heads = q / head_dim,
+             kv_heads = (qkv > q ? (qkv - q) / 2 : s->widths[TSR_AXIS_KV]) / head_dim;
+    bool explicit = fresh && !qkv;
+    set_size(sc, model, "num_attention_heads", heads, 0);
+    if (explicit)
+        tsr_config_set_count(sc, model, "num_key_value_heads", kv_heads);
+    set_size(sc, model, "num_key_value_heads", kv_heads, heads);
+    set_size(sc, model, "head_dim", head_dim,
+             !explicit && heads * head_dim == s->widths[TSR_AXIS_HIDDEN] ? head_dim : 0);
+}
+
+static void set_widths(tsr_scope *sc, tsr_model *model, const tsr_survey *s)
+{
+    for (tsr_axis axis = TSR_AXIS_HIDDEN; axis < TSR_AXIS_COUNT; axis++) {
+        uint64_t unit;
+        const char *key = tsr_axis_key(model, axis, &unit);
+        if (key && axis != TSR_AXIS_Q && axis != TSR_AXIS_KV)
+            set_size(sc, model, key, s->widths[axis] / unit, 0);
+    }
+    set_size(sc, model, "num_hidden_layers", s->layers, 0);
+
+    /* A lent list of layer types can follow another layer count if it is all one type. */
+    const tsr_json *types = tsr_json_get(model->config, "layer_types");
+    bool uniform =
+        tsr_json_count(types) && tsr_json_count(types) != s->layers && s->layers <= TSR_MAX_LAYERS;
+    for (size_t i = 1; i < tsr_json_count(types); i++)
+        uniform &= tsr_json_equal(tsr_json_at(types, i), tsr_json_at(types, 0));
+    if (uniform) {
+        tsr_json *resized = tsr_json_array(sc);
+        while (tsr_json_count(resized) < s->layers)
+            tsr_json_push(sc, resized, tsr_json_at(types, 0));
+        tsr_config_set(sc, model, "layer_types", resized);
+    }
+}
+
+static void set_biases(tsr_scope *sc, tsr_model *model)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        if (tsr_equal(place.suffix, "bias") && place.row->bias && *place.row->bias &&
+            !tsr_config_flag(model, place.row->bias))
+            tsr_config_set(sc, model, place.row->bias, tsr_json_bool(sc, true));
+    }
+}
+
+/* Two names on one storage are tied. Two copies may be, which is left for when bytes are read. */
+static void set_tie(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
+{
+    const tsr_tensor *head = tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0));
+    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    if (!head || !embedding || tsr_json_has(hints->settings, "tie_word_embeddings"))
+        return;
+    model->maybe_tied = !hints->like_is_source || tsr_model_is_tied(model);
+    bool shared = head->identity == embedding->identity;
+    if (!hints->like || shared != tsr_model_is_tied(model))
+        tsr_config_set(sc, model, "tie_word_embeddings", tsr_json_bool(sc, shared));
+}
+
+/* ---- The whole ------------------------------------------------------------------------------ */
+
+static void describe_lack(tsr_scope *sc, tsr_model *model, const tsr_survey *s)
+{
+    model->lack = tsr_format(
+        sc,
+        "there is no config. The shapes give a %s model with %" PRIu64
+        " layers, hidden size %" PRIu64 " and %" PRIu64
+        " tokens, but not the number of attention heads, the norm epsilon or the tokenizer",
+        model->family->model_type, s->layers, s->widths[TSR_AXIS_HIDDEN],
+        s->widths[TSR_AXIS_VOCAB]);
+    model->lack_fix =
+        "pass --like MODEL (the model that this one came from), or --set num_attention_heads=N";
+}
+
+static void assume(tsr_scope *sc, tsr_model *model, const tsr_json *assumed)
+{
+    tsr_strings said = {0};
+    TSR_EACH_MEMBER(member, assumed) {
+        if (!tsr_config_has(model, member.key)) {
+            tsr_config_set(sc, model, member.key, member.value);
+            TSR_PUSH(sc, &said,
+                     tsr_format(sc, "%s=%s", tsr_config_key(model, member.key),
+                                tsr_json_dump(sc, member.value, 0)));
+        }
+    }
+    if (said.count)
+        tsr_warn(sc, "assumed", model->path,
+                 "the files do not say, so this %s model is taken to have %s" TSR_FIX
+                 "if that is wrong, pass --like MODEL or --set KEY=VALUE",
+                 model->family->model_type, tsr_join(sc, &said, ", "));
+}
+
+void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
+                      const tsr_json *facts, const tsr_hints *hints)
+{
+    const tsr_model *like = hints->like;
+    model->config = like ? tsr_json_copy(sc, like->config) : tsr_json_object(sc);
+    model->lent_config = like != NULL;
+    if (!like || like->family != model->family) {
+        tsr_json *architectures =
+            tsr_json_set(sc, model->config, "architectures", tsr_json_array(sc));
+        tsr_json_push(sc, architectures, tsr_json_text(sc, model->family->architecture));
+        tsr_json_set_text(sc, model->config, "model_type", model->family->model_type);
+    }
+    TSR_EACH_MEMBER(fact, facts)
+        if (!tsr_is_one_of(fact.key, "head_dim num_attention_heads") &&
+            !(like && tsr_json_equal(fact.value, tsr_config_get(model, fact.key))))
+            tsr_config_set(sc, model, fact.key, fact.value);
+
+    tsr_survey survey = tsr_model_survey(model);
+    uint64_t head_dim = head_size(&survey, facts, hints);
+    set_widths(sc, model, &survey);
+    if (head_dim)
+        set_heads(sc, model, &survey, head_dim, !like);
+    else
+        describe_lack(sc, model, &survey);
+    set_biases(sc, model);
+    set_tie(sc, model, hints);
+    if (!tsr_has_quantized_tensors(model)) /* whatever the lender has */
+        tsr_json_remove(model->config, "quantization_config");
+    if (!hints->like_is_source)
+        tsr_config_set_dtype(sc, model, tsr_model_dtype(model));
+    tsr_config_apply(sc, model, hints->settings);
+    if (!like && head_dim)
+        assume(sc, model, assumed);
+}

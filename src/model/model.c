@@ -1,0 +1,149 @@
+/* Finding and naming a model's tensors. */
+#include "model/model.h"
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "model/config.h"
+#include "model/fp8.h"
+
+tsr_model *tsr_model_new(tsr_scope *sc, const char *path)
+{
+    tsr_model *model = TSR_NEW(sc, tsr_model);
+    *model = (tsr_model){.config = tsr_json_object(sc), .prefix = "", .path = path};
+    return model;
+}
+
+void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family)
+{
+    model->family = family;
+    model->defaults =
+        family ? tsr_json_parse(sc, NULL, tsr_bytes_of(family->defaults), json_type_object) : NULL;
+    if (family && !model->defaults)
+        tsr_out_of_memory(sc);
+    model->prefix = family && !model->tensors.count ? family->prefix : "";
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (family && tsr_after(entry->name, family->prefix))
+            model->prefix = family->prefix;
+}
+
+tsr_place tsr_model_place(const tsr_model *model, const char *name)
+{
+    return model->family ? tsr_family_place(model->family, name) : (tsr_place){.rest = name};
+}
+
+const char *tsr_model_name(tsr_scope *sc, const tsr_model *model, tsr_place place)
+{
+    bool bare = tsr_row_rank(place.row) == 3 && tsr_equal(place.suffix, "weight");
+    return tsr_format(
+        sc, "%s%s%s%s%s", place.row->role == TSR_HEAD ? "" : model->prefix,
+        place.group == TSR_GROUP_OUTER ? "" : tsr_fill(sc, model->family->block, &place.layer),
+        tsr_fill(sc, place.row->module, &place.expert), bare ? "" : ".", bare ? "" : place.suffix);
+}
+
+tsr_place tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer)
+{
+    tsr_place place = {.layer = layer, .suffix = "weight"};
+    place.row = model->family ? tsr_family_row(model->family, role, &place.group) : NULL;
+    place.in_block = place.group != TSR_GROUP_OUTER;
+    return place;
+}
+
+const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_place place)
+{
+    return place.row ? tsr_table_get(&model->tensors, tsr_model_name(sc, model, place)) : NULL;
+}
+
+void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_tensor *tensor)
+{
+    tsr_table_set(sc, &model->tensors, tsr_model_name(sc, model, place), tensor);
+}
+
+bool tsr_model_is_tied(const tsr_model *model)
+{
+    return tsr_config_flag(model, "tie_word_embeddings");
+}
+
+bool tsr_model_wants_head(const tsr_model *model)
+{
+    const char *architecture =
+        tsr_json_as_text(tsr_json_at(tsr_json_get(model->config, "architectures"), 0));
+    return !architecture || tsr_match_any(architecture, "*ForCausalLM *LMHeadModel");
+}
+
+void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model)
+{
+    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    if (embedding && tsr_model_is_tied(model))
+        tsr_model_put(sc, model, tsr_model_role(model, TSR_HEAD, 0), embedding);
+}
+
+void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model)
+{
+    if (model->family && tsr_model_is_tied(model))
+        tsr_table_remove(sc, &model->tensors,
+                         tsr_model_name(sc, model, tsr_model_role(model, TSR_HEAD, 0)));
+}
+
+uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model)
+{
+    const size_t *originals = tsr_table_originals(sc, &model->tensors);
+    uint64_t count = 0;
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const tsr_entry *entry = &model->tensors.at[i];
+        const tsr_row *row = tsr_model_place(model, entry->name).row;
+        bool counts =
+            row && row->role == TSR_HEAD ? !tsr_model_is_tied(model) : row || originals[i] == i;
+        if (counts && !tsr_is_derived_buffer(entry->name) && !tsr_is_scale(entry->name))
+            count = tsr_add(count, entry->tensor->count * tsr_dtypes[entry->tensor->dtype].values);
+    }
+    return count;
+}
+
+tsr_dtype tsr_model_dtype(const tsr_model *model)
+{
+    uint64_t bytes[TSR_DTYPE_COUNT] = {0};
+    tsr_dtype most = TSR_NO_DTYPE;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_dtype dtype = entry->tensor->dtype;
+        if (tsr_dtype_is_wide_float(dtype) && !tsr_is_scale(entry->name) &&
+            (bytes[dtype] += tsr_tensor_bytes(entry->tensor)) > bytes[most])
+            most = dtype;
+    }
+    return most;
+}
+
+const char *tsr_model_type(const tsr_model *model)
+{
+    const char *type = tsr_json_get_text(model->config, "model_type");
+    return type ? type : "of an unknown family";
+}
+
+const tsr_json *tsr_model_metadata(const tsr_model *model)
+{
+    return model->containers.count ? model->containers.at[0]->metadata : NULL;
+}
+
+bool tsr_model_require_whole(tsr_scope *sc, const tsr_model *model, const char *title)
+{
+    const char *absent =
+        tsr_model_is_tied(model) || tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0))
+            ? NULL
+            : "a language-model head";
+    for (uint64_t layer = 0; !absent && layer < model->dims.layers; layer++)
+        if (!tsr_model_get(sc, model, tsr_model_role(model, TSR_ATTN_NORM, layer)) ||
+            !tsr_model_get(sc, model, tsr_model_role(model, TSR_MLP_NORM, layer)))
+            absent = tsr_format(sc, "half of block %" PRIu64, layer);
+    return !absent ||
+           tsr_fail(sc, "cannot-express", model->path,
+                    "the model lacks %s, and %s loader would fill it with random values" TSR_FIX
+                    "keep Hugging Face's layout",
+                    absent, title);
+}
+
+bool tsr_model_explain_lack(tsr_scope *sc, const tsr_model *model, tsr_severity severity)
+{
+    if (model->lack)
+        tsr_say(sc, severity, "no-config", model->path, "%s" TSR_FIX "%s", model->lack,
+                model->lack_fix);
+    return !model->lack;
+}

@@ -1,0 +1,107 @@
+/* The canonical model: a config in Hugging Face's keys, and tensors under its names and in its row
+ * order. Every layout is read into this and written from it, and every edit is made to it. */
+#ifndef TSR_MODEL_MODEL_H
+#define TSR_MODEL_MODEL_H
+
+#include "container/container.h"
+#include "model/family.h"
+
+typedef struct {
+    uint64_t layers, hidden, heads, kv_heads, head_dim, ffn, vocab, positions, experts, expert_ffn;
+} tsr_dims;
+
+typedef struct {
+    const tsr_family *family; /* NULL: all that is known is names and shapes */
+    tsr_json *config;         /* never NULL */
+    tsr_json *defaults;       /* the family's */
+    tsr_dims dims;            /* of the config, as of the last check */
+    const char *prefix;       /* the family's, or "" for a bare base model */
+    tsr_table tensors;        /* a tied head may be there or not */
+    tsr_table files;          /* the side files, by name; config.json as it was found */
+
+    /* What the source cannot settle, and the flags that would; NULL if the config is whole. */
+    const char *lack, *lack_fix;
+
+    /* What only the bytes can settle, left for tsr_model_settle. */
+    bool maybe_tied;
+    uint64_t least_kv_heads; /* 0, or the fewest that may be left once repeats are removed */
+
+    /* Where it came from. */
+    const char *path, *layout;
+    const struct tsr_naming *naming; /* how the source spells its tensors; NULL: as here */
+    TSR_VEC(const tsr_container *) containers;
+    tsr_strings inputs; /* other paths that were read for it, and must not be written over */
+    bool own_config;    /* the source has a config.json of its own */
+    bool lent_config;   /* or it started from another's */
+    bool new_tokenizer; /* the user replaced it */
+    tsr_json *params;   /* Meta's params.json */
+    uint64_t ranks;     /* Meta's model-parallel size */
+    bool embedding_split_by_columns;
+} tsr_model;
+
+tsr_model *tsr_model_new(tsr_scope *sc, const char *path);
+
+/* Sets the family (which may be NULL), its defaults, and the prefix that the tensors have. */
+void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family);
+
+/* The place of a name; without a row if the model has no family. */
+tsr_place tsr_model_place(const tsr_model *model, const char *name);
+
+/* The name for a place: its row, group, layer, expert and suffix. */
+const char *tsr_model_name(tsr_scope *sc, const tsr_model *model, tsr_place place);
+
+/* A role's place, for its weight. The row is NULL if the family lacks the role. */
+tsr_place tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer);
+const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_place place);
+void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_tensor *tensor);
+
+bool tsr_model_is_tied(const tsr_model *model);
+
+/* Whether the architecture ends in a language-model head, rather than a classifier or nothing. */
+bool tsr_model_wants_head(const tsr_model *model);
+
+/* Stores a tied head under its own name as well, or only as the embedding. */
+void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model);
+void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model);
+
+/* Counts a tied weight once, and neither scales nor derived buffers. */
+uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model);
+
+/* The wide float type that holds most of the bytes, or TSR_NO_DTYPE. */
+tsr_dtype tsr_model_dtype(const tsr_model *model);
+
+/* For messages: the config's model_type, or "of an unknown family". */
+const char *tsr_model_type(const tsr_model *model);
+
+/* The first file's safetensors metadata, or NULL. */
+const tsr_json *tsr_model_metadata(const tsr_model *model);
+
+/* For layouts whose loaders know only whole language models: fails if the head or a dropped
+ * sublayer has no tensors. `title` is the layout's, as in "Meta's". */
+bool tsr_model_require_whole(tsr_scope *sc, const tsr_model *model, const char *title);
+
+/* Reports model->lack at the given severity. Returns whether the config is whole. */
+bool tsr_model_explain_lack(tsr_scope *sc, const tsr_model *model, tsr_severity severity);
+
+/* ---- Checking (check.c) --------------------------------------------------------------------- */
+
+/* Reads the dims from the config and holds the tensors to them, reporting all that is wrong. */
+bool tsr_model_check(tsr_scope *sc, tsr_model *model);
+
+/* Whether drop_attn_list or drop_mlp_list says that this group of the layer is skipped. */
+bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer);
+
+/* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
+tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);
+
+/* ---- Copies (copies.c) ---------------------------------------------------------------------- */
+
+/* Compares bytes to find whether the head is the embedding and whether KV heads are repeats, and
+ * removes the repeats. A dry run settles for a `glance`. */
+bool tsr_model_settle(tsr_scope *sc, tsr_model *model, bool glance);
+
+/* Repeats each KV head, for a multiple of the present count; the model then computes the same. For
+ * a divisor, keeps the first head of each run. */
+void tsr_model_set_kv_heads(tsr_scope *sc, tsr_model *model, uint64_t kv_heads);
+
+#endif
