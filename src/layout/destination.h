@@ -1,0 +1,17 @@
+/* What may be written over. */
+#ifndef TSR_LAYOUT_DESTINATION_H
+#define TSR_LAYOUT_DESTINATION_H
+
+#include "container/stage.h"
+#include "layout/layout.h"
+
+/* Fails if publishing would replace any file that the model or the plan was read from. */
+bool tsr_destination_spares_inputs(tsr_scope *sc, const tsr_stage *stage, const tsr_model *model,
+                                   const tsr_plan *plan);
+
+/* Fails unless the destination is absent, an empty folder or, with `force`, a file or a
+ * checkpoint's folder. *replace says whether something is in the way. */
+bool tsr_destination_is_free(tsr_scope *sc, const tsr_stage *stage, const tsr_plan *plan,
+                             bool force, bool *replace);
+
+#endif

@@ -1,0 +1,17 @@
+/* From what the user typed to the model that they meant. */
+#ifndef TSR_LAYOUT_FIND_H
+#define TSR_LAYOUT_FIND_H
+
+#include "layout/layout.h"
+
+/* A local path for `source`, fetching it first if it is a hub name. `layout` is --from, or NULL. */
+const char *tsr_source_locate(tsr_scope *sc, const char *source, const char *layout, bool weights);
+
+/* Every model at or near a local path, the likeliest first; just the one if the path is one of its
+ * files. Fails, saying what is there instead, if there is none. */
+bool tsr_sources_find(tsr_scope *sc, const char *path, const char *layout, tsr_sources *found);
+
+/* The one to open, with a note about the others. Fails where the choice would be a guess. */
+const tsr_source *tsr_sources_choose(tsr_scope *sc, const tsr_sources *found);
+
+#endif

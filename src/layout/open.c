@@ -1,0 +1,157 @@
+/* Opening: the user's hints, then the layout's reader, then the checks. */
+#include "layout/open.h"
+
+#include "base/context.h"
+#include "base/path.h"
+#include "layout/find.h"
+#include "layout/side_files.h"
+#include "layout/tokenizer.h"
+
+/* ---- Hints ---------------------------------------------------------------------------------- */
+
+/* JSON, Python's spelling of its constants, or else a string. */
+static tsr_json *parse_value(tsr_scope *sc, const char *text)
+{
+    tsr_json *value;
+    if (tsr_is_one_of(text, "True False"))
+        return tsr_json_bool(sc, *text == 'T');
+    if (tsr_equal(text, "None"))
+        return NULL;
+    return tsr_json_try(sc, text, &value) ? value : tsr_json_text(sc, text);
+}
+
+/* LLM-Shearing's script names the class where a config has model_type and architectures. */
+static bool set_model_class(tsr_scope *sc, tsr_json *settings, const char *name)
+{
+    const tsr_family *family;
+    for (size_t i = 0; (family = tsr_family_at(i)) && !tsr_equal(family->architecture, name); i++)
+        continue;
+    if (!family)
+        return tsr_fail(sc, "usage", NULL,
+                        "model_class is %s, which is not a class that Tonsor knows" TSR_FIX
+                        "leave it out, or pass model_class=LlamaForCausalLM",
+                        name);
+    tsr_json_set_text(sc, settings, "model_type", family->model_type);
+    tsr_json_push(sc, tsr_json_set(sc, settings, "architectures", tsr_json_array(sc)),
+                  tsr_json_text(sc, name));
+    return true;
+}
+
+static tsr_json *parse_settings(tsr_scope *sc, const char *const *pairs)
+{
+    tsr_json *settings = tsr_json_object(sc);
+    for (; pairs && *pairs; pairs++) {
+        const char *equals = strchr(*pairs, '=');
+        if (!equals || equals == *pairs) {
+            tsr_fail(sc, "usage", NULL, "expected a setting as KEY=VALUE, found %s", *pairs);
+            return NULL;
+        }
+        const char *key = tsr_substring(sc, *pairs, (size_t)(equals - *pairs));
+        if (!tsr_equal(key, "model_class"))
+            tsr_json_set(sc, settings, key, parse_value(sc, equals + 1));
+        else if (!set_model_class(sc, settings, equals + 1))
+            return NULL;
+    }
+    return settings;
+}
+
+/* A lender needs no weights where it has a config.json. */
+static const tsr_model *open_lender(tsr_scope *sc, const char *source)
+{
+    const char *path = tsr_source_locate(sc, source, NULL, false);
+    if (!path)
+        return NULL;
+    bool is_config = tsr_ends_with(path, ".json") &&
+                     !tsr_match_any(tsr_path_name(path), "params.json *.index.json");
+    const char *config_path = is_config ? path : tsr_path_join(sc, path, "config.json");
+    if (!is_config && !tsr_path_exists(config_path)) {
+        tsr_model *whole = tsr_model_open(sc, path, &(tsr_read_options){0});
+        return whole && tsr_model_explain_lack(sc, whole, TSR_ERROR) ? whole : NULL;
+    }
+    tsr_model *like = tsr_model_new(sc, path);
+    tsr_json *config = tsr_json_load(sc, config_path, json_type_object);
+    if (!config ||
+        !tsr_side_files_add(sc, &like->files, tsr_path_parent(sc, config_path), TSR_LENT_FILES))
+        return NULL;
+    tsr_config_adopt(sc, like, config, &(tsr_hints){0});
+    return !like->family || tsr_dims_read(sc, like) ? like : NULL;
+}
+
+static void borrow_files(tsr_scope *sc, tsr_model *model, const tsr_model *like)
+{
+    bool has_tokenizer = tsr_has_tokenizer(&model->files);
+    TSR_EACH(const tsr_entry, file, &like->files)
+        if (tsr_match_any(file->name, TSR_TOKENIZER_FILES)
+                ? !has_tokenizer
+                : !model->own_config && tsr_match_any(file->name, TSR_LENT_FILES))
+            tsr_table_add(sc, &model->files, file->name, file->tensor);
+}
+
+/* ---- Opening -------------------------------------------------------------------------------- */
+
+/* The user gave the count of KV heads that the model had before a layout repeated them. Should the
+ * bytes not bear that out, the check that follows says so. */
+static bool honour_kv_setting(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
+{
+    uint64_t wanted = tsr_json_get_count(hints->settings, "num_key_value_heads", 0);
+    if (!wanted || !model->least_kv_heads || model->lack)
+        return true;
+    if (!tsr_dims_read(sc, model))
+        return false;
+    uint64_t stored = tsr_model_survey(model).widths[TSR_AXIS_KV] / model->dims.head_dim;
+    model->least_kv_heads = 0;
+    if (stored <= wanted || stored % wanted)
+        return true;
+    model->least_kv_heads = wanted;
+    model->dims.kv_heads = stored;
+    bool ok = tsr_model_settle(sc, model, false);
+    tsr_config_set_count(sc, model, "num_key_value_heads", wanted);
+    return ok;
+}
+
+static void describe_files(tsr_scope *sc, const tsr_model *model)
+{
+    const tsr_container *first = model->containers.count ? model->containers.at[0] : NULL;
+    if (first && first->skipped.count)
+        tsr_note(sc, "skipped", first->path, "only the weights%s%s are read, not %s",
+                 *first->nesting ? " under " : "", first->nesting,
+                 tsr_join_some(sc, &first->skipped));
+    if (first && !model->ranks && tsr_equal(first->format, "torch-unzipped"))
+        tsr_warn(sc, "unzipped", first->path,
+                 "this is a torch file that was unzipped, which torch.load cannot read; Tonsor "
+                 "can" TSR_FIX "write it as a file again: tonsor convert %s OUT.pt --to torch",
+                 tsr_shell_word(sc, first->path));
+}
+
+tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options)
+{
+    tsr_hints hints = {.settings = parse_settings(sc, options->settings)};
+    if (!hints.settings || (options->like && !(hints.like = open_lender(sc, options->like))))
+        return NULL;
+    tsr_model *model = tsr_model_new(sc, source->folder);
+    model->layout = source->layout->name;
+    if (!source->layout->read(sc, source, &hints, model))
+        return NULL;
+    describe_files(sc, model);
+    if (hints.like) {
+        borrow_files(sc, model, hints.like);
+        TSR_PUSH(sc, &model->inputs, hints.like->path);
+    }
+    TSR_PUSH(sc, &model->inputs, source->path);
+    TSR_EACH(const tsr_entry, file, &model->files)
+        if (file->tensor->file)
+            TSR_PUSH(sc, &model->inputs, file->tensor->file->path);
+    bool ok = (!options->tokenizer || tsr_tokenizer_replace(sc, model, options->tokenizer)) &&
+              honour_kv_setting(sc, model, &hints) && tsr_model_check(sc, model);
+    return ok ? model : NULL;
+}
+
+tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options)
+{
+    tsr_sources found;
+    const char *path = tsr_source_locate(sc, source, options->layout, true);
+    const tsr_source *chosen = path && tsr_sources_find(sc, path, options->layout, &found)
+                                   ? tsr_sources_choose(sc, &found)
+                                   : NULL;
+    return chosen ? tsr_source_open(sc, chosen, options) : NULL;
+}

@@ -1,0 +1,167 @@
+/* From a model and the user's options to a published output. */
+#include "layout/save.h"
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/path.h"
+#include "container/publish.h"
+#include "layout/composer.h"
+#include "layout/destination.h"
+
+/* ---- Options -------------------------------------------------------------------------------- */
+
+static tsr_dtype wanted_dtype(const tsr_write_options *options)
+{
+    return options->dtype ? tsr_dtype_parse(options->dtype) : TSR_NO_DTYPE;
+}
+
+bool tsr_write_options_check(tsr_scope *sc, const tsr_write_options *options)
+{
+    tsr_dtype dtype = wanted_dtype(options);
+    if (options->dtype && !tsr_dtype_is_wide_float(dtype) && dtype != TSR_F8_E4M3)
+        return tsr_fail(sc, "usage", NULL,
+                        "%s is not a dtype that Tonsor converts to" TSR_FIX
+                        "choose f32, f16, bf16, f64 or fp8",
+                        options->dtype);
+    if (options->ranks < 0)
+        return tsr_fail(sc, "usage", NULL, "the number of ranks must be positive");
+    return !options->layout || tsr_layout_named(sc, options->layout, true);
+}
+
+static const tsr_layout *choose_layout(tsr_scope *sc, const tsr_model *model,
+                                       const char *destination, const tsr_write_options *options)
+{
+    if (options->layout || tsr_ends_with(destination, ".gguf"))
+        return tsr_layout_named(sc, options->layout ? options->layout : "gguf", true);
+    if (tsr_match_any(destination, "*.pt *.pth") && tsr_composer_can_hold(model)) {
+        tsr_fail(sc, "usage", destination,
+                 "this model has three forms as a torch file, and Composer's and Meta's loaders "
+                 "ignore wrong "
+                 "names and start from random weights" TSR_FIX
+                 "say which: --to composer, --to meta (a folder), or --to torch for the names "
+                 "unchanged");
+        return NULL;
+    }
+    if (tsr_match_any(destination, "*.pt *.pth *.bin"))
+        return &tsr_plain_torch;
+    return tsr_ends_with(destination, ".safetensors") ? &tsr_plain_safetensors
+           : options->ranks                           ? &tsr_meta
+                                                      : &tsr_hf;
+}
+
+static bool options_apply(tsr_scope *sc, const tsr_layout *layout, const tsr_write_options *options)
+{
+    bool is_hf = layout == &tsr_hf || layout == &tsr_hf_bin;
+    const char *idle = options->ranks && layout != &tsr_meta       ? "--mp"
+                       : options->checklist && layout != &tsr_meta ? "--checklist"
+                       : options->max_shard_bytes && !is_hf        ? "--max-shard-size"
+                       : options->chat_template && !is_hf          ? "--chat-template"
+                       : options->instruct && !is_hf               ? "--instruct"
+                       : wanted_dtype(options) == TSR_F8_E4M3 && !layout->fp8_choice ? "--dtype fp8"
+                                                                                     : NULL;
+    return !idle ||
+           tsr_fail(sc, "usage", NULL, "%s does not apply to the %s layout", idle, layout->name);
+}
+
+/* ---- The dtype ------------------------------------------------------------------------------ */
+
+static uint64_t weight_bytes(const tsr_model *model)
+{
+    uint64_t bytes = 0;
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        bytes = tsr_add(bytes, tsr_tensor_bytes(entry->tensor));
+    return bytes;
+}
+
+static bool retype(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
+                   const tsr_write_options *options)
+{
+    tsr_dtype dtype = wanted_dtype(options);
+    if (tsr_dtype_is_wide_float(dtype))
+        return tsr_model_cast(sc, model, dtype);
+
+    bool was_fp8 = tsr_has_fp8(model), exact = true;
+    if (was_fp8 && layout->fit_fp8 && !layout->fit_fp8(sc, model, options, &exact))
+        return false;
+    uint64_t before = weight_bytes(model);
+    if (!exact && !tsr_fp8_dequantize(sc, model, dtype ? TSR_F32 : TSR_BF16))
+        return false;
+    if (!exact && !dtype)
+        tsr_warn(sc, "dequantized", model->path,
+                 "these FP8 scales have no exact form in the %s output, so the weights are "
+                 "dequantised to "
+                 "bf16 and grow from %s to %s%s%s",
+                 layout->name, tsr_size_text(sc, before), tsr_size_text(sc, weight_bytes(model)),
+                 layout->fp8_choice ? "; --dtype fp8 would keep them small" : "",
+                 layout->fp8_choice ? ", at a further loss" : "");
+    if (!dtype || (was_fp8 && exact))
+        return true;
+    if (!tsr_fp8_quantize(sc, model, layout->fp8_choice))
+        return false;
+    tsr_warn(sc, "lossy", NULL,
+             "quantising to FP8 is lossy: each weight keeps 4 significant bits, with a scale for "
+             "each row");
+    return true;
+}
+
+/* ---- Saving --------------------------------------------------------------------------------- */
+
+static void describe(tsr_scope *sc, const tsr_plan *plan, const char *destination, tsr_json *report)
+{
+    tsr_json_set_text(sc, report, "destination", destination);
+    tsr_json_set_count(sc, report, "bytes", tsr_plan_bytes(plan));
+    tsr_json *files = tsr_json_set(sc, report, "files", tsr_json_array(sc));
+    for (size_t i = 0; i < plan->outputs.count; i++) {
+        const tsr_output *out = plan->outputs.at[i];
+        tsr_json *file = tsr_json_push(sc, files, tsr_json_object(sc));
+        tsr_json_set_text(sc, file, "name",
+                          plan->is_folder ? out->name : tsr_path_name(destination));
+        tsr_json_set_count(sc, file, "bytes", out->size);
+        tsr_json_set_count(sc, file, "tensors", out->tensor_count);
+    }
+}
+
+static bool publish(tsr_scope *sc, const tsr_model *model, const tsr_plan *plan,
+                    const char *destination, const tsr_write_options *options)
+{
+    tsr_scope *run = tsr_scope_child(sc);
+    tsr_stage *stage = tsr_stage_locate(run, destination);
+    bool replace;
+    bool ok = tsr_destination_spares_inputs(run, stage, model, plan) &&
+              (options->dry_run || tsr_stage_claim(run, stage)) &&
+              tsr_destination_is_free(run, stage, plan, options->force, &replace);
+    if (ok && options->dry_run)
+        tsr_plan_warn_of_space(run, plan, stage);
+    else if (ok)
+        ok = tsr_plan_publish(run, plan, stage, replace, !options->no_sync);
+    tsr_scope_free(run);
+    return ok;
+}
+
+bool tsr_model_save(tsr_scope *sc, tsr_model *model, const char *destination,
+                    const tsr_write_options *options, tsr_json *report)
+{
+    if (!*destination)
+        return tsr_fail(sc, "usage", NULL, "the destination is an empty string");
+    const tsr_layout *layout = choose_layout(sc, model, destination, options);
+    if (!layout || !options_apply(sc, layout, options))
+        return false;
+    if (!layout->is_plain &&
+        !(tsr_model_explain_lack(sc, model, TSR_ERROR) && layout->accept(sc, model, options) &&
+          tsr_model_settle(sc, model, options->dry_run)))
+        return false;
+    if (!retype(sc, model, layout, options))
+        return false;
+
+    tsr_json_set_text(sc, report, "source_layout", model->layout);
+    tsr_json_set_text(sc, report, "layout", layout->name);
+    tsr_json_set_count(sc, report, "parameters", tsr_model_parameters(sc, model));
+    tsr_json_set_bool(sc, report, "dry_run", options->dry_run);
+    tsr_plan plan = {.is_folder = layout->is_folder};
+    if (!layout->plan(sc, model, options, &plan))
+        return false;
+    if (!plan.is_folder && (tsr_path_is_folder(destination) || tsr_ends_with(destination, "/")))
+        destination = tsr_path_join(sc, destination, plan.outputs.at[0]->name);
+    describe(sc, &plan, destination, report);
+    return publish(sc, model, &plan, destination, options);
+}

@@ -1,0 +1,126 @@
+/* Choosing, reading and replacing side files. */
+#include "layout/side_files.h"
+
+#include "base/context.h"
+#include "base/path.h"
+#include "container/plan.h"
+
+enum { MAX_SIDE_BYTES = 100 * 1000 * 1000 };
+
+/* What describes the old files or the old run, and would be wrong beside new ones. */
+#define BOOKKEEPING                                                                                \
+    "*.index.json *.index.*.json params.json *.chk *.md5 *.sha256 *.distcp *.symlink *.lock "      \
+    "latest "                                                                                      \
+    "zero_to_fp32.py trainer_state.json events.out.* adapter_config.json"
+
+bool tsr_is_side_file(const char *name)
+{
+    return tsr_match_any(name, "config.json params.json generation_config.json adapter_config.json "
+                               "*.index.json " TSR_CHECKLIST " " TSR_TOKENIZER_FILES) &&
+           !tsr_match_any(name, TSR_SAFETENSORS_FILES " " TSR_TORCH_FILES);
+}
+
+bool tsr_may_be_carried(const char *name)
+{
+    return strchr(name, '/') ||
+           !tsr_match_any(name, TSR_SAFETENSORS_FILES
+                          " " TSR_TORCH_FILES " " TSR_OTHER_WEIGHTS " " TSR_PARTIAL_FILES
+                          " *.safetensors.* *.bin.* *.pt.* *.pth.* *.ckpt.* *.ckpt-* " BOOKKEEPING);
+}
+
+static bool add_file(tsr_scope *sc, tsr_table *files, const char *path, const char *name,
+                     bool any_size)
+{
+    static const char pointer[] = "version https://git-lfs";
+    char head[sizeof pointer] = "";
+    tsr_scope *quiet = tsr_scope_muted(sc);
+    const tsr_file *file = tsr_file_open(quiet, path);
+    if (!file) {
+        tsr_relay_as_warnings(sc, quiet, "left out");
+        return true;
+    }
+    if (file->size > MAX_SIDE_BYTES && !any_size) {
+        tsr_note(sc, "left-out", path, "left out: at %s, it may hold weights",
+                 tsr_size_text(sc, file->size));
+        return true;
+    }
+    if (file->size >= sizeof head && !tsr_file_read(sc, file, 0, sizeof head - 1, head))
+        return false;
+    if (tsr_equal(head, pointer))
+        tsr_warn(
+            sc, "not-downloaded", path,
+            "left out: this is a Git LFS pointer, and the file itself was never downloaded" TSR_FIX
+            "run `git lfs install && git lfs pull` in the clone");
+    else
+        tsr_table_set(sc, files, name, tsr_tensor_of_file(sc, file));
+    return true;
+}
+
+static bool add_folder(tsr_scope *sc, tsr_table *files, const char *path, const char *name)
+{
+    tsr_strings names;
+    bool ok = tsr_folder_list(sc, path, &names);
+    TSR_EACH(const char *, inner, &names) {
+        const char *inner_path = tsr_path_join(sc, path, *inner);
+        if (**inner != '.' && !tsr_path_is_folder(inner_path))
+            ok = ok && add_file(sc, files, inner_path, tsr_path_join(sc, name, *inner), true);
+    }
+    return ok;
+}
+
+bool tsr_side_files_add(tsr_scope *sc, tsr_table *files, const char *folder, const char *patterns)
+{
+    tsr_strings names;
+    bool ok = tsr_folder_list(sc, folder, &names);
+    /* sentence-transformers keeps its further modules, weights and all, in numbered folders. */
+    bool has_modules = tsr_path_exists(tsr_path_join(sc, folder, "modules.json"));
+    TSR_EACH(const char *, name, &names) {
+        if (!ok || **name == '.' || !tsr_match_any(*name, patterns) || !tsr_may_be_carried(*name))
+            continue;
+        const char *path = tsr_path_join(sc, folder, *name);
+        if (!tsr_path_is_folder(path))
+            ok = add_file(sc, files, path, *name, false);
+        else if (tsr_equal(*name, "additional_chat_templates") ||
+                 (has_modules && tsr_match(*name, "#_*", NULL)))
+            ok = add_folder(sc, files, path, *name);
+    }
+    return ok;
+}
+
+bool tsr_side_files_read(tsr_scope *sc, tsr_model *model, const char *folder, tsr_json **config)
+{
+    const char *path = tsr_path_join(sc, folder, "config.json");
+    *config = NULL;
+    return (!tsr_path_exists(path) || (*config = tsr_json_load(sc, path, json_type_object))) &&
+           tsr_side_files_add(sc, &model->files, folder, "*");
+}
+
+bool tsr_side_json(tsr_scope *sc, const tsr_table *files, const char *name, tsr_json **json)
+{
+    const tsr_tensor *content = tsr_table_get(files, name);
+    tsr_bytes text;
+    *json = NULL;
+    return !content || (tsr_tensor_load(sc, content, &text) &&
+                        (*json = tsr_json_parse(sc, content->file ? content->file->path : name,
+                                                text, json_type_object)));
+}
+
+bool tsr_side_json_set(tsr_scope *sc, tsr_table *files, const char *name, const tsr_json *json)
+{
+    /* transformers cannot read past a byte-order mark, so such bytes are not worth keeping. */
+    const tsr_tensor *content = tsr_table_get(files, name);
+    tsr_bytes old = {0};
+    if (content && !tsr_tensor_load(sc, content, &old))
+        return false;
+    tsr_json *said;
+    if (!content || !tsr_json_try(sc, (const char *)old.at, &said) || !tsr_json_equal(said, json))
+        tsr_table_set(sc, files, name,
+                      tsr_tensor_of_bytes(sc, tsr_bytes_of(tsr_json_dump(sc, json, 2))));
+    return true;
+}
+
+bool tsr_side_files_store_config(tsr_scope *sc, tsr_model *model)
+{
+    return model->lack || !json_object_object_length(model->config) ||
+           tsr_side_json_set(sc, &model->files, "config.json", model->config);
+}

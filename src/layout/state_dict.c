@@ -1,0 +1,176 @@
+/* From named tensors, wherever they were found, to a model. */
+#include "layout/layout.h"
+
+#include "base/context.h"
+#include "layout/composer.h"
+#include "layout/meta.h"
+#include "layout/side_files.h"
+
+const tsr_container *tsr_model_open_file(tsr_scope *sc, tsr_model *model, const char *path)
+{
+    const tsr_container *container = tsr_keep_going(sc) ? tsr_container_open(sc, path) : NULL;
+    if (container)
+        TSR_PUSH(sc, &model->containers, container);
+    return container;
+}
+
+bool tsr_parts_join(tsr_scope *sc, tsr_table *whole, const tsr_container *part)
+{
+    if (whole->count + part->tensors.count > TSR_MAX_TENSORS)
+        return tsr_fail(sc, "limit", part->path, "the model has more than %d tensors",
+                        TSR_MAX_TENSORS);
+    TSR_EACH(const tsr_entry, entry, &part->tensors) {
+        const tsr_tensor *earlier = tsr_table_get(whole, entry->name);
+        if (earlier)
+            return tsr_fail(sc, "duplicate-tensor", part->path,
+                            "tensor %s is both here and in %s" TSR_FIX
+                            "the files come from different saves: get one whole set",
+                            entry->name, earlier->file ? earlier->file->path : "another part");
+        tsr_table_add(sc, whole, entry->name, entry->tensor);
+    }
+    return true;
+}
+
+/* ---- Wrappers ------------------------------------------------------------------------------- */
+
+/* torch.compile, FSDP and activation checkpointing put these wherever they wrap a module. */
+static const char *without_wrappers(tsr_scope *sc, const char *name)
+{
+    if (*name != '_' && !strstr(name, "._"))
+        return name;
+    tsr_buffer plain = {0};
+    for (const char *end; *name; name = end) {
+        end = strchrnul(name, '.');
+        end += *end == '.';
+        if (!tsr_is_one_of(
+                tsr_substring(sc, name, (size_t)(end - name)),
+                "_orig_mod. _checkpoint_wrapped_module. _fsdp_wrapped_module. _forward_module."))
+            tsr_put(sc, &plain, name, (size_t)(end - name));
+    }
+    return tsr_buffer_text(&plain);
+}
+
+/* DDP adds "module."; llm-foundry and Lightning hold a whole Hugging Face model as "model.". */
+static const char *common_wrapper(const char **names, size_t count, bool wrapped)
+{
+    bool module = count, model = count;
+    for (size_t i = 0; i < count; i++) {
+        module &= tsr_after(names[i], "module.") != NULL;
+        model &= tsr_after(names[i], "model.") != NULL;
+        wrapped |= tsr_match_any(
+            names[i],
+            "model.model.* model.module.* model.lm_head.* model.transformer.h.* model.gpt_neox.*");
+    }
+    return module ? "module." : model && wrapped ? "model." : NULL;
+}
+
+static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors, bool wrapped,
+                   tsr_table *plain)
+{
+    const char **names = TSR_ARRAY(sc, const char *, tensors->count), *prefix;
+    for (size_t i = 0; i < tensors->count; i++)
+        names[i] = without_wrappers(sc, tensors->at[i].name);
+    while ((prefix = common_wrapper(names, tensors->count, wrapped))) {
+        wrapped &= !tsr_equal(prefix, "model.");
+        for (size_t i = 0; i < tensors->count; i++)
+            names[i] += strlen(prefix);
+    }
+    size_t changed = 0;
+    while (changed < tensors->count && tsr_equal(names[changed], tensors->at[changed].name))
+        changed++;
+    *plain = *tensors;
+    if (changed == tensors->count)
+        return true;
+
+    tsr_say(sc, model->own_config ? TSR_WARNING : TSR_NOTE, "wrapped-names", model->path,
+            "the names carry a wrapper's prefix, which other loaders do not expect: %s is read as "
+            "%s" TSR_FIX "`tonsor convert` writes them without it",
+            tensors->at[changed].name, names[changed]);
+    *plain = (tsr_table){0};
+    for (size_t i = 0; i < tensors->count; i++)
+        if (!tsr_table_add(sc, plain, names[i], tensors->at[i].tensor))
+            return tsr_fail(sc, "duplicate-tensor", model->path,
+                            "tensor %s is there both with and without a wrapper's prefix",
+                            names[i]);
+    return true;
+}
+
+/* ---- The config ----------------------------------------------------------------------------- */
+
+bool tsr_hints_from_embedded(tsr_scope *sc, tsr_model *model, const tsr_table *embedded,
+                             tsr_hints *hints)
+{
+    tsr_json *config;
+    if (!tsr_side_json(sc, embedded, "config.json", &config))
+        return false;
+    TSR_EACH(const tsr_entry, file, embedded)
+        tsr_table_add(sc, &model->files, file->name, file->tensor);
+    if (!config)
+        return true;
+    tsr_model *like = tsr_model_new(sc, model->path);
+    tsr_config_adopt(sc, like, config, &(tsr_hints){0});
+    hints->like = like;
+    hints->like_is_source = true;
+    return !like->family || tsr_dims_read(sc, like);
+}
+
+/* Hugging Face's names with no config: many families share Llama's, so a guess is only a guess. */
+static bool infer_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
+{
+    const char *type = tsr_json_get_text(hints->settings, "model_type");
+    const tsr_family *guess = tsr_family_guess(&model->tensors);
+    const tsr_family *family = type          ? tsr_family_named(type)
+                               : hints->like ? hints->like->family
+                                             : guess;
+    if (!family || (!guess && hints->like_is_source)) {
+        if (hints->like)
+            model->config = tsr_json_copy(sc, hints->like->config);
+        tsr_config_apply(sc, model, hints->settings);
+        return true;
+    }
+    tsr_model_set_family(sc, model, family);
+    tsr_json *facts = tsr_json_object(sc), *assumed = tsr_json_object(sc);
+    TSR_EACH_MEMBER(member, model->defaults)
+        if (member.value &&
+            tsr_match_any(
+                member.key,
+                "*_eps* rope_* *_factor sliding_window *_scalar *_per_tok max_position_embeddings"))
+            tsr_json_set(sc, assumed, member.key, member.value);
+    if (!tsr_facts_from_rotary(sc, model, hints, facts))
+        return false;
+    tsr_config_infer(sc, model, assumed, facts, hints);
+    return true;
+}
+
+bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tensors,
+                         tsr_json *config, const tsr_hints *hints)
+{
+    tsr_json *carried = NULL;
+    tsr_table plain;
+    model->own_config = config != NULL;
+    if (!tensors->count)
+        return tsr_fail(sc, "no-model", model->path, "there are no tensors in this file");
+    if ((!config && !tsr_foundry_read(sc, model, &carried)) ||
+        !unwrap(sc, model, tensors, carried != NULL, &plain))
+        return false;
+
+    /* Under other names, a config.json can only be a lender's. */
+    bool is_composer = tsr_composer_recognise(&plain),
+         is_meta = !config && tsr_meta_recognise(&plain);
+    if (is_composer && !config)
+        return tsr_composer_import(sc, model, &plain, hints);
+    if (is_meta)
+        return tsr_meta_import(sc, model, &plain, 1, hints);
+    if (is_composer && tsr_family_named(tsr_json_get_text(config, "model_type"))) {
+        tsr_hints lent = *hints;
+        model->own_config = false;
+        return tsr_hints_from_embedded(sc, model, &model->files, &lent) &&
+               tsr_composer_import(sc, model, &plain, &lent);
+    }
+
+    model->tensors = plain;
+    if (!config && !carried)
+        return infer_config(sc, model, hints);
+    tsr_config_adopt(sc, model, config ? config : carried, hints);
+    return true;
+}

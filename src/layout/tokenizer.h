@@ -1,0 +1,23 @@
+/* Giving a model the tokenizer files that its new layout needs. */
+#ifndef TSR_LAYOUT_TOKENIZER_H
+#define TSR_LAYOUT_TOKENIZER_H
+
+#include "model/model.h"
+#include "text/llama_tokenizer.h"
+
+/* No file names it; the vocabulary and the RoPE settings give it away. */
+tsr_generation tsr_model_generation(tsr_scope *sc, const tsr_model *model);
+
+bool tsr_has_tokenizer(const tsr_table *files);
+
+/* Replaces the model's tokenizer by the one at `source`: a file, a folder or a hub name. */
+bool tsr_tokenizer_replace(tsr_scope *sc, tsr_model *model, const char *source);
+
+/* Makes tokenizer.json and its config from a tokenizer.model, where they are wanting, and applies
+ * --instruct and --chat-template. */
+bool tsr_tokenizer_for_hf(tsr_scope *sc, tsr_model *model, const tsr_write_options *options);
+
+/* Makes tokenizer.model from a tokenizer.json where it is wanting, or warns that there is none. */
+bool tsr_tokenizer_for_meta(tsr_scope *sc, tsr_model *model);
+
+#endif
