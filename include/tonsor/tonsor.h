@@ -153,7 +153,8 @@ TSR_API const tsr_tensor_info *tsr_checkpoint_tensor(const tsr_checkpoint *check
                                                      size_t index);
 
 /* Copies `count` elements of a tensor, from `first` on in row-major order, as `dtype` (NULL: as
- * stored). Threads may read one checkpoint at once, each with its own context. */
+ * stored; FP8 weights that are read as a wider float have their scales applied). Threads may read
+ * one checkpoint at once, each with its own context. */
 TSR_API tsr_status tsr_checkpoint_read(const tsr_checkpoint *checkpoint, tsr_context *context,
                                        const char *name, const char *dtype, uint64_t first,
                                        size_t count, void *out);

@@ -1,0 +1,111 @@
+/* The tonsor command. It uses nothing but the public header, and prints what the report says. */
+#ifndef TSR_CLI_CLI_H
+#define TSR_CLI_CLI_H
+
+#include <json-c/json.h>
+#include <stdio.h>
+
+#include "tonsor/tonsor.h"
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+enum { MAX_OPERANDS = 2 };
+
+/* Everything that the command line can say. The option table fills it in by offset. */
+typedef struct {
+    const char *operands[MAX_OPERANDS];
+    bool json, quiet, help;
+    int64_t threads;
+    const char **settings; /* with room for every argument */
+    tsr_read_options read;
+    tsr_write_options write;
+    tsr_inspect_options inspect;
+    tsr_diff_options diff;
+} request;
+
+/* Options come in groups, and a command names the groups that it takes. */
+typedef enum {
+    FOR_INSPECT = 1 << 0,
+    FOR_DIFF = 1 << 1,
+    FOR_WRITERS = 1 << 13,
+    FOR_READERS = 1 << 14,
+    FOR_ALL = 1 << 15,
+} option_group;
+
+typedef struct {
+    const char *name;
+    const char *operands[MAX_OPERANDS];
+    const char *summary, *description, *examples;
+    unsigned groups; /* besides FOR_READERS and FOR_ALL */
+    tsr_status (*run)(tsr_context *context, const request *r);
+    void (*show)(json_object *report);
+    bool shows_findings; /* they are its result, so they are not also printed as messages */
+} command;
+
+/* ---- commands.c ----------------------------------------------------------------------------- */
+
+/* NULL past the last. */
+const command *command_at(size_t index);
+
+/* ---- options.c ------------------------------------------------------------------------------ */
+
+typedef enum { FLAG, TEXT, POSITIVE, SIZE, REAL, SETTING } option_kind;
+
+typedef struct {
+    option_group group;
+    const char *name, *value; /* `value` names the argument in the help */
+    option_kind kind;
+    size_t offset; /* in a request */
+    const char *help;
+} option_row;
+
+/* The command's own options first. NULL past the last. */
+const option_row *option_at(const command *c, size_t index);
+
+/* argv[0] is the command's name. Reports what is wrong through complain. */
+bool parse_arguments(const command *c, int argc, char **argv, request *r);
+
+/* ---- help.c --------------------------------------------------------------------------------- */
+
+void show_overview(FILE *out);
+void show_help(const command *c);
+
+/* ---- show.c: reports as text ---------------------------------------------------------------- */
+
+void show_inspect(json_object *report);
+void show_written(json_object *report);
+void show_diff(json_object *report);
+
+json_object *member(json_object *object, const char *key);
+const char *text_of(json_object *object, const char *key); /* "" if there is none */
+uint64_t count_of(json_object *object, const char *key);
+size_t length_of(json_object *array);
+
+/* ---- terminal.c ----------------------------------------------------------------------------- */
+
+typedef struct {
+    char text[32];
+} short_text;
+
+short_text size_text(uint64_t bytes);  /* "2.20 GB" */
+short_text count_text(uint64_t count); /* "1,100,048,384" */
+
+/* Prints text that came from a file, with its control characters spelt out. Returns its width. */
+int print_safely(FILE *out, const char *text);
+void print_finding(FILE *out, const tsr_finding *finding);
+
+/* A usage error: on stderr and, for --json, as the report. Returns false. */
+bool complain(const request *r, const char *fix, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* The bar on stderr, which findings are printed above. */
+typedef struct {
+    bool quiet, drawn;
+    double started, last_drawn;
+} progress_bar;
+
+tsr_progress_fn on_progress;
+tsr_finding_fn on_finding;
+void clear_bar(progress_bar *bar);
+
+#endif

@@ -1,0 +1,144 @@
+/* The process: arguments in, one job, an exit code out. */
+#include "cli.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { REPORT_DEPTH = 128 };
+
+static tsr_context *volatile running;
+
+static void cancel(int signal_number)
+{
+    (void)signal_number;
+    if (running)
+        tsr_context_cancel(
+            running); /* NOLINT(bugprone-signal-handler,cert-sig30-c): one atomic store */
+}
+
+/* The first signal asks the job to stop and tidy up; a second one ends the process at once. */
+static void prepare_process(void)
+{
+    static const int stops[] = {SIGINT, SIGTERM, SIGHUP};
+    for (size_t i = 0; i < COUNT(stops); i++) {
+        struct sigaction old,
+            action = {.sa_handler = cancel, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
+        bool under_nohup =
+            stops[i] == SIGHUP && sigaction(SIGHUP, NULL, &old) == 0 && old.sa_handler == SIG_IGN;
+        if (!under_nohup)
+            sigaction(stops[i], &action, NULL);
+    }
+    signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails like any other */
+    signal(SIGPIPE, SIG_IGN);
+
+    /* Every shard stays open, and a training run can have thousands. */
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+static bool show(const command *c, const char *text)
+{
+    json_tokener *tokener = json_tokener_new_ex(REPORT_DEPTH);
+    json_object *report = tokener ? json_tokener_parse_ex(tokener, text, -1) : NULL;
+    bool parsed = report && json_tokener_get_error(tokener) == json_tokener_success;
+    if (parsed)
+        c->show(report);
+    json_object_put(report);
+    if (tokener)
+        json_tokener_free(tokener);
+    return parsed;
+}
+
+static tsr_status out_of_memory(void)
+{
+    print_finding(stderr, &(tsr_finding){TSR_ERROR, "out-of-memory", "", "out of memory", ""});
+    return TSR_FAILED;
+}
+
+static tsr_status run(const command *c, const request *r)
+{
+    tsr_context *context = running = tsr_context_new();
+    if (!context)
+        return out_of_memory();
+    progress_bar bar = {.quiet = r->quiet};
+    tsr_context_set_threads(context, (int)r->threads);
+    if (!c->shows_findings)
+        tsr_context_on_finding(context, on_finding, &bar);
+    if (!r->quiet && isatty(STDERR_FILENO))
+        tsr_context_on_progress(context, on_progress, &bar);
+    prepare_process();
+
+    tsr_status status = c->run(context, r);
+    clear_bar(&bar);
+    for (size_t i = 0; c->shows_findings && status == TSR_FAILED && tsr_context_finding(context, i);
+         i++)
+        on_finding(&bar, tsr_context_finding(context, i));
+    if (r->json)
+        fputs(tsr_context_report(context), stdout);
+    else if (status != TSR_FAILED && !show(c, tsr_context_report(context)))
+        status = out_of_memory();
+    running = NULL;
+    tsr_context_free(context);
+    return status;
+}
+
+static const command *command_named(const char *name)
+{
+    const command *c;
+    for (size_t i = 0; (c = command_at(i)) && strcmp(c->name, name) != 0; i++)
+        continue;
+    return c;
+}
+
+static tsr_status dispatch(int argc, char **argv, request *r)
+{
+    const char *first = argc > 1 ? argv[1] : "";
+    if (strcmp(first, "--version") == 0 || strcmp(first, "-V") == 0) {
+        printf("tonsor %s (%s kernels)\n", tsr_version(), tsr_kernel_name());
+        return TSR_OK;
+    }
+    bool wants_help =
+        strcmp(first, "--help") == 0 || strcmp(first, "-h") == 0 || strcmp(first, "help") == 0;
+    const command *c = command_named(wants_help && argc > 2 ? argv[2] : first);
+    if (!c && (wants_help || argc == 1)) {
+        show_overview(wants_help ? stdout : stderr);
+        return wants_help ? TSR_OK : TSR_FAILED;
+    }
+    if (!c)
+        complain(r, "see `tonsor --help`", "there is no command '%s'", first);
+    if (!c || (!wants_help && !parse_arguments(c, argc - 1, argv + 1, r)))
+        return TSR_FAILED;
+    if (!wants_help && !r->help)
+        return run(c, r);
+    show_help(c);
+    return TSR_OK;
+}
+
+int main(int argc, char **argv)
+{
+    request r = {.settings = calloc((size_t)argc + 1, sizeof *r.settings),
+                 .read = {.size = sizeof r.read},
+                 .write = {.size = sizeof r.write},
+                 .inspect = {.size = sizeof r.inspect},
+                 .diff = {.size = sizeof r.diff}};
+    r.read.settings = r.settings;
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0;
+         i++) /* even a usage error is then JSON */
+        r.json |= strcmp(argv[i], "--json") == 0;
+    setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
+
+    tsr_status status = r.settings ? dispatch(argc, argv, &r) : out_of_memory();
+    free(r.settings);
+    if ((fflush(stdout) != 0 || ferror(stdout)) && errno != EPIPE) {
+        print_finding(stderr, &(tsr_finding){TSR_ERROR, "io", "stdout", strerror(errno), ""});
+        return TSR_FAILED;
+    }
+    return (int)status;
+}

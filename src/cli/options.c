@@ -1,0 +1,150 @@
+/* The table of options, and parsing by it. */
+#include "cli.h"
+
+#include <getopt.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define AT(field) offsetof(request, field)
+
+/* clang-format off */
+static const option_row options[] = {
+    {FOR_INSPECT, "tensors", NULL, FLAG, AT(inspect.tensors), "list every tensor"},
+
+    {FOR_DIFF, "atol", "X", REAL, AT(diff.atol), "absolute tolerance (default: 0)"},
+    {FOR_DIFF, "rtol", "X", REAL, AT(diff.rtol), "relative tolerance (default: 0)"},
+
+    {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, safetensors, torch"},
+    {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16 or fp8 (default: the source's)"},
+    {FOR_WRITERS, "max-shard-size", "SIZE", SIZE, AT(write.max_shard_bytes), "such as 500MB or 2GiB (default: 5GB)"},
+    {FOR_WRITERS, "mp", "N", POSITIVE, AT(write.ranks), "ranks in Meta's layout (default: the source's)"},
+    {FOR_WRITERS, "checklist", NULL, FLAG, AT(write.checklist), "add Meta's checklist.chk, at the cost of an MD5 pass"},
+    {FOR_WRITERS, "instruct", NULL, FLAG, AT(write.instruct), "add the Llama generation's stop tokens and chat format"},
+    {FOR_WRITERS, "chat-template", "FILE", TEXT, AT(write.chat_template), "add this Jinja chat template"},
+    {FOR_WRITERS, "dry-run", NULL, FLAG, AT(write.dry_run), "print the plan and write nothing"},
+    {FOR_WRITERS, "force", NULL, FLAG, AT(write.force), "replace a checkpoint that is already there"},
+    {FOR_WRITERS, "no-sync", NULL, FLAG, AT(write.no_sync), "skip the flush to disk"},
+
+    {FOR_READERS, "from", "LAYOUT", TEXT, AT(read.layout), "which model to read, where a folder holds several"},
+    {FOR_READERS, "like", "MODEL", TEXT, AT(read.like), "borrow the config and tokenizer that the source lacks"},
+    {FOR_READERS, "set", "KEY=VALUE", SETTING, AT(settings), "set a Hugging Face config key; a trailing KEY=VALUE does too"},
+    {FOR_READERS, "tokenizer", "PATH", TEXT, AT(read.tokenizer), "use this tokenizer"},
+
+    {FOR_ALL, "json", NULL, FLAG, AT(json), "print one JSON object"},
+    {FOR_ALL, "quiet", NULL, FLAG, AT(quiet), "no progress and no notes"},
+    {FOR_ALL, "threads", "N", POSITIVE, AT(threads), "default: the cores that this process may use"},
+    {FOR_ALL, "help", NULL, FLAG, AT(help), "print this help"},
+};
+/* clang-format on */
+
+const option_row *option_at(const command *c, size_t index)
+{
+    for (size_t i = 0; i < COUNT(options); i++)
+        if (options[i].group & (c->groups | FOR_READERS | FOR_ALL) && index-- == 0)
+            return &options[i];
+    return NULL;
+}
+
+/* "5GB" is decimal and "5GiB" binary, as in transformers. */
+static bool parse_size(const char *text, uint64_t *bytes)
+{
+    static const char prefixes[] = "KMGT";
+    char *unit;
+    double size = strtod(text, &unit);
+    unit += strspn(unit, " ");
+    for (size_t i = 0; prefixes[i]; i++) {
+        if (strncasecmp(unit, &prefixes[i], 1) == 0) {
+            bool binary = strncasecmp(unit + 1, "i", 1) == 0;
+            size *= pow(binary ? 1024 : 1000, (double)i + 1);
+            unit += 1 + binary;
+            break;
+        }
+    }
+    bool ok = size >= 1 && size < 0x1p63 && (!*unit || strcasecmp(unit, "B") == 0);
+    *bytes = ok ? (uint64_t)size : 0;
+    return ok;
+}
+
+static void add_setting(request *r, const char *setting)
+{
+    const char **end = r->settings;
+    while (*end)
+        end++;
+    *end = setting;
+}
+
+static bool take_value(const option_row *option, const char *text, request *r)
+{
+    void *field = (char *)r + option->offset;
+    const char *expected = NULL;
+    char *end;
+    switch (option->kind) {
+    case FLAG: *(bool *)field = true; break;
+    case TEXT: *(const char **)field = text; break;
+    case SETTING: add_setting(r, text); break;
+    case SIZE: expected = parse_size(text, field) ? NULL : "a size such as 500MB or 2GiB"; break;
+    case POSITIVE:
+        *(int64_t *)field = strtoll(text, &end, 10);
+        expected = *end || *(int64_t *)field < 1 || *(int64_t *)field > INT32_MAX
+                       ? "a whole number from 1 up"
+                       : NULL;
+        break;
+    case REAL:
+        *(double *)field = strtod(text, &end);
+        expected = end == text || *end || !(*(double *)field >= 0) ? "a number from 0 up" : NULL;
+        break;
+    }
+    return !expected || complain(r, "", "--%s needs %s, not '%s'", option->name, expected, text);
+}
+
+/* getopt takes abbreviations, which a later option could make ambiguous under a script's feet. */
+static bool is_spelt_out(const char *argument, const option_row *option)
+{
+    return strcspn(argument, "=") == strlen("--") + strlen(option->name);
+}
+
+bool parse_arguments(const command *c, int argc, char **argv, request *r)
+{
+    enum { OPERAND = 1, FIRST_OPTION = 256 };
+    struct option longs[COUNT(options) + 1] = {{0}};
+    for (size_t i = 0; option_at(c, i); i++)
+        longs[i] = (struct option){option_at(c, i)->name, option_at(c, i)->kind != FLAG, NULL,
+                                   FIRST_OPTION + (int)i};
+    char fix[64];
+    snprintf(fix, sizeof fix, "see `tonsor %s --help`", c->name);
+
+    /* Operands gather at the front of argv, in places that have been read already. */
+    int count = 0;
+    for (int at = optind, code; (code = getopt_long(argc, argv, "-:hq", longs, NULL)) != -1;
+         at = optind) {
+        const option_row *option =
+            code >= FIRST_OPTION ? option_at(c, (size_t)(code - FIRST_OPTION)) : NULL;
+        if (code == OPERAND)
+            argv[count++] = optarg;
+        else if (code == 'h' || code == 'q')
+            *(code == 'h' ? &r->help : &r->quiet) = true;
+        else if (code == ':')
+            return complain(r, fix, "%s needs a value", argv[at]);
+        else if (!option || !is_spelt_out(argv[at], option))
+            return complain(r, fix, "%s has no option %s", c->name, argv[at]);
+        else if (!take_value(option, optarg, r))
+            return false;
+    }
+    while (optind < argc)
+        argv[count++] = argv[optind++];
+
+    int taken = 0;
+    for (; taken < MAX_OPERANDS && c->operands[taken] && !r->help; taken++) {
+        if (taken == count)
+            return complain(r, fix, "%s needs %s", c->name, c->operands[taken]);
+        r->operands[taken] = argv[taken];
+    }
+    for (; taken < count && !r->help; taken++) {
+        if (!strchr(argv[taken], '='))
+            return complain(r, fix, "unexpected argument '%s'", argv[taken]);
+        add_setting(r, argv[taken]);
+    }
+    return true;
+}

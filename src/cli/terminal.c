@@ -1,0 +1,171 @@
+/* Putting text on a terminal: safe names, numbers, findings and the progress bar. */
+#include "cli.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { BAR_CELLS = 24 };
+
+#define QUIET_SECONDS 0.2 /* work that ends sooner draws no bar */
+#define REDRAW_SECONDS 0.1
+
+short_text size_text(uint64_t bytes)
+{
+    short_text out;
+    const char *unit = "kMGTPE";
+    double size = (double)bytes / 1000;
+    for (; size >= 999.5; unit++)
+        size /= 1000;
+    if (bytes < 1000)
+        snprintf(out.text, sizeof out.text, "%" PRIu64 " B", bytes);
+    else
+        snprintf(out.text, sizeof out.text, "%.*f %cB",
+                 size < 9.995   ? 2
+                 : size < 99.95 ? 1
+                                : 0,
+                 size, *unit);
+    return out;
+}
+
+short_text count_text(uint64_t count)
+{
+    short_text out = {""};
+    if (count >= 1000)
+        out = count_text(count / 1000);
+    size_t length = strlen(out.text);
+    snprintf(out.text + length, sizeof out.text - length, length ? ",%03u" : "%u",
+             (unsigned)(count % 1000));
+    return out;
+}
+
+/* How many bytes at `s` are a control character: C0, DEL, C1, or one that reorders text. */
+static size_t control_length(const unsigned char *s)
+{
+    if (s[0] < 0x20 || s[0] == 0x7F)
+        return 1;
+    if (s[0] == 0xC2 && s[1] >= 0x80 && s[1] <= 0x9F)
+        return 2;
+    bool reorders = s[0] == 0xE2 && ((s[1] == 0x80 && s[2] >= 0xA8 && s[2] <= 0xAE) ||
+                                     (s[1] == 0x81 && s[2] >= 0xA6 && s[2] <= 0xA9));
+    return reorders ? 3 : 0;
+}
+
+int print_safely(FILE *out, const char *text)
+{
+    int width = 0;
+    size_t escaping = 0;
+    for (const unsigned char *s = (const unsigned char *)text; *s; s++) {
+        escaping = escaping ? escaping : control_length(s);
+        if (escaping) {
+            width += fprintf(out, "\\x%02x", *s);
+            escaping--;
+        } else {
+            fputc(*s, out);
+            width += (*s & 0xC0) != 0x80;
+        }
+    }
+    return width;
+}
+
+static bool wants_colour(FILE *out)
+{
+    const char *term = getenv("TERM"), *no = getenv("NO_COLOR");
+    return isatty(fileno(out)) && !(no && *no) && term && strcmp(term, "dumb") != 0;
+}
+
+void print_finding(FILE *out, const tsr_finding *finding)
+{
+    static const struct {
+        const char *name, *colour;
+    } severities[] = {[TSR_NOTE] = {"note", "36"},
+                      [TSR_WARNING] = {"warning", "33"},
+                      [TSR_ERROR] = {"error", "31"}};
+    if (wants_colour(out))
+        fprintf(out, "\033[1;%sm%s\033[0m", severities[finding->severity].colour,
+                severities[finding->severity].name);
+    else
+        fputs(severities[finding->severity].name, out);
+    fprintf(out, " [%s]: ", finding->code);
+    if (*finding->path) {
+        print_safely(out, finding->path);
+        fputs(": ", out);
+    }
+    print_safely(out, finding->message);
+    if (*finding->fix) {
+        fputs("\n  fix: ", out);
+        print_safely(out, finding->fix);
+    }
+    fputc('\n', out);
+}
+
+bool complain(const request *r, const char *fix, const char *format, ...)
+{
+    char message[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(message, sizeof message, format, args);
+    va_end(args);
+    print_finding(stderr, &(tsr_finding){TSR_ERROR, "usage", "", message, fix});
+
+    json_object *quoted = r->json ? json_object_new_string(message) : NULL;
+    const char *text = quoted ? json_object_to_json_string(quoted) : NULL;
+    if (text)
+        printf("{\"report_version\": 1, \"error\": %s, \"findings\": [{\"severity\": \"error\", "
+               "\"code\": "
+               "\"usage\", \"path\": \"\", \"message\": %s, \"fix\": \"%s\"}]}\n",
+               text, text, fix);
+    json_object_put(quoted);
+    return false;
+}
+
+void clear_bar(progress_bar *bar)
+{
+    if (bar->drawn) {
+        fputs("\r\033[K", stderr);
+        fflush(stderr);
+    }
+    bar->drawn = false;
+}
+
+void on_finding(void *user, const tsr_finding *finding)
+{
+    progress_bar *bar = user;
+    if (bar->quiet && finding->severity == TSR_NOTE)
+        return;
+    clear_bar(bar);
+    print_finding(stderr, finding);
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+void on_progress(void *user, const char *task, uint64_t done_bytes, uint64_t total_bytes)
+{
+    progress_bar *bar = user;
+    double time = now();
+    if (done_bytes == 0)
+        bar->started = time;
+    if (time - bar->started < QUIET_SECONDS || time - bar->last_drawn < REDRAW_SECONDS ||
+        done_bytes > total_bytes)
+        return;
+    bar->last_drawn = time;
+    bar->drawn = true;
+
+    double share = (double)done_bytes / (double)total_bytes,
+           rate = (double)done_bytes / (time - bar->started);
+    unsigned long left = (unsigned long)((double)(total_bytes - done_bytes) / rate + 0.5);
+    char cells[BAR_CELLS + 1] = "";
+    memset(cells, '-', BAR_CELLS);
+    memset(cells, '#', (size_t)(share * BAR_CELLS));
+    fprintf(stderr, "\r%s [%s] %3.0f%% of %s  %s/s  %lu:%02lu left\033[K", task, cells, 100 * share,
+            size_text(total_bytes).text, size_text((uint64_t)rate).text, left / 60, left % 60);
+    fflush(stderr);
+}

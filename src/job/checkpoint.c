@@ -1,0 +1,109 @@
+/* An open checkpoint, for programs that want its tensors. */
+#include "base/checked.h"
+#include "base/context.h"
+#include "job/job.h"
+#include "layout/open.h"
+
+struct tsr_checkpoint {
+    tsr_scope *sc; /* owns everything, this struct too; idle once the checkpoint is open */
+    const tsr_model *model;
+    const char *config;
+    tsr_tensor_info *tensors;
+};
+
+typedef struct {
+    const char *source;
+    const tsr_read_options *read;
+    tsr_checkpoint *checkpoint;
+} opening;
+
+static bool open_checkpoint(tsr_scope *sc, void *arg)
+{
+    opening *o = arg;
+    tsr_read_options read;
+    const tsr_model *model =
+        TSR_TAKE(sc, &read, o->read) ? tsr_model_open(sc, o->source, &read) : NULL;
+    if (!model)
+        return false;
+    tsr_model_explain_lack(sc, model, TSR_WARNING);
+    tsr_tensor_info *tensors = TSR_ARRAY(sc, tsr_tensor_info, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const tsr_tensor *t = model->tensors.at[i].tensor;
+        tensors[i] = (tsr_tensor_info){model->tensors.at[i].name,
+                                       tsr_dtypes[t->dtype].name,
+                                       t->shape.rank,
+                                       t->shape.dims,
+                                       t->count,
+                                       tsr_tensor_bytes(t)};
+    }
+    tsr_checkpoint opened = {sc, model, tsr_json_dump(sc, model->config, 2), tensors};
+    o->checkpoint = tsr_clone(sc, &opened, 1, sizeof opened);
+    return true;
+}
+
+tsr_status tsr_checkpoint_open(tsr_checkpoint **checkpoint, tsr_context *context,
+                               const char *source, const tsr_read_options *read)
+{
+    tsr_context_begin(context);
+    opening o = {source, read, NULL};
+    tsr_scope *sc = tsr_scope_new(context);
+    if (sc && !tsr_scope_run(sc, open_checkpoint, &o))
+        tsr_scope_free(sc);
+    *checkpoint = o.checkpoint;
+    return o.checkpoint ? TSR_OK : TSR_FAILED;
+}
+
+void tsr_checkpoint_close(tsr_checkpoint *checkpoint)
+{
+    if (checkpoint)
+        tsr_scope_free(checkpoint->sc);
+}
+
+const char *tsr_checkpoint_config(const tsr_checkpoint *checkpoint)
+{
+    return checkpoint->config;
+}
+
+const tsr_tensor_info *tsr_checkpoint_tensor(const tsr_checkpoint *checkpoint, size_t index)
+{
+    return index < checkpoint->model->tensors.count ? &checkpoint->tensors[index] : NULL;
+}
+
+typedef struct {
+    const tsr_model *model;
+    const char *name, *dtype;
+    uint64_t first;
+    size_t count;
+    void *out;
+} reading;
+
+static tsr_status read_tensor(tsr_scope *sc, void *arg, tsr_json *report)
+{
+    (void)report;
+    const reading *r = arg;
+    const tsr_tensor *t = tsr_table_get(&r->model->tensors, r->name);
+    tsr_dtype dtype = r->dtype ? tsr_dtype_parse(r->dtype) : t ? t->dtype : TSR_NO_DTYPE;
+    if (!t)
+        tsr_fail(sc, "missing-tensor", r->model->path, "there is no tensor %s", r->name);
+    else if (!tsr_fits(r->first, r->count, t->count))
+        tsr_fail(sc, "usage", r->model->path,
+                 "%zu elements from %" PRIu64 " on are past the %" PRIu64 " of tensor %s", r->count,
+                 r->first, t->count, r->name);
+    else if (dtype != t->dtype && !(tsr_dtype_is_wide_float(dtype) && tsr_tensor_can_cast(t)))
+        tsr_fail(sc, "usage", r->model->path, "tensor %s is %s and cannot be read as %s", r->name,
+                 tsr_dtypes[t->dtype].name, r->dtype);
+    else if ((dtype == t->dtype ||
+              (t = tsr_model_values(sc, r->model, &(tsr_entry){r->name, t}))) &&
+             tsr_tensor_read(sc, tsr_tensor_cast(sc, t, dtype, r->name), r->first, r->count,
+                             r->out))
+        return TSR_OK;
+    return TSR_FAILED;
+}
+
+tsr_status tsr_checkpoint_read(const tsr_checkpoint *checkpoint, tsr_context *context,
+                               const char *name, const char *dtype, uint64_t first, size_t count,
+                               void *out)
+{
+    return tsr_job_run(context, read_tensor,
+                       &(reading){checkpoint->model, name, dtype, first, count, out});
+}

@@ -1,0 +1,28 @@
+/* convert: open, then save. */
+#include "job/job.h"
+#include "layout/open.h"
+#include "layout/save.h"
+
+typedef struct {
+    const char *source, *destination;
+    const tsr_read_options *read;
+    const tsr_write_options *write;
+} arguments;
+
+static tsr_status convert(tsr_scope *sc, void *arg, tsr_json *report)
+{
+    const arguments *a = arg;
+    tsr_read_options read;
+    tsr_write_options write;
+    if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write) ||
+        !tsr_write_options_check(sc, &write))
+        return TSR_FAILED;
+    tsr_model *model = tsr_model_open(sc, a->source, &read);
+    return model && tsr_model_save(sc, model, a->destination, &write, report) ? TSR_OK : TSR_FAILED;
+}
+
+tsr_status tsr_convert(tsr_context *context, const char *source, const char *destination,
+                       const tsr_read_options *read, const tsr_write_options *write)
+{
+    return tsr_job_run(context, convert, &(arguments){source, destination, read, write});
+}

@@ -1,0 +1,68 @@
+/* diff: open two models and list how they differ. */
+#include "base/context.h"
+#include "base/path.h"
+#include "job/job.h"
+#include "layout/find.h"
+#include "layout/naming.h"
+#include "layout/open.h"
+#include "model/difference.h"
+
+typedef struct {
+    const char *sources[2];
+    const tsr_read_options *read;
+    const tsr_diff_options *options;
+} arguments;
+
+static bool has_layout(tsr_scope *sc, const char *source, const char *layout)
+{
+    tsr_sources found;
+    return !tsr_path_exists(source) ||
+           tsr_sources_find(tsr_scope_muted(sc), tsr_path_trim(sc, source), layout, &found);
+}
+
+static tsr_status diff(tsr_scope *sc, void *arg, tsr_json *report)
+{
+    const arguments *a = arg;
+    tsr_read_options read;
+    tsr_diff_options options;
+    if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &options, a->options))
+        return TSR_FAILED;
+    if (!(options.atol >= 0 && options.rtol >= 0)) {
+        tsr_fail(sc, "usage", NULL, "a tolerance cannot be negative");
+        return TSR_FAILED;
+    }
+
+    tsr_model *models[2];
+    for (size_t i = 0; i < 2; i++) {
+        /* --from need apply to only one of the two. */
+        tsr_read_options own = read;
+        if (read.layout && !has_layout(sc, a->sources[i], read.layout) &&
+            has_layout(sc, a->sources[1 - i], read.layout))
+            own.layout = NULL;
+        models[i] = tsr_model_open(sc, a->sources[i], &own);
+        if (!models[i])
+            return TSR_FAILED;
+    }
+    /* Against bare tensors there are no roles to go by, only the names as they are stored. */
+    for (size_t i = 0; i < 2; i++) {
+        if (models[i]->naming && !models[1 - i]->family) {
+            models[i]->tensors = tsr_model_as_stored(sc, models[i]);
+            tsr_model_set_family(sc, models[i], NULL);
+        }
+    }
+
+    tsr_comparison result;
+    if (!tsr_models_compare(sc, models[0], models[1], options.atol, options.rtol, &result))
+        return TSR_FAILED;
+    bool equal = tsr_json_count(result.differences) == 0;
+    tsr_json_set_bool(sc, report, "equal", equal);
+    tsr_json_set_count(sc, report, "compared", result.compared);
+    tsr_json_set(sc, report, "differences", result.differences);
+    return equal ? TSR_OK : TSR_NO;
+}
+
+tsr_status tsr_diff(tsr_context *context, const char *a, const char *b,
+                    const tsr_read_options *read, const tsr_diff_options *options)
+{
+    return tsr_job_run(context, diff, &(arguments){{a, b}, read, options});
+}
