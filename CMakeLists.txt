@@ -51,10 +51,8 @@ target_link_libraries(libtonsor PRIVATE PkgConfig::JSON PkgConfig::SYSTEM ${DEFL
                                         Threads::Threads m)
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
-if(command_sources)
 add_executable(tonsor ${command_sources})
 target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
-endif()
 
 if(TONSOR_FUZZ)
   add_executable(fuzzer fuzz/targets.c)
