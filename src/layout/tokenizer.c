@@ -24,6 +24,16 @@ static const char *path_of(const tsr_entry *file)
     return file->tensor->file ? file->tensor->file->path : file->name;
 }
 
+/* A tokenizer that cannot be converted does not stop the weights, so its errors become warnings. */
+static void relay(tsr_scope *sc, const tsr_scope *quiet, const char *outcome)
+{
+    const tsr_finding *f;
+    for (size_t i = 0; (f = tsr_context_finding(tsr_scope_context(quiet), i)); i++)
+        if (f->severity != TSR_ERROR)
+            tsr_say(sc, f->severity, f->code, f->path, "%s" TSR_FIX "%s", f->message, f->fix);
+    tsr_relay_as_warnings(sc, quiet, outcome);
+}
+
 tsr_generation tsr_model_generation(tsr_scope *sc, const tsr_model *model)
 {
     double base = tsr_config_real(model, "rope_theta", 0);
@@ -104,11 +114,11 @@ static bool make_hf_files(tsr_scope *sc, tsr_model *model, const tsr_entry *meta
         return false;
     tsr_tokenizer_style style = {tsr_model_generation(sc, model), options->instruct,
                                  model->dims.positions};
-    if (!tsr_tokenizer_to_hf(options->instruct ? sc : quiet, path_of(meta_file), bytes, style,
-                             &made)) {
-        tsr_relay_as_warnings(sc, quiet, "the tokenizer is copied but not converted");
+    bool converted = tsr_tokenizer_to_hf(options->instruct ? sc : quiet, path_of(meta_file), bytes,
+                                         style, &made);
+    relay(sc, quiet, "the tokenizer is copied but not converted");
+    if (!converted)
         return !options->instruct;
-    }
     if (made.token_count > model->dims.vocab)
         tsr_warn(sc, "token-out-of-range", path_of(meta_file),
                  "the tokenizer has %" PRIu64 " tokens, but the embedding only %" PRIu64
@@ -229,6 +239,6 @@ bool tsr_tokenizer_for_meta(tsr_scope *sc, tsr_model *model)
         return false;
     if (tsr_tokenizer_to_meta(quiet, path_of(&file), json, &made))
         tsr_table_set(sc, &model->files, "tokenizer.model", tsr_tensor_of_bytes(sc, made));
-    tsr_relay_as_warnings(sc, quiet, "the output has no tokenizer.model");
+    relay(sc, quiet, "the output has no tokenizer.model");
     return true;
 }
