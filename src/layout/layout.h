@@ -59,7 +59,7 @@ struct tsr_layout {
 };
 
 extern const tsr_layout tsr_hf, tsr_hf_bin, tsr_meta, tsr_mistral, tsr_composer, tsr_adapter,
-    tsr_plain_safetensors, tsr_plain_torch;
+    tsr_dcp, tsr_zero, tsr_plain_safetensors, tsr_plain_torch;
 
 /* A fit_fp8 for layouts that hold none. */
 bool tsr_holds_no_fp8(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,

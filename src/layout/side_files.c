@@ -11,7 +11,7 @@ enum { MAX_SIDE_BYTES = 100 * 1000 * 1000 };
 #define BOOKKEEPING                                                                                \
     "*.index.json *.index.*.json params.json *.chk *.md5 *.sha256 *.distcp *.symlink *.lock "      \
     "latest "                                                                                      \
-    "zero_to_fp32.py trainer_state.json events.out.* adapter_config.json"
+    "zero_to_*.py __#.metadata trainer_state.json events.out.* adapter_config.json"
 
 bool tsr_is_side_file(const char *name)
 {
