@@ -26,16 +26,16 @@ typedef struct {
 
 #define META_RANKS "consolidated*.pth consolidated.#/*.pth"
 static const weight_set weight_sets[] = {
-    {"hf", "", "model.safetensors", false},
-    {"hf", "", "model.safetensors.index.json", false},
-    {"hf hf-bin", "", "pytorch_model.bin", false},
-    {"hf hf-bin", "", "pytorch_model.bin.index.json", false},
-    {"hf", "", "model.*.safetensors model.safetensors.index.*.json model.safetensors.*.index.json",
-     false},
-    {"hf hf-bin", "",
+    {"hf safetensors", "", "model.safetensors", false},
+    {"hf safetensors", "", "model.safetensors.index.json", false},
+    {"hf hf-bin torch", "", "pytorch_model.bin", false},
+    {"hf hf-bin torch", "", "pytorch_model.bin.index.json", false},
+    {"hf safetensors", "",
+     "model.*.safetensors model.safetensors.index.*.json model.safetensors.*.index.json", false},
+    {"hf hf-bin torch", "",
      "pytorch_model.*.bin pytorch_model.bin.index.*.json pytorch_model.bin.*.index.json", false},
-    {"hf", "", "adapter_model.safetensors", false},
-    {"hf hf-bin", "", "adapter_model.bin", false},
+    {"adapter", "", "adapter_model.safetensors", false},
+    {"adapter", "", "adapter_model.bin", false},
     {"mistral", "", "consolidated.safetensors", false},
     {"mistral", "", "consolidated.safetensors.index.json", false},
     {"meta mistral", "", META_RANKS, true},
@@ -43,8 +43,8 @@ static const weight_set weight_sets[] = {
     {"meta", "original/mp8/", META_RANKS, true},
     {"meta", "original/mp16/", META_RANKS, true},
     {"composer", "", "latest-rank0.pt", false},
-    {"hf safetensors", "", "*.safetensors", false},
-    {"hf hf-bin composer torch", "", "*.pt *.pth *.bin *.ckpt", false},
+    {"safetensors", "", "*.safetensors", false},
+    {"composer torch", "", "*.pt *.pth *.bin *.ckpt", false},
 };
 
 typedef struct {
@@ -182,7 +182,7 @@ static bool cannot_choose(tsr_scope *sc, const choice *c, const tsr_hub_files *r
 /* The file that the config names in place of the usual ones. A broken config is left to opening. */
 static const char *named_weights(tsr_scope *sc, const choice *c)
 {
-    if (c->layout && !tsr_equal(c->layout, "hf"))
+    if (c->layout && !tsr_is_one_of(c->layout, "hf safetensors"))
         return NULL;
     const char *path = tsr_path_join(sc, c->folder, "config.json");
     return tsr_json_get_text(tsr_json_load(tsr_scope_muted(sc), path, json_type_object),

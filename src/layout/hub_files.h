@@ -5,9 +5,8 @@
 #include "base/scope.h"
 
 /* Fetches the config, the tokenizer and the other small files and, if `weights`, one set of
- * weights: the best that the repository has in `layout` ("hf", "hf-bin", "meta", "mistral",
- * "composer", or NULL for any). Returns the snapshot's folder, which may hold more from earlier
- * downloads. */
+ * weights: the best that the repository has in `layout` (a value of --from, or NULL for any).
+ * Returns the snapshot's folder, which may hold more from earlier downloads. */
 const char *tsr_hub_model(tsr_scope *sc, const char *name, const char *layout, bool weights);
 
 #endif

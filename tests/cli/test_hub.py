@@ -308,12 +308,41 @@ def test_takes_the_side_files_and_the_best_weights(tonsor, hub, best):
     assert fetched(tonsor, hub, files) == set(f"{SIDE} {BEST_FIRST[best]}".split())
 
 
-@pytest.mark.parametrize(("layout", "best"), [("hf", 0), ("hf-bin", 2)])
+@pytest.mark.parametrize(
+    ("layout", "best"),
+    [
+        ("hf", 0),
+        ("safetensors", 0),
+        ("hf-bin", 2),
+        ("torch", 2),
+        ("adapter", 6),
+        ("mistral", 8),
+        ("meta", 9),
+    ],
+)
 def test_from_chooses_the_weights(tonsor, hub, layout, best):
     files = repository(SIDE, NEVER, *BEST_FIRST)
     assert fetched(tonsor, hub, files, "--from", layout) == set(
         f"{SIDE} {BEST_FIRST[best]}".split()
     )
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_metas_files_under_original(tonsor, hub, files, folder, tmp_path, alone):
+    tonsor("convert", folder, tmp_path / "repository/original", "--to", "meta")
+    if alone:
+        del files[WEIGHTS]
+    hub.publish(NAME, files | files_in(tmp_path / "repository"))
+    options = [] if alone else ["--from", "meta"]
+    assert tonsor.json("inspect", NAME, *options)["layout"] == "meta"
+    assert WEIGHTS not in hub.downloaded
+
+
+def test_a_lone_composer_file(tonsor, hub, folder, tmp_path):
+    tonsor("convert", folder, tmp_path / "run.pt", "--to", "composer")
+    hub.publish(NAME, {"run.pt": (tmp_path / "run.pt").read_bytes(), "optimizer.pt": b"unused"})
+    assert tonsor.json("inspect", NAME, "--from", "composer")["layout"] == "composer"
+    assert hub.downloaded == {"run.pt"}
 
 
 def test_the_config_may_name_the_weights(tonsor, hub):
@@ -525,7 +554,8 @@ def test_falls_back_for_a_commit_that_lacks_a_side_file(tonsor, hub, commit, ent
     tonsor("inspect", NAME)
     (entry / "snapshots" / commit / "README.md").resolve().unlink()
     hub.sabotage("/resolve/", *[reply(503, Retry_After=0)] * 5)
-    assert codes(tonsor.json("inspect", f"{NAME}@{commit}"), "warning") == ["hub-cached"]
+    warnings = codes(tonsor.json("inspect", f"{NAME}@{commit}"), "warning")
+    assert warnings == ["hub-cached", "not-downloaded"]
 
 
 def test_never_falls_back_to_a_commit_known_to_be_stale(tonsor, hub, commit, tmp_path):
@@ -646,6 +676,15 @@ def test_starts_over_when_an_earlier_download_is_wrong(tonsor, commit, blob, par
     partial.write_bytes(bytes(size))
     tonsor("inspect", NAME)
     assert blob.read_bytes() == files[WEIGHTS]
+
+
+def test_shows_progress_on_a_terminal(tonsor, hub, commit):
+    hub.sabotage("/storage/", *[drop_after(1000)] * 3)  # slow enough to earn a bar
+    screen, terminal = os.openpty()
+    subprocess.run([tonsor.path, "inspect", NAME], stdout=terminal, stderr=terminal, check=True)
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert b"downloading [" in shown.read(65536)
 
 
 def test_an_interrupt_keeps_what_has_arrived(tonsor, hub, commit, entry, blob, partial):
