@@ -131,7 +131,8 @@ bool tsr_composer_import(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
                                : family->plain_llama && family->rows[TSR_GROUP_DENSE]))
         return tsr_fail(
             sc, "config-mismatch", model->path,
-            "the tensors are those of a %s model, but --like or --set names another kind",
+            "the tensors are those of a %s model, but --like, model_type or model_class "
+            "names another kind",
             is_pythia ? "gpt_neox" : "llama");
     model->layout = tsr_equal(model->layout, "dcp") ? model->layout : tsr_composer.name;
     model->naming = &naming;

@@ -1,0 +1,183 @@
+"""Bad input gets exit 2 and a message that names the cause, and nothing on disk changes."""
+
+import json
+import resource
+import signal
+import struct
+
+import pytest
+
+from harness.llama import read_weights
+from harness.program import snapshot
+from harness.tensors import Tensor
+from harness.torchfile import View, write_legacy_torch, write_torch
+
+NAME = "model.layers.1.self_attn.k_proj.weight"
+
+
+@pytest.fixture
+def refused(tonsor, tmp_path):
+    def check(source, *flags, destination=tmp_path / "out", **expected):
+        before = snapshot(tmp_path)
+        tonsor.refuses("convert", source, destination, *flags, **expected)
+        assert snapshot(tmp_path) == before
+
+    return check
+
+
+def test_no_model(refused, tmp_path):
+    refused(tmp_path / "absent", code="not-found", says="absent")
+    (tmp_path / "empty").mkdir()
+    refused(tmp_path / "empty", says="empty")
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 999\n" % 0, "LFS"),
+        (b"<!DOCTYPE html><html><body>Forbidden</body></html>", "HTML"),
+        (b"", "empty"),
+    ],
+    ids=["lfs", "html", "empty"],
+)
+def test_weights_that_were_never_downloaded(refused, folder, content, says):
+    (folder / "model.safetensors").write_bytes(content)
+    refused(folder, code="not-downloaded", says=["model.safetensors", says])
+
+
+def test_a_dangling_link(refused, folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to("../blobs/1234")
+    refused(folder, code="not-downloaded", says="model.safetensors")
+
+
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+def test_a_shard_cut_short_or_missing(refused, llama, tmp_path, form):
+    folder = llama.save(tmp_path / "llama", form, shards=3)
+    (shard,) = folder.glob("*00002-of*")
+    shard.write_bytes(shard.read_bytes()[:-777])
+    refused(folder, code="truncated", says=[shard.name, "777" if form == "safetensors" else ""])
+    shard.unlink()
+    refused(folder, says=shard.name)
+
+
+@pytest.mark.parametrize("write", [write_torch, write_legacy_torch])
+def test_a_torch_file_cut_anywhere(refused, tmp_path, write):
+    path = write(tmp_path / "a.pt", {"w": Tensor.of(range(20))})
+    whole = path.read_bytes()
+    for size in range(1, len(whole), 23):
+        path.write_bytes(whole[:size])
+        refused(path, destination=tmp_path / "out.safetensors", says="a.pt")
+
+
+@pytest.mark.parametrize(
+    "view", [(1, (4,), (1,)), (0, (2, 2), (3, 1)), (-1, (2,), (1,)), (0, (2**40, 2**40), (0, 0))]
+)
+def test_a_view_that_its_storage_cannot_hold(refused, tmp_path, view):
+    path = write_torch(tmp_path / "a.pt", {"weight": View(Tensor.of(range(4)), *view)})
+    refused(path, destination=tmp_path / "out.safetensors", says="weight")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"shape": [3]},
+        {"shape": [-2]},
+        {"shape": [2**32, 2**32]},
+        {"dtype": "F33"},
+        {"data_offsets": [4, 12]},
+        {"data_offsets": [16, 8]},
+    ],
+    ids=str,
+)
+def test_a_wrong_safetensors_entry(refused, tmp_path, change):
+    first = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"first": first, "second": first | {"data_offsets": [8, 16]} | change})
+    path = tmp_path / "a.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(16))
+    refused(path, destination=tmp_path / "out.bin", says="second")
+
+
+def test_an_index_cannot_leave_its_folder(refused, llama, tmp_path):
+    folder = llama.save(tmp_path / "llama", shards=2)
+    index, shard = folder / "model.safetensors.index.json", "model-00002-of-00002.safetensors"
+    (folder / shard).rename(tmp_path / shard)
+    index.write_text(index.read_text().replace(shard, f"../{shard}"))
+    refused(folder, says=f"../{shard}")
+
+
+@pytest.mark.parametrize("name", [NAME, "lm_head.weight", "model.norm.weight"])
+def test_a_missing_tensor(refused, llama, tmp_path, name):
+    del llama.tensors[name]
+    refused(llama.save(tmp_path / "llama"), says=name)
+
+
+def test_a_tensor_that_composer_has_no_place_for(refused, llama, tmp_path):
+    llama.tensors["value_head.weight"] = Tensor.of([1, 2])
+    refused(llama.save(tmp_path / "llama"), "--to", "composer", says="value_head.weight")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("hidden_size", 96),
+        ("intermediate_size", 57),
+        ("num_hidden_layers", 2),
+        ("num_hidden_layers", 4),
+        ("num_key_value_heads", 3),
+        ("num_attention_heads", 0),
+        ("vocab_size", 101),
+    ],
+)
+def test_a_config_that_disagrees_with_the_shapes(refused, llama, tmp_path, key, value):
+    llama.config[key] = value
+    refused(llama.save(tmp_path / "llama"), says=[key, value])
+
+
+def test_a_config_that_is_not_json(refused, folder):
+    (folder / "config.json").write_text('{\n  "model_type": "llama",\n}')
+    refused(folder, code="bad-json", says=["config.json", "line 3"])
+
+
+def test_a_cast_that_overflows(refused, llama, tmp_path):
+    llama.tensors[NAME] = llama.tensors[NAME].with_value(-1, 70000.0)
+    refused(llama.save(tmp_path / "llama"), "--dtype", "f16", says=NAME)
+
+
+def test_replacing_needs_force(tonsor, refused, llama, folder, tmp_path):
+    out = tmp_path / "out"
+    tonsor("convert", folder, out, "--max-shard-size", "50KB")
+    refused(folder, says="--force")
+    tonsor("convert", folder, out, "--to", "hf-bin", "--force")
+    assert set(snapshot(out)) == {"config.json", "pytorch_model.bin"}
+    assert read_weights(out) == llama.tensors
+    assert set(tmp_path.iterdir()) == {folder, out}
+
+
+def test_a_failure_leaves_the_old_output(refused, llama, folder, tmp_path):
+    llama.tensors[NAME] = llama.tensors[NAME].with_value(-1, 70000.0)
+    refused(llama.save(tmp_path / "large"), "--dtype", "f16", "--force", destination=folder)
+
+
+def test_force_spares_inputs_and_strangers(refused, folder, tmp_path):
+    (tmp_path / "link").symlink_to(folder)
+    (tmp_path / "papers").mkdir()
+    (tmp_path / "papers/thesis.tex").write_text("years of work")
+    for destination in ("llama", "link", ".", "llama/model.safetensors", "papers"):
+        refused(folder, "--force", destination=tmp_path / destination)
+
+
+def test_a_write_that_fails_midway(refused, folder):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    refused(folder, says="too large", preexec_fn=limit_file_size)
+
+
+def test_dry_run_writes_nothing(tonsor, folder, tmp_path):
+    result = tonsor(
+        "convert", folder, tmp_path / "new/out", "--dry-run", "--max-shard-size", "99KB"
+    )
+    assert "model-00002-of-" in result.stdout
+    assert list(tmp_path.iterdir()) == [folder]
