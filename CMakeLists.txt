@@ -41,12 +41,19 @@ pkg_check_modules(JSON REQUIRED IMPORTED_TARGET json-c>=0.15)
 pkg_check_modules(SYSTEM REQUIRED IMPORTED_TARGET libcrypto libcurl zlib)
 find_library(DEFLATE deflate REQUIRED)
 
+# The loader that `drop --compact` writes is compiled in as a list of characters.
+set(loader src/compress/modeling_dropped.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${loader})
+file(READ ${loader} loader_bytes HEX)
+string(REGEX REPLACE "(..)" "0x\\1," loader_bytes "${loader_bytes}")
+file(CONFIGURE OUTPUT generated/modeling_dropped.inc CONTENT "${loader_bytes}\n")
+
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(libtonsor ${library_sources})
 set_target_properties(libtonsor PROPERTIES OUTPUT_NAME tonsor)
 target_compile_definitions(libtonsor PRIVATE TSR_VERSION="${PROJECT_VERSION}")
-target_include_directories(libtonsor PUBLIC include PRIVATE src)
+target_include_directories(libtonsor PUBLIC include PRIVATE src ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(libtonsor PRIVATE PkgConfig::JSON PkgConfig::SYSTEM ${DEFLATE}
                                         Threads::Threads m)
 

@@ -115,6 +115,24 @@ typedef struct {
     double atol, rtol;
 } tsr_diff_options;
 
+/* Lists are zero-based and inclusive: "3,5,20-23". Give `blocks`, or `attn` and `mlp`, or
+ * `reserved`; or none, to rewrite a model whose sublayers were dropped earlier. */
+typedef struct {
+    size_t size;
+    const char *blocks, *attn, *mlp;
+    const char *reserved; /* an LLM-Drop reserved_layers.json, which lists what to keep */
+    const char *target;   /* what that file counts: "block", "attn", "mlp" or "all" */
+    bool compact;         /* leave dropped sublayers out and add a loader, rather than zero them */
+} tsr_drop_options;
+
+/* A size of zero means the one in the run's config.pt. */
+typedef struct {
+    size_t size;
+    bool masks;           /* cut by the L0 masks of an LLM-Shearing run */
+    bool upstream_export; /* reproduce LLM-Shearing's export rather than the trained model */
+    int64_t layers, heads, ffn, hidden;
+} tsr_shear_options;
+
 /* ---- Jobs: each is one command, and leaves its result in tsr_context_report ----------------- */
 
 TSR_API tsr_status tsr_inspect(tsr_context *context, const char *source,
@@ -126,6 +144,14 @@ TSR_API tsr_status tsr_convert(tsr_context *context, const char *source, const c
 /* Returns TSR_NO when the models differ. */
 TSR_API tsr_status tsr_diff(tsr_context *context, const char *a, const char *b,
                             const tsr_read_options *read, const tsr_diff_options *options);
+
+TSR_API tsr_status tsr_drop(tsr_context *context, const char *source, const char *destination,
+                            const tsr_read_options *read, const tsr_write_options *write,
+                            const tsr_drop_options *options);
+
+TSR_API tsr_status tsr_shear(tsr_context *context, const char *source, const char *destination,
+                             const tsr_read_options *read, const tsr_write_options *write,
+                             const tsr_shear_options *options);
 
 /* ---- Checkpoints: tensors under Hugging Face's names, whatever the layout ------------------- */
 

@@ -21,12 +21,16 @@ typedef struct {
     tsr_write_options write;
     tsr_inspect_options inspect;
     tsr_diff_options diff;
+    tsr_drop_options drop;
+    tsr_shear_options shear;
 } request;
 
 /* Options come in groups, and a command names the groups that it takes. */
 typedef enum {
     FOR_INSPECT = 1 << 0,
     FOR_DIFF = 1 << 1,
+    FOR_DROP = 1 << 4,
+    FOR_SHEAR = 1 << 5,
     FOR_WRITERS = 1 << 13,
     FOR_READERS = 1 << 14,
     FOR_ALL = 1 << 15,
@@ -75,6 +79,8 @@ void show_help(const command *c);
 void show_inspect(json_object *report);
 void show_written(json_object *report);
 void show_diff(json_object *report);
+void show_drop(json_object *report); /* show_cut.c */
+void show_shear(json_object *report);
 
 json_object *member(json_object *object, const char *key);
 const char *text_of(json_object *object, const char *key); /* "" if there is none */

@@ -16,6 +16,16 @@ static tsr_status run_diff(tsr_context *context, const request *r)
     return tsr_diff(context, r->operands[0], r->operands[1], &r->read, &r->diff);
 }
 
+static tsr_status run_drop(tsr_context *context, const request *r)
+{
+    return tsr_drop(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->drop);
+}
+
+static tsr_status run_shear(tsr_context *context, const request *r)
+{
+    return tsr_shear(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->shear);
+}
+
 static const command commands[] = {
     {
         .name = "inspect",
@@ -57,6 +67,34 @@ static const command commands[] = {
         .groups = FOR_DIFF,
         .run = run_diff,
         .show = show_diff,
+    },
+    {
+        .name = "drop",
+        .operands = {"SRC", "DST"},
+        .summary = "remove blocks, or their attention or MLP",
+        .description = "A LIST is zero-based and inclusive: 3,5,20-23. Dropped sublayers are "
+                       "zeroed, which any loader\n"
+                       "runs exactly; --compact makes the model smaller and faster but needs "
+                       "trust_remote_code.",
+        .examples = "tonsor drop llama/ out/ --blocks 24-27\n"
+                    "tonsor drop llama/ out/ --attn 22,24-26 --mlp 27 --compact\n"
+                    "tonsor drop llama/ out/ --reserved reserved_layers.json --target all",
+        .groups = FOR_DROP | FOR_WRITERS,
+        .run = run_drop,
+        .show = show_drop,
+    },
+    {
+        .name = "shear",
+        .operands = {"SRC", "DST"},
+        .summary = "fold an LLM-Shearing run's masks into a smaller model",
+        .description = "The result computes what the masked model computed in training.",
+        .examples =
+            "tonsor shear run/ out/ --masks --like meta-llama/Llama-2-7b-hf\n"
+            "tonsor shear run/latest-rank0.pt pruned.pt --masks --to composer\n"
+            "tonsor shear run/ out/ --masks --layers 24 --hidden 2048 --heads 16 --ffn 5504",
+        .groups = FOR_SHEAR | FOR_WRITERS,
+        .run = run_shear,
+        .show = show_shear,
     },
 };
 

@@ -125,6 +125,8 @@ int main(int argc, char **argv)
 {
     request r = {.settings = calloc((size_t)argc + 1, sizeof *r.settings),
                  .read = {.size = sizeof r.read},
+                 .drop = {.size = sizeof r.drop},
+                 .shear = {.size = sizeof r.shear},
                  .write = {.size = sizeof r.write},
                  .inspect = {.size = sizeof r.inspect},
                  .diff = {.size = sizeof r.diff}};

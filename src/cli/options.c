@@ -16,6 +16,20 @@ static const option_row options[] = {
     {FOR_DIFF, "atol", "X", REAL, AT(diff.atol), "absolute tolerance (default: 0)"},
     {FOR_DIFF, "rtol", "X", REAL, AT(diff.rtol), "relative tolerance (default: 0)"},
 
+    {FOR_DROP, "blocks", "LIST", TEXT, AT(drop.blocks), "remove these blocks and renumber the rest"},
+    {FOR_DROP, "attn", "LIST", TEXT, AT(drop.attn), "drop the attention of these blocks"},
+    {FOR_DROP, "mlp", "LIST", TEXT, AT(drop.mlp), "drop the MLP of these blocks"},
+    {FOR_DROP, "reserved", "FILE", TEXT, AT(drop.reserved), "keep what LLM-Drop's reserved_layers.json lists"},
+    {FOR_DROP, "target", "KIND", TEXT, AT(drop.target), "what that file counts: block, attn, mlp or all"},
+    {FOR_DROP, "compact", NULL, FLAG, AT(drop.compact), "leave dropped sublayers out, and add a loader"},
+
+    {FOR_SHEAR, "masks", NULL, FLAG, AT(shear.masks), "cut by the run's L0 masks"},
+    {FOR_SHEAR, "upstream-export", NULL, FLAG, AT(shear.upstream_export), "reproduce LLM-Shearing's export, flaws and all"},
+    {FOR_SHEAR, "layers", "N", POSITIVE, AT(shear.layers), "blocks to keep (default, as below: from config.pt)"},
+    {FOR_SHEAR, "heads", "N", POSITIVE, AT(shear.heads), "attention heads to keep"},
+    {FOR_SHEAR, "ffn", "N", POSITIVE, AT(shear.ffn), "MLP channels to keep"},
+    {FOR_SHEAR, "hidden", "N", POSITIVE, AT(shear.hidden), "hidden channels to keep"},
+
     {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, safetensors, torch"},
     {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16 or fp8 (default: the source's)"},
     {FOR_WRITERS, "max-shard-size", "SIZE", SIZE, AT(write.max_shard_bytes), "such as 500MB or 2GiB (default: 5GB)"},

@@ -9,6 +9,7 @@
 #include "container/torch.h"
 #include "layout/naming.h"
 #include "layout/side_files.h"
+#include "model/dropped.h"
 
 #define ROPE_BASE 10000.0
 
@@ -183,7 +184,7 @@ static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *opt
             "write one file with the names unchanged: --to torch",
             tsr_model_type(model));
     if (!tsr_model_require_values(sc, model, "write Composer's layout") ||
-        !tsr_model_require_whole(sc, model, naming.title) || !tsr_naming_accept(sc, &naming, model))
+        !tsr_model_make_whole(sc, model, naming.title) || !tsr_naming_accept(sc, &naming, model))
         return false;
 
     const tsr_dims *d = &model->dims;

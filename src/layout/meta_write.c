@@ -6,6 +6,7 @@
 #include "container/torch.h"
 #include "layout/side_files.h"
 #include "layout/tokenizer.h"
+#include "model/dropped.h"
 
 static bool refuse(tsr_scope *sc, const tsr_model *model, const char *title, const char *what,
                    const char *fix)
@@ -23,8 +24,7 @@ static bool accept_llama(tsr_scope *sc, tsr_model *model, const char *title)
         return refuse(sc, model, title, "an activation other than silu",
                       "keep Hugging Face's layout");
     return tsr_model_require_values(sc, model, tsr_format(sc, "write %s layout", title)) &&
-           tsr_model_require_whole(sc, model, title) &&
-           tsr_naming_accept(sc, &tsr_meta_naming, model);
+           tsr_model_make_whole(sc, model, title) && tsr_naming_accept(sc, &tsr_meta_naming, model);
 }
 
 /* ---- Meta ----------------------------------------------------------------------------------- */
@@ -161,7 +161,7 @@ static bool plan_rank(tsr_scope *sc, const tsr_model *model, const char **names,
 /* The tokenizer, licence and the like lie in the folder; what only transformers reads does not. */
 static bool lies_in_folder(const char *name)
 {
-    return tsr_match_any(name, TSR_META_TOKENIZERS) ||
+    return tsr_match_any(name, TSR_META_TOKENIZERS " reserved_layers.json layer_mapping.json") ||
            (!strchr(name, '/') && !tsr_match_any(name, "*.json *.jinja *.py " TSR_TOKENIZER_FILES));
 }
 

@@ -6,6 +6,7 @@
 #include "layout/find.h"
 #include "layout/side_files.h"
 #include "layout/tokenizer.h"
+#include "model/dropped.h"
 
 /* ---- Hints ---------------------------------------------------------------------------------- */
 
@@ -65,7 +66,7 @@ static const tsr_model *open_lender(tsr_scope *sc, const char *source)
                      !tsr_match_any(tsr_path_name(path), "params.json *.index.json");
     const char *config_path = is_config ? path : tsr_path_join(sc, path, "config.json");
     if (!is_config && !tsr_path_exists(config_path)) {
-        tsr_model *whole = tsr_model_open(sc, path, &(tsr_read_options){0});
+        tsr_model *whole = tsr_model_open(sc, source, &(tsr_read_options){0});
         return whole && tsr_model_explain_lack(sc, whole, TSR_ERROR) ? whole : NULL;
     }
     tsr_model *like = tsr_model_new(sc, path);
@@ -143,6 +144,14 @@ tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_re
             TSR_PUSH(sc, &model->inputs, file->tensor->file->path);
     bool ok = (!options->tokenizer || tsr_tokenizer_replace(sc, model, options->tokenizer)) &&
               honour_kv_setting(sc, model, &hints) && tsr_model_check(sc, model);
+    if (ok && tsr_model_has_dropped(model) && tsr_dropped_loader(model) &&
+        !tsr_table_get(&model->files, TSR_LOADER_FILE))
+        tsr_warn(sc, "custom-code", model->path,
+                 "only LLM-Drop's own code skips this model's dropped sublayers; stock loaders run "
+                 "them, or fill "
+                 "them with random values, without an error" TSR_FIX
+                 "write a model that any loader runs: tonsor drop %s OUT",
+                 tsr_shell_word(sc, model->path));
     return ok ? model : NULL;
 }
 

@@ -8,7 +8,7 @@
 #include "layout/meta.h"
 #include "layout/side_files.h"
 
-enum { LLAMA_3_TOKENS = 128000, CODE_LLAMA_TOKENS = 32016 };
+enum { LLAMA_3_TOKENS = 128000, CODE_LLAMA_TOKENS = 32016, MISTRAL_1_TOKENS = 32000 };
 
 static const tsr_entry *meta_tokenizer(const tsr_table *files)
 {
@@ -150,10 +150,11 @@ static bool make_instruct(tsr_scope *sc, tsr_model *model)
 {
     tsr_generation generation = tsr_model_generation(sc, model);
     bool is_llama_3 = generation == TSR_LLAMA_3 || generation == TSR_LLAMA_3_1;
-    if (is_llama_3 != (model->dims.vocab >= LLAMA_3_TOKENS) && generation != TSR_MISTRAL)
+    if (generation == TSR_MISTRAL ? model->dims.vocab != MISTRAL_1_TOKENS
+                                  : is_llama_3 != (model->dims.vocab >= LLAMA_3_TOKENS))
         return tsr_fail(
             sc, "usage", model->path,
-            "--instruct knows only the chat formats of Meta's and Mistral's own models" TSR_FIX
+            "--instruct cannot tell this model's chat format from its tokenizer.json" TSR_FIX
             "pass --chat-template FILE");
     tsr_json *stops = NULL;
     if (is_llama_3)

@@ -3,38 +3,40 @@
 #include "model/config.h"
 
 #include "base/context.h"
+#include "model/dropped.h"
 #include "model/fp8.h"
 
 enum { MAX_MISSING = 1000 };
-
-static bool lists_layer(const tsr_json *list, uint64_t layer)
-{
-    if (json_object_is_type(tsr_json_at(list, 0), json_type_boolean))
-        return json_object_get_boolean(tsr_json_at(list, layer));
-    uint64_t listed;
-    for (size_t i = 0; i < tsr_json_count(list) && i < TSR_MAX_LAYERS; i++)
-        if (tsr_json_as_count(tsr_json_at(list, i), &listed) && listed == layer)
-            return true;
-    return false;
-}
-
-bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer)
-{
-    const char *key = group == TSR_GROUP_ATTN ? "drop_attn_list" : "drop_mlp_list";
-    return group != TSR_GROUP_OUTER && lists_layer(tsr_json_get(model->config, key), layer);
-}
 
 tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
 {
     uint64_t step = tsr_config_count(model, "decoder_sparse_step", 1);
     if (!model->family->rows[TSR_GROUP_EXPERTS] ||
         (model->family->rows[TSR_GROUP_DENSE] &&
-         (lists_layer(tsr_config_get(model, "mlp_only_layers"), layer) || !step ||
+         (tsr_lists_layer(tsr_config_get(model, "mlp_only_layers"), layer) || !step ||
           (layer + 1) % step)))
         return TSR_GROUP_DENSE;
     return tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer))
                ? TSR_GROUP_STACKED
                : TSR_GROUP_EXPERTS;
+}
+
+size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
+                              tsr_group groups[TSR_GROUP_COUNT])
+{
+    tsr_group mlp = tsr_model_mlp_group(sc, model, layer);
+    size_t count = 0;
+    groups[count++] = TSR_GROUP_ATTN;
+    groups[count++] = TSR_GROUP_MLP_NORMS;
+    if (mlp == TSR_GROUP_EXPERTS)
+        groups[count++] = TSR_GROUP_ROUTER;
+    groups[count++] = mlp;
+    return count;
+}
+
+bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row)
+{
+    return row->bias && (!*row->bias || tsr_config_flag(model, row->bias));
 }
 
 /* ---- Shapes --------------------------------------------------------------------------------- */
@@ -140,7 +142,7 @@ static void call_row(roll_call *r, tsr_scope *brief, tsr_place place)
         tsr_model_quantization(model) &&
         (has(brief, model, place, "qweight") || has(brief, model, place, "weight_packed") ||
          has(brief, model, place, "W_q") || has(brief, model, place, "codes"));
-    bool wants_bias = row->bias && (!*row->bias || tsr_config_flag(model, row->bias));
+    bool wants_bias = tsr_row_has_bias(model, row);
     if (!packed && !has(brief, model, place, "weight"))
         TSR_PUSH(r->sc, &r->missing, tsr_model_name(r->sc, model, place));
     place.suffix = "bias";
@@ -173,15 +175,10 @@ static bool check_presence(tsr_scope *sc, const tsr_model *model, uint64_t layer
     roll_call r = {.sc = sc, .model = model};
     call_group(&r, TSR_GROUP_OUTER, 0);
     for (uint64_t layer = 0; layer < layers; layer++) {
-        tsr_group mlp = tsr_model_mlp_group(sc, model, layer);
-        if (!tsr_model_is_dropped(model, TSR_GROUP_ATTN, layer))
-            call_group(&r, TSR_GROUP_ATTN, layer);
-        if (tsr_model_is_dropped(model, mlp, layer))
-            continue;
-        call_group(&r, TSR_GROUP_MLP_NORMS, layer);
-        if (mlp == TSR_GROUP_EXPERTS)
-            call_group(&r, TSR_GROUP_ROUTER, layer);
-        call_group(&r, mlp, layer);
+        tsr_group groups[TSR_GROUP_COUNT];
+        for (size_t i = 0, count = tsr_model_block_groups(sc, model, layer, groups); i < count; i++)
+            if (!tsr_model_is_dropped(model, groups[i], layer))
+                call_group(&r, groups[i], layer);
     }
     if (r.missing.count)
         tsr_fail(sc, "missing-tensor", model->path,

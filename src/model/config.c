@@ -181,6 +181,13 @@ void tsr_config_set_count(tsr_scope *sc, tsr_model *model, const char *key, uint
     tsr_config_set(sc, model, key, tsr_json_int(sc, (int64_t)value));
 }
 
+void tsr_config_name_family(tsr_scope *sc, tsr_model *model)
+{
+    tsr_json *architectures = tsr_json_set(sc, model->config, "architectures", tsr_json_array(sc));
+    tsr_json_push(sc, architectures, tsr_json_text(sc, model->family->architecture));
+    tsr_json_set_text(sc, model->config, "model_type", model->family->model_type);
+}
+
 static bool is_known_key(const tsr_model *model, const char *key)
 {
     return !model->family || tsr_config_has(model, key) || tsr_json_has(model->defaults, key) ||

@@ -31,6 +31,9 @@ void tsr_config_set(tsr_scope *sc, tsr_model *model, const char *key, tsr_json *
 void tsr_config_set_count(tsr_scope *sc, tsr_model *model, const char *key, uint64_t value);
 void tsr_config_set_dtype(tsr_scope *sc, tsr_model *model, tsr_dtype dtype);
 
+/* Sets model_type and architectures to the family's. */
+void tsr_config_name_family(tsr_scope *sc, tsr_model *model);
+
 /* Sets what the user asked for. A key may reach into an object: "rope_scaling.factor". */
 void tsr_config_apply(tsr_scope *sc, tsr_model *model, const tsr_json *settings);
 

@@ -5,6 +5,7 @@
 
 #include "base/context.h"
 #include "model/config.h"
+#include "model/dropped.h"
 #include "model/fp8.h"
 #include "tensor/compare.h"
 
@@ -19,6 +20,12 @@ tsr_json *tsr_difference_add(tsr_scope *sc, tsr_json *differences, const char *k
 }
 
 /* ---- Bringing the two into one form --------------------------------------------------------- */
+
+/* A dropped sublayer is the same thing whether its tensors are absent, zero or merely skipped. */
+static bool match_dropped(tsr_scope *sc, tsr_model *model)
+{
+    return tsr_has_quantized_tensors(model) || tsr_model_zero_dropped(sc, model);
+}
 
 static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *more)
 {
@@ -196,6 +203,8 @@ bool tsr_models_compare(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, 
 {
     *result = (tsr_comparison){.differences = tsr_json_array(sc)};
     tsr_configs_compare(sc, a, b, result->differences);
+    if (!match_dropped(sc, a) || !match_dropped(sc, b))
+        return false;
     match_kv_heads(sc, a, b);
     match_kv_heads(sc, b, a);
     match_head(sc, a, b);

@@ -236,12 +236,8 @@ void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
     const tsr_model *like = hints->like;
     model->config = like ? tsr_json_copy(sc, like->config) : tsr_json_object(sc);
     model->lent_config = like != NULL;
-    if (!like || like->family != model->family) {
-        tsr_json *architectures =
-            tsr_json_set(sc, model->config, "architectures", tsr_json_array(sc));
-        tsr_json_push(sc, architectures, tsr_json_text(sc, model->family->architecture));
-        tsr_json_set_text(sc, model->config, "model_type", model->family->model_type);
-    }
+    if (!like || like->family != model->family)
+        tsr_config_name_family(sc, model);
     TSR_EACH_MEMBER(fact, facts)
         if (!tsr_is_one_of(fact.key, "head_dim num_attention_heads") &&
             !(like && tsr_json_equal(fact.value, tsr_config_get(model, fact.key))))

@@ -123,23 +123,6 @@ const tsr_json *tsr_model_metadata(const tsr_model *model)
     return model->containers.count ? model->containers.at[0]->metadata : NULL;
 }
 
-bool tsr_model_require_whole(tsr_scope *sc, const tsr_model *model, const char *title)
-{
-    const char *absent =
-        tsr_model_is_tied(model) || tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0))
-            ? NULL
-            : "a language-model head";
-    for (uint64_t layer = 0; !absent && layer < model->dims.layers; layer++)
-        if (!tsr_model_get(sc, model, tsr_model_role(model, TSR_ATTN_NORM, layer)) ||
-            !tsr_model_get(sc, model, tsr_model_role(model, TSR_MLP_NORM, layer)))
-            absent = tsr_format(sc, "half of block %" PRIu64, layer);
-    return !absent ||
-           tsr_fail(sc, "cannot-express", model->path,
-                    "the model lacks %s, and %s loader would fill it with random values" TSR_FIX
-                    "keep Hugging Face's layout",
-                    absent, title);
-}
-
 bool tsr_model_explain_lack(tsr_scope *sc, const tsr_model *model, tsr_severity severity)
 {
     if (model->lack)

@@ -76,10 +76,6 @@ const char *tsr_model_type(const tsr_model *model);
 /* The first file's safetensors metadata, or NULL. */
 const tsr_json *tsr_model_metadata(const tsr_model *model);
 
-/* For layouts whose loaders know only whole language models: fails if the head or a dropped
- * sublayer has no tensors. `title` is the layout's, as in "Meta's". */
-bool tsr_model_require_whole(tsr_scope *sc, const tsr_model *model, const char *title);
-
 /* Reports model->lack at the given severity. Returns whether the config is whole. */
 bool tsr_model_explain_lack(tsr_scope *sc, const tsr_model *model, tsr_severity severity);
 
@@ -88,11 +84,14 @@ bool tsr_model_explain_lack(tsr_scope *sc, const tsr_model *model, tsr_severity 
 /* Reads the dims from the config and holds the tensors to them, reporting all that is wrong. */
 bool tsr_model_check(tsr_scope *sc, tsr_model *model);
 
-/* Whether drop_attn_list or drop_mlp_list says that this group of the layer is skipped. */
-bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer);
-
 /* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
 tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);
+
+/* The groups of rows that make up a block; returns how many. */
+size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
+                              tsr_group groups[TSR_GROUP_COUNT]);
+
+bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row);
 
 /* ---- Copies (copies.c) ---------------------------------------------------------------------- */
 

@@ -1,0 +1,285 @@
+/* What a config says about single layers, and how each kind of statement follows a renumbering. */
+#include "compress/drop.h"
+
+#include "base/context.h"
+#include "model/config.h"
+#include "model/dropped.h"
+
+#define GONE UINT64_MAX
+
+typedef struct {
+    tsr_scope *sc;
+    const tsr_model *model;
+    const tsr_stack *stack;
+    const uint64_t *places; /* [stack->count]: each block's new number, or GONE */
+    bool moves;             /* some kept block gets a new number */
+} renumbering;
+
+/* Each gives the key's new value, or returns false if there is none that would be true. */
+typedef bool rule_fn(const renumbering *r, const char *key, tsr_json **value);
+
+static uint64_t place_of(const renumbering *r, uint64_t layer)
+{
+    return layer < r->stack->count ? r->places[layer] : GONE;
+}
+
+static bool leave(const renumbering *r, const char *key, tsr_json **value)
+{
+    (void)r, (void)key, (void)value;
+    return true;
+}
+
+static bool one_for_each(const renumbering *r, const char *key, tsr_json **value)
+{
+    (void)key;
+    if (tsr_json_count(*value) < r->stack->count)
+        return false;
+    tsr_json *kept = tsr_json_array(r->sc);
+    for (uint64_t layer = 0; layer < r->stack->count; layer++)
+        if (r->places[layer] != GONE)
+            tsr_json_push(r->sc, kept, tsr_json_at(*value, layer));
+    *value = kept;
+    return true;
+}
+
+static bool layer_numbers(const renumbering *r, const char *key, tsr_json **value)
+{
+    if (json_object_is_type(tsr_json_at(*value, 0), json_type_boolean))
+        return one_for_each(r, key, value);
+    tsr_json *kept = tsr_json_array(r->sc);
+    for (size_t i = 0; i < tsr_json_count(*value); i++) {
+        uint64_t layer;
+        if (!tsr_json_as_count(tsr_json_at(*value, i), &layer))
+            return false;
+        if (place_of(r, layer) != GONE)
+            tsr_json_push(r->sc, kept, tsr_json_int(r->sc, (int64_t)place_of(r, layer)));
+    }
+    bool is_list = json_object_is_type(*value, json_type_array);
+    *value = kept;
+    return is_list;
+}
+
+static bool keyed_by_layer(const renumbering *r, const char *key, tsr_json **value)
+{
+    if (!json_object_is_type(*value, json_type_object))
+        return one_for_each(r, key, value);
+    tsr_json *kept = tsr_json_object(r->sc);
+    TSR_EACH_MEMBER(member, *value) {
+        uint64_t layer;
+        if (!tsr_match(member.key, "#", &layer))
+            return false;
+        if (place_of(r, layer) != GONE)
+            tsr_json_set(r->sc, kept, tsr_format(r->sc, "%" PRIu64, place_of(r, layer)),
+                         member.value);
+    }
+    *value = kept;
+    return true;
+}
+
+static bool count_from_start(const renumbering *r, const char *key, tsr_json **value)
+{
+    (void)key;
+    uint64_t first, kept = 0;
+    if (!tsr_json_as_count(*value, &first))
+        return false;
+    for (uint64_t layer = 0; layer < first && layer < r->stack->count; layer++)
+        kept += r->places[layer] != GONE;
+    *value = tsr_json_int(r->sc, (int64_t)kept);
+    return true;
+}
+
+/* True as it stands if every kept block moves by whole periods, and of no account if a list
+ * spells the same thing out. */
+static bool period(const renumbering *r, const char *key, tsr_json **value)
+{
+    uint64_t length;
+    bool holds = tsr_json_as_count(*value, &length);
+    for (uint64_t layer = 0; holds && length && layer < r->stack->count; layer++)
+        holds = r->places[layer] == GONE || (layer - r->places[layer]) % length == 0;
+    if (holds || !r->moves)
+        return true;
+    const char *list = strstr(key, "no_rope") ? "no_rope_layers"
+                       : strstr(key, "moe")   ? "moe_layers"
+                       : strstr(key, "attn") || strstr(key, "window") || strstr(key, "attention")
+                           ? "layer_types"
+                           : "";
+    *value = NULL;
+    return tsr_json_count(tsr_json_get(r->stack->config, list)) > 0;
+}
+
+static bool only_in_place(const renumbering *r, const char *key, tsr_json **value)
+{
+    (void)key, (void)value;
+    return !r->moves;
+}
+
+static bool impossible(const renumbering *r, const char *key, tsr_json **value)
+{
+    (void)r, (void)key, (void)value;
+    return false;
+}
+
+/* ---- Module names in a quantization_config -------------------------------------------------- */
+
+/* The text with its layer's new number; NULL if that layer is gone. Clears *ok for a regular
+ * expression that picks layers in some cleverer way. */
+static const char *rename_module(const renumbering *r, const char *text, bool *ok)
+{
+    const char *pattern = r->stack->pattern, *word = pattern + strlen(pattern) - strlen(".#.");
+    size_t length = 0;
+    for (; word > pattern && word[-1] != '.'; word--)
+        length++;
+    word = tsr_substring(r->sc, word, length);
+    for (const char *at = text; (at = strstr(at, word)); at++) {
+        const char *number = at + length + (at[length] == '\\');
+        if (*number++ != '.' || (at > text && !strchr(".*:^", at[-1])))
+            continue;
+        uint64_t layer;
+        const char *rest = tsr_match_start(number, "#", &layer);
+        if (!rest || (*rest && !strchr(".\\$", *rest))) {
+            *ok &= !memchr("[(0123456789", *number, 12) || tsr_after(number, "[0-9]+") ||
+                   tsr_after(number, "(\\d+)");
+            continue;
+        }
+        if (place_of(r, layer) == GONE)
+            return NULL;
+        return tsr_format(r->sc, "%.*s%" PRIu64 "%s", (int)(number - text), text,
+                          place_of(r, layer), rest);
+    }
+    return text;
+}
+
+static bool module_names(const renumbering *r, const char *key, tsr_json **value)
+{
+    bool ok = true, is_object = json_object_is_type(*value, json_type_object);
+    if (!is_object && !json_object_is_type(*value, json_type_array))
+        return true;
+    tsr_json *kept = is_object ? tsr_json_object(r->sc) : tsr_json_array(r->sc);
+    TSR_EACH_MEMBER(member, *value) {
+        const char *name = rename_module(r, member.key, &ok);
+        ok &= module_names(r, key, &member.value);
+        if (name)
+            tsr_json_set(r->sc, kept, name, member.value);
+    }
+    for (size_t i = 0; i < tsr_json_count(*value); i++) {
+        tsr_json *item = tsr_json_at(*value, i);
+        const char *text = tsr_json_as_text(item),
+                   *name = text ? rename_module(r, text, &ok) : NULL;
+        ok &= module_names(r, key, &item);
+        if (name || !text)
+            tsr_json_push(r->sc, kept, text ? tsr_json_text(r->sc, name) : item);
+    }
+    *value = kept;
+    return ok;
+}
+
+/* ---- The rules ------------------------------------------------------------------------------ */
+
+/* The first that matches applies. Those that are guesses at a key's meaning are not applied to a
+ * known family, whose code reads no such key. */
+static const struct {
+    const char *keys;
+    rule_fn *apply;
+    bool tells_kinds, is_guess;
+} rules[] = {
+    {"layer_types mlp_layer_types no_rope_layers layer_rope_theta layers_block_type *_per_layer "
+     "activation_sparsity_pattern",
+     one_for_each, true, false},
+    {"mlp_only_layers moe_layers cross_attention_layers full_attn_idxs attn_layer_indices "
+     "drop_attn_list drop_mlp_list",
+     layer_numbers, true, false},
+    {"per_layer_config", keyed_by_layer, true, false},
+    {"max_window_layers first_k_dense_replace num_dense_layers", count_from_start, true, false},
+    {"*sliding_window_pattern decoder_sparse_step interleave_moe_layer_step no_rope_layer_interval "
+     "*_layer_period "
+     "moe_layer_freq full_attention_interval global_attn_every_n_layers",
+     period, false, false},
+    {"quantization_config compression_config", module_names, false, false},
+    {"scale_attn_by_inverse_layer_idx", only_in_place, false, false},
+    {"*layer_norm* *layernorm* *layerdrop* *layer_scale* *_layer_offset *_token_id *_tokens "
+     "architectures",
+     leave, false, true},
+    {"*layer* *every* *interval* *period* *depth* *pattern* attention_types", impossible, false,
+     true},
+};
+
+static bool is_unset(const tsr_json *value)
+{
+    if (json_object_is_type(value, json_type_array))
+        return tsr_json_count(value) == 0;
+    return !json_object_is_type(value, json_type_object) && !json_object_get_boolean(value);
+}
+
+static bool follow(const renumbering *r, tsr_json *config, const char *key, bool *described)
+{
+    tsr_json *value = tsr_json_get(config, key);
+    size_t i = 0;
+    while (i < TSR_COUNT(rules) && !tsr_match_any(key, rules[i].keys))
+        i++;
+    bool ruled = i < TSR_COUNT(rules);
+    if (is_unset(value) || tsr_equal(key, r->stack->count_key) ||
+        (r->model->family && (!ruled || rules[i].is_guess)))
+        return true;
+
+    /* A list of just the right length may be a coincidence or may not. */
+    if (ruled ? !rules[i].apply(r, key, &value) : tsr_json_count(value) == r->stack->count)
+        return tsr_fail(
+            r->sc, "unsure", r->model->path,
+            "the config's %s, %.200s, may depend on the blocks' numbers, and Tonsor cannot keep it "
+            "true" TSR_FIX "%s",
+            key, tsr_json_dump(r->sc, tsr_json_get(config, key), 0),
+            r->model->family
+                ? "drop only the last blocks, or keep the numbering with --attn and --mlp"
+                : tsr_format(r->sc, "if it does not matter, remove it with --set %s=null", key));
+    *described |= ruled && rules[i].tells_kinds;
+    if (value)
+        tsr_json_set(r->sc, config, key, value);
+    else
+        tsr_json_remove(config, key);
+    return true;
+}
+
+/* Lists what the family would otherwise derive from the new numbers. */
+static void spell_out_patterns(tsr_scope *sc, tsr_model *model)
+{
+    tsr_json *types = tsr_config_layer_types(sc, model), *dense = tsr_json_array(sc);
+    bool by_period = !tsr_json_has(model->defaults, "max_window_layers") &&
+                     tsr_json_has(model->defaults, "query_pre_attn_scalar");
+    if (by_period)
+        tsr_config_set(sc, model, "layer_types", types);
+    if (tsr_json_has(model->defaults, "max_window_layers") && tsr_config_window(model))
+        tsr_config_set(sc, model, "max_window_layers", tsr_config_get(model, "max_window_layers"));
+    if (tsr_config_count(model, "decoder_sparse_step", 1) > 1) {
+        for (uint64_t layer = 0; layer < model->dims.layers; layer++)
+            if (tsr_model_mlp_group(sc, model, layer) == TSR_GROUP_DENSE)
+                tsr_json_push(sc, dense, tsr_json_int(sc, (int64_t)layer));
+        tsr_config_set(sc, model, "mlp_only_layers", dense);
+        tsr_config_set_count(sc, model, "decoder_sparse_step", 1);
+    }
+}
+
+bool tsr_config_drop_blocks(tsr_scope *sc, tsr_model *model, const tsr_stack *stack,
+                            const bool *dropped, bool *described)
+{
+    uint64_t *places = TSR_ARRAY(sc, uint64_t, stack->count), kept = 0;
+    renumbering r = {sc, model, stack, places, false};
+    for (uint64_t layer = 0; layer < stack->count; layer++) {
+        places[layer] = dropped[layer] ? GONE : kept++;
+        r.moves |= !dropped[layer] && places[layer] != layer;
+    }
+    *described = false;
+    if (!stack->config)
+        return true;
+    if (model->family)
+        spell_out_patterns(sc, model);
+
+    bool ok = stack->config == model->config ||
+              follow(&r, model->config, "quantization_config", described);
+    const tsr_json *before = tsr_json_copy(sc, stack->config);
+    TSR_EACH_MEMBER(member, before)
+        ok &= follow(&r, stack->config, member.key, described);
+    if (model->family)
+        tsr_config_set_count(sc, model, "num_hidden_layers", kept);
+    tsr_json_set_count(sc, stack->config, stack->count_key, kept);
+    return ok;
+}

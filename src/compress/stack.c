@@ -1,0 +1,115 @@
+/* Finding the blocks of a model. Without a family table there are only names to go by, so anything
+ * that could be read two ways is refused. */
+#include "compress/drop.h"
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "model/config.h"
+
+#define BLOCK_PATTERNS "*layers.#. *layer.#. *blocks.#. *block.#. h.#. *.h.#."
+
+typedef TSR_VEC(tsr_stack) stacks;
+
+/* Every series of names that is numbered as blocks usually are, by its first number. */
+static stacks numbered_series(tsr_scope *sc, const tsr_table *tensors)
+{
+    stacks found = {0};
+    tsr_map places = {0};
+    TSR_EACH(const tsr_entry, entry, tensors) {
+        uint64_t layer = 0;
+        const char *dot = strchr(entry->name, '.');
+        while (dot && !tsr_match_start(dot, ".#.", &layer))
+            dot = strchr(dot + 1, '.');
+        if (!dot || strcspn(entry->name, "#*") < (size_t)(dot - entry->name))
+            continue;
+        tsr_bytes stem = {(const uint8_t *)entry->name, (size_t)(dot - entry->name)};
+        size_t place = tsr_map_add(sc, &places, stem, found.count);
+        if (place == found.count)
+            TSR_PUSH(
+                sc, &found,
+                (tsr_stack){.pattern = tsr_format(sc, "%.*s.#.", (int)stem.size, entry->name)});
+        found.at[place].count = tsr_max(found.at[place].count, layer + 1);
+    }
+    stacks blocks = {0};
+    TSR_EACH(const tsr_stack, series, &found)
+        if (tsr_match_any(tsr_fill(sc, series->pattern, &series->count), BLOCK_PATTERNS))
+            TSR_PUSH(sc, &blocks, *series);
+    return blocks;
+}
+
+static void find_count_key(const tsr_model *model, tsr_stack *stack)
+{
+    static const char *const keys[] = {"num_hidden_layers", "n_layer", "n_layers", "num_layers"};
+    tsr_json *text_config = tsr_json_get(model->config, "text_config");
+    tsr_json *config =
+        json_object_is_type(text_config, json_type_object) ? text_config : model->config;
+    for (size_t i = 0; !stack->config && i < TSR_COUNT(keys); i++)
+        if (tsr_json_get_count(config, keys[i], 0))
+            *stack = (tsr_stack){.config = config,
+                                 .count_key = keys[i],
+                                 .count = tsr_json_get_count(config, keys[i], 0)};
+}
+
+static bool unsure(tsr_scope *sc, const tsr_model *model, const char *why)
+{
+    return tsr_fail(sc, "unsure", model->path,
+                    "cannot be sure which tensors are the blocks of a model that is %s: %s" TSR_FIX
+                    "drop them with the model's own code",
+                    tsr_model_type(model), why);
+}
+
+bool tsr_stack_find(tsr_scope *sc, const tsr_model *model, tsr_stack *stack)
+{
+    if (model->family) {
+        *stack = (tsr_stack){tsr_format(sc, "%s%s", model->prefix, model->family->block),
+                             model->dims.layers, model->config,
+                             tsr_config_key(model, "num_hidden_layers")};
+        return true;
+    }
+    *stack = (tsr_stack){0};
+    find_count_key(model, stack);
+    if (tsr_json_get_bool(model->config, "is_encoder_decoder", false))
+        return unsure(sc, model, "it has an encoder and a decoder");
+    if (!stack->config && json_object_object_length(model->config))
+        return unsure(sc, model, "its config has no layer count under a usual key");
+
+    stacks series = numbered_series(sc, &model->tensors);
+    tsr_strings seen = {0};
+    size_t fitting = 0;
+    uint64_t stated = stack->count;
+    TSR_EACH(const tsr_stack, candidate, &series) {
+        TSR_PUSH(sc, &seen,
+                 tsr_format(sc, "%" PRIu64 " of %s", candidate->count, candidate->pattern));
+        bool is_tower =
+            stack->config != model->config && tsr_match_any(candidate->pattern, "*vis* *audio*");
+        if ((!stated || candidate->count == stated) && !(stated && is_tower)) {
+            stack->pattern = candidate->pattern;
+            stack->count = candidate->count;
+            fitting++;
+        }
+    }
+    if (fitting != 1 || stack->count > TSR_MAX_LAYERS)
+        return unsure(sc, model,
+                      tsr_format(sc, "expected one series of %s numbered names, found %s",
+                                 stated ? tsr_format(sc, "%" PRIu64, stated) : "consecutively",
+                                 seen.count ? tsr_join_some(sc, &seen) : "none"));
+    return true;
+}
+
+bool tsr_stack_changes_kinds(tsr_scope *sc, const tsr_model *model, const tsr_stack *stack,
+                             const bool *dropped)
+{
+    /* A block's kind is the set of its names and shapes. */
+    uint64_t *kinds = TSR_ARRAY(sc, uint64_t, stack->count), layer, place = 0;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        const char *rest = tsr_match_start(entry->name, stack->pattern, &layer);
+        const tsr_shape *shape = &entry->tensor->shape;
+        if (rest && layer < stack->count)
+            kinds[layer] += tsr_hash(tsr_hash(0, rest, strlen(rest)), shape->dims,
+                                     shape->rank * sizeof *shape->dims);
+    }
+    for (layer = 0; layer < stack->count; layer++)
+        if (!dropped[layer] && kinds[layer] != kinds[place++])
+            return true;
+    return false;
+}

@@ -1,0 +1,126 @@
+/* Recognising dropped sublayers, and putting zeros in their place. */
+#include "model/dropped.h"
+
+#include "base/context.h"
+#include "model/config.h"
+#include "model/fp8.h"
+
+const char *tsr_drop_key(tsr_group group)
+{
+    return group == TSR_GROUP_ATTN ? "drop_attn_list" : "drop_mlp_list";
+}
+
+bool tsr_lists_layer(const tsr_json *list, uint64_t layer)
+{
+    if (json_object_is_type(tsr_json_at(list, 0), json_type_boolean))
+        return json_object_get_boolean(tsr_json_at(list, layer));
+    uint64_t listed;
+    for (size_t i = 0; i < tsr_json_count(list) && i < TSR_MAX_LAYERS; i++)
+        if (tsr_json_as_count(tsr_json_at(list, i), &listed) && listed == layer)
+            return true;
+    return false;
+}
+
+bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer)
+{
+    return group != TSR_GROUP_OUTER &&
+           tsr_lists_layer(tsr_json_get(model->config, tsr_drop_key(group)), layer);
+}
+
+bool tsr_model_has_dropped(const tsr_model *model)
+{
+    for (uint64_t layer = 0; layer < model->dims.layers; layer++)
+        if (tsr_model_is_dropped(model, TSR_GROUP_ATTN, layer) ||
+            tsr_model_is_dropped(model, TSR_GROUP_DENSE, layer))
+            return true;
+    return false;
+}
+
+const char *tsr_dropped_loader(const tsr_model *model)
+{
+    const char *entry =
+        tsr_json_get_text(tsr_json_get(model->config, "auto_map"), "AutoModelForCausalLM");
+    return entry && strstr(entry, "modeling_dropped") ? entry : NULL;
+}
+
+void tsr_dropped_loader_remove(tsr_scope *sc, tsr_model *model)
+{
+    if (!tsr_dropped_loader(model))
+        return;
+    tsr_json_remove(model->config, "auto_map");
+    tsr_config_name_family(sc, model);
+    tsr_table kept = {0};
+    TSR_EACH(const tsr_entry, file, &model->files)
+        if (!tsr_match_any(file->name, "modeling_dropped*.py configuration_dropped*.py"))
+            tsr_table_add(sc, &kept, file->name, file->tensor);
+    model->files = kept;
+}
+
+static void add_zeros(tsr_scope *sc, tsr_model *model, tsr_place place, tsr_dtype dtype)
+{
+    tsr_axis axes[TSR_COUNT(place.row->axes)];
+    tsr_shape shape = {.rank = tsr_place_axes(model, place, &(tsr_tensor){.dtype = dtype}, axes)};
+    for (size_t i = 0; i < shape.rank; i++)
+        shape.dims[i] = tsr_dims_width(&model->dims, axes[i]);
+    tsr_table_add(sc, &model->tensors, tsr_model_name(sc, model, place),
+                  tsr_tensor_zeros(sc, dtype, shape));
+}
+
+static void restore_group(tsr_scope *sc, tsr_model *model, tsr_group group, uint64_t layer,
+                          tsr_dtype dtype)
+{
+    uint64_t copies = group == TSR_GROUP_EXPERTS ? model->dims.experts : 1;
+    for (uint64_t expert = 0; expert < copies && model->tensors.count <= TSR_MAX_TENSORS;
+         expert++) {
+        for (const tsr_row *row = model->family->rows[group]; row->role; row++) {
+            tsr_place place = {
+                .row = row, .group = group, .layer = layer, .expert = expert, .suffix = "weight"};
+            add_zeros(sc, model, place, dtype);
+            place.suffix = "bias";
+            if (tsr_row_has_bias(model, row))
+                add_zeros(sc, model, place, dtype);
+        }
+    }
+}
+
+bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model)
+{
+    if (!tsr_model_has_dropped(model))
+        return true;
+    if (!tsr_model_require_values(sc, model, "put zeros in place of the dropped sublayers"))
+        return false;
+    TSR_EACH(tsr_entry, entry, &model->tensors) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        if (tsr_is_one_of(place.suffix, "weight bias") &&
+            tsr_model_is_dropped(model, place.group, place.layer))
+            entry->tensor = tsr_tensor_zeros(sc, entry->tensor->dtype, entry->tensor->shape);
+    }
+
+    size_t present = model->tensors.count;
+    tsr_dtype dtype = tsr_model_dtype(model);
+    for (uint64_t layer = 0; dtype && layer < model->dims.layers; layer++) {
+        tsr_group groups[TSR_GROUP_COUNT];
+        for (size_t i = 0, count = tsr_model_block_groups(sc, model, layer, groups); i < count; i++)
+            if (tsr_model_is_dropped(model, groups[i], layer))
+                restore_group(sc, model, groups[i], layer, dtype);
+    }
+    if (model->tensors.count > TSR_MAX_TENSORS)
+        return tsr_fail(sc, "limit", model->path, "the model would have more than %d tensors",
+                        TSR_MAX_TENSORS);
+    if (model->tensors.count > present && tsr_has_fp8(model))
+        return tsr_fail(sc, "quantized", model->path,
+                        "the dropped sublayers have no tensors, and an FP8 loader would expect "
+                        "codes and scales there" TSR_FIX "convert with --dtype bf16 first");
+    tsr_dropped_loader_remove(sc, model);
+    return true;
+}
+
+bool tsr_model_make_whole(tsr_scope *sc, tsr_model *model, const char *title)
+{
+    if (tsr_model_is_tied(model) || tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0)))
+        return tsr_model_zero_dropped(sc, model);
+    return tsr_fail(sc, "cannot-express", model->path,
+                    "the model has no language-model head, and %s loader would fill one with "
+                    "random values" TSR_FIX "keep Hugging Face's layout",
+                    title);
+}

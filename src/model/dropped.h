@@ -1,0 +1,32 @@
+/* Models with sublayers that are skipped, as LLM-Drop records them: drop_attn_list and
+ * drop_mlp_list in the config. Such a sublayer's tensors may be absent, zero, or (in LLM-Drop's own
+ * saves) still there, in which case only custom code knows to skip them. */
+#ifndef TSR_MODEL_DROPPED_H
+#define TSR_MODEL_DROPPED_H
+
+#include "model/model.h"
+
+#define TSR_LOADER_FILE "modeling_dropped.py"
+
+/* The config's list for the group's sublayer. */
+const char *tsr_drop_key(tsr_group group);
+
+/* Whether a list of layer numbers, or of one boolean for each layer, names the layer. */
+bool tsr_lists_layer(const tsr_json *list, uint64_t layer);
+
+bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer);
+bool tsr_model_has_dropped(const tsr_model *model);
+
+/* The auto_map entry of the code that skips them, ours or LLM-Drop's; NULL if there is none. */
+const char *tsr_dropped_loader(const tsr_model *model);
+void tsr_dropped_loader_remove(tsr_scope *sc, tsr_model *model);
+
+/* Gives every dropped sublayer tensors of zeros, which add nothing to the residual stream in any
+ * loader, and so does away with the custom code. */
+bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model);
+
+/* For layouts whose loaders know only whole language models: zeroes what is dropped, and fails if
+ * there is no head. `title` is the layout's, as in "Meta's". */
+bool tsr_model_make_whole(tsr_scope *sc, tsr_model *model, const char *title);
+
+#endif

@@ -1,0 +1,73 @@
+"""shear --masks: which units stay, and what it refuses."""
+
+import math
+
+import pytest
+
+from harness.llama import read_config, read_weights
+from harness.program import codes
+from harness.tensors import Tensor
+from harness.torchfile import write_torch
+
+HEADS = [3, -1, 2, -2, 1, 0.5] * 3
+
+
+@pytest.fixture
+def shear(tonsor, llama, folder, tmp_path):
+    """The arguments that shear a run with these masks, into tmp_path/out."""
+
+    def arguments(*flags, config=None, **masks):
+        state = llama.composer_state_dict()
+        for name, logits in masks.items():
+            shape = (3, len(logits) // 3) if name in ("head", "intermediate") else (len(logits),)
+            state[f"model.l0_module.masks.{name}.z_loga"] = Tensor.of(logits, shape=shape)
+        (run := tmp_path / "run").mkdir()
+        write_torch(run / "ep0-ba9-rank0.pt", {"state": {"model": state}, "rng": []})
+        if config is not None:
+            write_torch(run / "config.pt", {"model": {"l0_module": config}})
+        return ["shear", run, tmp_path / "out", "--masks", "--like", folder, *flags]
+
+    return arguments
+
+
+def test_the_heads_with_the_highest_logits_stay(tonsor, shear, llama, tmp_path):
+    report = tonsor.json(*shear(head=HEADS, config={"target_model": {"n_heads": 3}}))
+    assert report["shape"] == {"layers": 3, "hidden": 48, "heads": 3, "ffn": 56}
+    name = "model.layers.1.self_attn.q_proj.weight"
+    rows = [head * 8 + row for head in (0, 2, 4) for row in range(8)]
+    assert read_weights(tmp_path / "out")[name] == llama.tensors[name].rows(rows)
+    assert read_config(tmp_path / "out")["head_dim"] == 8
+
+
+def test_a_flag_beats_the_runs_config(tonsor, shear):
+    arguments = shear("--heads", 2, head=HEADS, config={"target_model": {"n_heads": 3}})
+    assert tonsor.json(*arguments)["shape"]["heads"] == 2
+
+
+def test_among_equal_logits_the_earlier_units_stay(tonsor, shear, llama, tmp_path):
+    assert "mask-ties" in codes(tonsor.json(*shear("--layers", 2, layer=[5, 7, 9])), "note")
+    name = "model.layers.1.mlp.gate_proj.weight"
+    assert read_weights(tmp_path / "out")[name] == llama.tensors[name]
+
+
+def test_without_a_target_the_logits_decide(tonsor, shear):
+    assert tonsor.json(*shear(head=[9, -9, 9, 9, -9, 9] * 3, config={}))["shape"]["heads"] == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "run", "says"),
+    [
+        ([], {}, "no L0 masks"),
+        ([], {"head": HEADS}, ["config.pt", "--heads"]),
+        (["--heads", 7], {"head": HEADS}, "from 1 to 6"),
+        (["--heads", 5], {"head": HEADS}, ["--heads 4", "--heads 6", "--hidden 45"]),
+        (["--heads", 3, "--ffn", 8], {"head": HEADS}, "no intermediate mask"),
+        (["--heads", 3], {"head": [math.nan] * 18}, "NaN"),
+        (["--ffn", 2], {"intermediate": HEADS}, "intermediate.z_loga"),
+        (["--heads", 3], {"head": HEADS, "qk_head_dim": [1]}, "qk_head_dim"),
+        ([], {"head": [-9] + [9] * 17, "config": {}}, "different widths"),
+    ],
+)
+def test_refusals(tonsor, shear, tmp_path, flags, run, says):
+    tonsor.refuses(*shear(*flags, **run), says=says)
+    assert not (tmp_path / "out").exists()
