@@ -109,6 +109,11 @@ typedef struct {
     bool tensors; /* list every tensor */
 } tsr_inspect_options;
 
+typedef struct {
+    size_t size;
+    bool deep; /* read every byte, for checksums, NaN, infinity and dead tensors */
+} tsr_doctor_options;
+
 /* Two values agree when |a - b| <= atol + rtol * |b|. */
 typedef struct {
     size_t size;
@@ -137,6 +142,10 @@ typedef struct {
 
 TSR_API tsr_status tsr_inspect(tsr_context *context, const char *source,
                                const tsr_read_options *read, const tsr_inspect_options *options);
+
+/* Examines every model at the source. Returns TSR_NO when any finding is an error. */
+TSR_API tsr_status tsr_doctor(tsr_context *context, const char *source,
+                              const tsr_read_options *read, const tsr_doctor_options *options);
 
 TSR_API tsr_status tsr_convert(tsr_context *context, const char *source, const char *destination,
                                const tsr_read_options *read, const tsr_write_options *write);

@@ -20,6 +20,7 @@ typedef struct {
     tsr_read_options read;
     tsr_write_options write;
     tsr_inspect_options inspect;
+    tsr_doctor_options doctor;
     tsr_diff_options diff;
     tsr_drop_options drop;
     tsr_shear_options shear;
@@ -29,6 +30,7 @@ typedef struct {
 typedef enum {
     FOR_INSPECT = 1 << 0,
     FOR_DIFF = 1 << 1,
+    FOR_DOCTOR = 1 << 3,
     FOR_DROP = 1 << 4,
     FOR_SHEAR = 1 << 5,
     FOR_WRITERS = 1 << 13,
@@ -77,6 +79,7 @@ void show_help(const command *c);
 /* ---- show.c: reports as text ---------------------------------------------------------------- */
 
 void show_inspect(json_object *report);
+void show_doctor(json_object *report); /* show_doctor.c */
 void show_written(json_object *report);
 void show_diff(json_object *report);
 void show_drop(json_object *report); /* show_cut.c */

@@ -6,6 +6,11 @@ static tsr_status run_inspect(tsr_context *context, const request *r)
     return tsr_inspect(context, r->operands[0], &r->read, &r->inspect);
 }
 
+static tsr_status run_doctor(tsr_context *context, const request *r)
+{
+    return tsr_doctor(context, r->operands[0], &r->read, &r->doctor);
+}
+
 static tsr_status run_convert(tsr_context *context, const request *r)
 {
     return tsr_convert(context, r->operands[0], r->operands[1], &r->read, &r->write);
@@ -38,6 +43,21 @@ static const command commands[] = {
         .groups = FOR_INSPECT,
         .run = run_inspect,
         .show = show_inspect,
+    },
+    {
+        .name = "doctor",
+        .operands = {"SRC"},
+        .summary = "say why a checkpoint will not load, and how to mend it",
+        .description = "Examines every model at SRC and lists all that is wrong. Exits with 1 if "
+                       "there is an error.\n"
+                       "Without --deep it reads little more than headers.",
+        .examples = "tonsor doctor llama/\n"
+                    "tonsor doctor Llama-3.1-405B-FP8/original --deep\n"
+                    "tonsor doctor run/ --json",
+        .groups = FOR_DOCTOR,
+        .run = run_doctor,
+        .show = show_doctor,
+        .shows_findings = true,
     },
     {
         .name = "convert",

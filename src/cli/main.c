@@ -129,6 +129,7 @@ int main(int argc, char **argv)
                  .shear = {.size = sizeof r.shear},
                  .write = {.size = sizeof r.write},
                  .inspect = {.size = sizeof r.inspect},
+                 .doctor = {.size = sizeof r.doctor},
                  .diff = {.size = sizeof r.diff}};
     r.read.settings = r.settings;
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0;

@@ -13,6 +13,8 @@
 static const option_row options[] = {
     {FOR_INSPECT, "tensors", NULL, FLAG, AT(inspect.tensors), "list every tensor"},
 
+    {FOR_DOCTOR, "deep", NULL, FLAG, AT(doctor.deep), "read every byte: checksums, NaN, infinity, dead tensors"},
+
     {FOR_DIFF, "atol", "X", REAL, AT(diff.atol), "absolute tolerance (default: 0)"},
     {FOR_DIFF, "rtol", "X", REAL, AT(diff.rtol), "relative tolerance (default: 0)"},
 

@@ -10,6 +10,7 @@ typedef struct tsr_torch {
     const char *path, *format;
     const tsr_py *root;
     uint64_t pickle_bytes;
+    uint8_t protocol; /* of the pickle */
     bool big_endian;
     const char *folder;  /* of the records: the zip's top folder, or one on disk */
     tsr_zip *zip;        /* NULL unless they are in a zip */

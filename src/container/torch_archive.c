@@ -49,6 +49,16 @@ static bool load_record(tsr_scope *sc, const tsr_torch *torch, const char *name,
     return content && tsr_tensor_load(sc, content, out);
 }
 
+/* A pickle that has been read has at least a value and a stop; a binary one starts with its
+ * protocol. */
+static bool read_protocol(tsr_scope *sc, tsr_torch *torch, const tsr_file *file, uint64_t offset)
+{
+    uint8_t start[2] = {0};
+    bool ok = tsr_file_read(sc, file, offset, sizeof start, start);
+    torch->protocol = start[0] == 0x80 ? start[1] : 0;
+    return ok;
+}
+
 static const tsr_torch *read_records(tsr_scope *sc, tsr_torch *torch)
 {
     if (has_record(sc, torch, "constants.pkl")) {
@@ -67,8 +77,9 @@ static const tsr_torch *read_records(tsr_scope *sc, tsr_torch *torch)
     if (!pickle || !tsr_tensor_extent(pickle, &offset))
         return NULL;
     torch->pickle_bytes = pickle->count;
+    uint64_t start = offset;
     torch->root = tsr_pickle_read(sc, pickle->file, &offset, offset + pickle->count, NULL);
-    return torch->root ? torch : NULL;
+    return torch->root && read_protocol(sc, torch, pickle->file, start) ? torch : NULL;
 }
 
 static tsr_torch *new_torch(tsr_scope *sc, const char *path, const char *format)
@@ -231,7 +242,9 @@ static const tsr_torch *open_legacy(tsr_scope *sc, const tsr_file *file, uint64_
     torch->root = pickles[OBJECT];
     torch->pickle_bytes = offset - start;
     tsr_map element_bytes = legacy_element_bytes(sc, &references);
-    return place_legacy_storages(sc, torch, file, pickles[KEYS], &element_bytes, offset, end)
+    return read_protocol(sc, torch, file, start) &&
+                   place_legacy_storages(sc, torch, file, pickles[KEYS], &element_bytes, offset,
+                                         end)
                ? torch
                : NULL;
 }

@@ -198,8 +198,10 @@ static bool is_other_form(tsr_scope *sc, const tsr_source *chosen, const tsr_sou
            same_series(sc, chosen, other, "mp#");
 }
 
-static bool explain_rival(tsr_scope *sc, const tsr_source *source)
+bool tsr_source_is_alone(tsr_scope *sc, const tsr_source *source)
 {
+    if (!source->rival)
+        return true;
     int64_t age = tsr_path_modified(source->rival) - tsr_path_modified(source->path);
     const char *taken = tsr_path_name(source->path), *hidden = tsr_path_name(source->rival);
     return tsr_fail(
@@ -235,7 +237,7 @@ const tsr_source *tsr_sources_choose(tsr_scope *sc, const tsr_sources *found)
                  tsr_join_some(sc, &all));
         return NULL;
     }
-    if (chosen->rival && !explain_rival(sc, chosen))
+    if (!tsr_source_is_alone(sc, chosen))
         return NULL;
     TSR_EACH(const tsr_source, source, found)
         if (source != chosen)

@@ -11,6 +11,9 @@ const char *tsr_source_locate(tsr_scope *sc, const char *source, const char *lay
  * files. Fails, saying what is there instead, if there is none. */
 bool tsr_sources_find(tsr_scope *sc, const char *path, const char *layout, tsr_sources *found);
 
+/* Fails if the source hides another save from other loaders. */
+bool tsr_source_is_alone(tsr_scope *sc, const tsr_source *source);
+
 /* The one to open, with a note about the others. Fails where the choice would be a guess. */
 const tsr_source *tsr_sources_choose(tsr_scope *sc, const tsr_sources *found);
 

@@ -145,6 +145,12 @@ static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_hints 
     bool ok = tsr_side_files_read(sc, model, source->folder, &config);
     ok &= tsr_shards_read(sc, model, source->path, &tensors);
     warn_of_names(sc, source);
+    if (!ok && config) { /* what did open can still be held to the config */
+        model->tensors = tensors;
+        model->incomplete = true;
+        tsr_config_adopt(sc, model, config, hints);
+        tsr_model_check(sc, model);
+    }
     if (ok && !config) {
         model->files = (tsr_table){0}; /* the folder may be anything, such as ~/Downloads */
         ok = tsr_side_files_add(sc, &model->files, source->folder,

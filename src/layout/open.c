@@ -124,15 +124,25 @@ static void describe_files(tsr_scope *sc, const tsr_model *model)
                  tsr_shell_word(sc, first->path));
 }
 
-tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options)
+bool tsr_read_options_check(tsr_scope *sc, const tsr_read_options *options)
+{
+    tsr_scope *brief = tsr_scope_child(sc);
+    bool ok = parse_settings(brief, options->settings) &&
+              (!options->like || open_lender(brief, options->like)) &&
+              (!options->tokenizer ||
+               tsr_tokenizer_replace(brief, tsr_model_new(brief, ""), options->tokenizer));
+    tsr_scope_free(brief);
+    return ok;
+}
+
+static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options,
+                       tsr_model *model)
 {
     tsr_hints hints = {.settings = parse_settings(sc, options->settings)};
     if (!hints.settings || (options->like && !(hints.like = open_lender(sc, options->like))))
-        return NULL;
-    tsr_model *model = tsr_model_new(sc, source->folder);
-    model->layout = source->layout->name;
+        return false;
     if (!source->layout->read(sc, source, &hints, model))
-        return NULL;
+        return false;
     describe_files(sc, model);
     if (hints.like) {
         borrow_files(sc, model, hints.like);
@@ -148,11 +158,24 @@ tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_re
         !tsr_table_get(&model->files, TSR_LOADER_FILE))
         tsr_warn(sc, "custom-code", model->path,
                  "only LLM-Drop's own code skips this model's dropped sublayers; stock loaders run "
-                 "them, or fill "
-                 "them with random values, without an error" TSR_FIX
+                 "them, or fill them with random values, without an error" TSR_FIX
                  "write a model that any loader runs: tonsor drop %s OUT",
                  tsr_shell_word(sc, model->path));
-    return ok ? model : NULL;
+    return ok;
+}
+
+bool tsr_source_read(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options,
+                     tsr_model **model)
+{
+    *model = tsr_model_new(sc, source->folder);
+    (*model)->layout = source->layout->name;
+    return read_model(sc, source, options, *model);
+}
+
+tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options)
+{
+    tsr_model *model;
+    return tsr_source_read(sc, source, options, &model) ? model : NULL;
 }
 
 tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options)

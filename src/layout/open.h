@@ -11,4 +11,11 @@ tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_opti
 tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source,
                            const tsr_read_options *options);
 
+/* The same again, but *model is set even on failure, to as much as could be read. */
+bool tsr_source_read(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options,
+                     tsr_model **model);
+
+/* Fails if the options themselves are wrong, whatever the source. */
+bool tsr_read_options_check(tsr_scope *sc, const tsr_read_options *options);
+
 #endif

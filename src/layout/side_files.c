@@ -91,8 +91,8 @@ bool tsr_side_files_read(tsr_scope *sc, tsr_model *model, const char *folder, ts
 {
     const char *path = tsr_path_join(sc, folder, "config.json");
     *config = NULL;
-    return (!tsr_path_exists(path) || (*config = tsr_json_load(sc, path, json_type_object))) &&
-           tsr_side_files_add(sc, &model->files, folder, "*");
+    bool ok = !tsr_path_exists(path) || (*config = tsr_json_load(sc, path, json_type_object));
+    return tsr_side_files_add(sc, &model->files, folder, "*") && ok;
 }
 
 bool tsr_side_json(tsr_scope *sc, const tsr_table *files, const char *name, tsr_json **json)

@@ -301,10 +301,16 @@ bool tsr_model_check(tsr_scope *sc, tsr_model *model)
     if (!check_not_placeholders(sc, model))
         return false;
     bool ok = check_layer_lists(sc, model);
-    if (!model->family || model->lack)
+    if (model->lack)
         return ok;
+    if (!model->family)
+        return tsr_model_check_stacks(sc, model) && ok;
     if (!tsr_dims_read(sc, model))
         return false;
+    ok &= check_config(sc, model);
+    ok &= check_shapes(sc, model);
+    if (model->incomplete)
+        return ok;
 
     /* The last layers may have been dropped whole, leaving no tensor to count. */
     tsr_survey survey = tsr_model_survey(model);
@@ -312,13 +318,11 @@ bool tsr_model_check(tsr_scope *sc, tsr_model *model)
            tsr_model_is_dropped(model, TSR_GROUP_ATTN, survey.layers) &&
            tsr_model_is_dropped(model, TSR_GROUP_DENSE, survey.layers))
         survey.layers++;
-    ok &= check_config(sc, model);
     ok &= check_count(sc, model, "num_hidden_layers", model->dims.layers, survey.layers);
     ok &= !survey.experts ||
           check_count(sc, model, "num_local_experts", model->dims.experts, survey.experts);
-    ok &= check_shapes(sc, model);
     ok &= check_head(sc, model);
     ok &= check_presence(sc, model,
                          survey.layers < model->dims.layers ? survey.layers : model->dims.layers);
-    return ok && tsr_fp8_check(sc, model);
+    return tsr_fp8_check(sc, model) && ok;
 }

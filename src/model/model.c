@@ -58,6 +58,25 @@ void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_t
     tsr_table_set(sc, &model->tensors, tsr_model_name(sc, model, place), tensor);
 }
 
+const tsr_entry *tsr_model_embedding(const tsr_model *model)
+{
+    const tsr_entry *found = NULL;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        if (entry->tensor->shape.rank != 2 || !tsr_ends_with(entry->name, ".weight") ||
+            (found && found->tensor->shape.dims[0] >= entry->tensor->shape.dims[0]))
+            continue;
+        const tsr_row *row = tsr_model_place(model, entry->name).row;
+        if (model->family
+                ? row && row->role == TSR_EMBEDDING
+                : tsr_match_any(entry->name,
+                                "*word_embeddings.weight *embed_tokens.weight *wte.weight "
+                                "*shared.weight *token_embedding.weight *embed_in.weight "
+                                "*tok_embeddings.weight"))
+            found = entry;
+    }
+    return found;
+}
+
 bool tsr_model_is_tied(const tsr_model *model)
 {
     return tsr_config_flag(model, "tie_word_embeddings");

@@ -33,6 +33,7 @@ typedef struct {
     tsr_strings inputs; /* other paths that were read for it, and must not be written over */
     bool own_config;    /* the source has a config.json of its own */
     bool lent_config;   /* or it started from another's */
+    bool incomplete;    /* some of its files did not open, so an absent tensor is no news */
     bool new_tokenizer; /* the user replaced it */
     tsr_json *params;   /* Meta's params.json */
     uint64_t ranks;     /* Meta's model-parallel size */
@@ -54,6 +55,10 @@ const char *tsr_model_name(tsr_scope *sc, const tsr_model *model, tsr_place plac
 tsr_place tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer);
 const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_place place);
 void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_tensor *tensor);
+
+/* The token embedding, a matrix: the family's, or else the tallest under a usual name. NULL if none
+ * is known. */
+const tsr_entry *tsr_model_embedding(const tsr_model *model);
 
 bool tsr_model_is_tied(const tsr_model *model);
 
@@ -83,6 +88,9 @@ bool tsr_model_explain_lack(tsr_scope *sc, const tsr_model *model, tsr_severity 
 
 /* Reads the dims from the config and holds the tensors to them, reporting all that is wrong. */
 bool tsr_model_check(tsr_scope *sc, tsr_model *model);
+
+/* Its part for a model of no known family (stacks.c). */
+bool tsr_model_check_stacks(tsr_scope *sc, const tsr_model *model);
 
 /* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
 tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);

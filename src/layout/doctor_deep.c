@@ -1,0 +1,257 @@
+/* `doctor --deep`: asking one scan for every checksum and every value, and judging its answers. */
+#include "layout/doctor.h"
+
+#include <strings.h>
+
+#include "base/context.h"
+#include "base/path.h"
+#include "container/torch.h"
+#include "model/dropped.h"
+#include "tensor/scan.h"
+
+#define AGAIN "download or copy the file again"
+
+/* What is normally zero or infinite somewhere, and what training has yet to move from zero. */
+#define MASKS "*mask* *l0_module* *_min *_max *min_val *max_val"
+#define BORN_ZERO "*bias* *lora_B* *lora_embedding_A* *token_type_embeddings* *zero_point*"
+
+/* These store a norm's weight less one. */
+#define ZERO_CENTRED_NORMS "*gemma* nemotron* qwen3_next* qwen3_5*"
+
+typedef struct {
+    tsr_probe probe;
+    const char *name;
+    uint32_t recorded_crc;
+} question;
+
+/* The questions about one file. */
+typedef struct {
+    const char *path;
+    TSR_VEC(question *) questions;
+} subject;
+
+typedef struct {
+    tsr_scope *sc;
+    const tsr_model *model;
+    tsr_probes probes;
+    TSR_VEC(subject) subjects;
+    tsr_map owners; /* a stored tensor's identity -> the model's tensor that is made of it */
+} examination;
+
+static tsr_bytes identity_of(const tsr_tensor *t)
+{
+    return (tsr_bytes){(const uint8_t *)&t->identity, sizeof t->identity};
+}
+
+/* ---- Asking --------------------------------------------------------------------------------- */
+
+static question *ask(examination *e, subject *s, tsr_probe_kind kind, const tsr_tensor *t,
+                     const char *name)
+{
+    question *q = TSR_NEW(e->sc, question);
+    q->probe.kind = kind;
+    q->probe.tensor = t;
+    q->name = name;
+    TSR_PUSH(e->sc, &e->probes, &q->probe);
+    TSR_PUSH(e->sc, &s->questions, q);
+    return q;
+}
+
+static void ask_for_crcs(examination *e, subject *s, const tsr_zip *zip)
+{
+    TSR_EACH(tsr_zip_record, record, &zip->records) {
+        const tsr_tensor *content = record->crc ? tsr_zip_content(e->sc, zip, record) : NULL;
+        if (content)
+            ask(e, s, TSR_PROBE_CRC, content, record->name)->recorded_crc = record->crc;
+    }
+}
+
+/* ZeRO's tensors are cut from the torch files in its folder. */
+static void ask_of_zero_files(examination *e, const char *path)
+{
+    tsr_listing folder = {.path = path};
+    tsr_folder_list(e->sc, path, &folder.names);
+    tsr_strings names = tsr_listing_match(e->sc, &folder, "*_optim_states.pt *_model_states.pt");
+    TSR_EACH(const char *, name, &names) {
+        subject s = {.path = tsr_path_join(e->sc, path, *name)};
+        tsr_scope *quiet = tsr_scope_muted(e->sc); /* the legacy format is no zip */
+        const tsr_file *file = tsr_file_open(quiet, s.path);
+        const tsr_zip *zip = file ? tsr_zip_open(quiet, file, 0, file->size) : NULL;
+        if (zip)
+            ask_for_crcs(e, &s, zip);
+        TSR_PUSH(e->sc, &e->subjects, s);
+    }
+}
+
+static void ask_of_container(examination *e, const tsr_container *container)
+{
+    subject s = {.path = container->path};
+    const size_t *originals = tsr_table_originals(e->sc, &container->tensors);
+    for (size_t i = 0; i < container->tensors.count; i++) {
+        const tsr_entry *entry = &container->tensors.at[i];
+        if (originals[i] == i && entry->tensor->count &&
+            tsr_dtypes[entry->tensor->dtype].class == TSR_FLOAT)
+            ask(e, &s, TSR_PROBE_VALUES, entry->tensor, entry->name);
+    }
+    if (container->torch && container->torch->zip)
+        ask_for_crcs(e, &s, container->torch->zip);
+    TSR_PUSH(e->sc, &e->subjects, s);
+    if (tsr_equal(container->format, "zero"))
+        ask_of_zero_files(e, container->path);
+}
+
+static tsr_probe *ask_for_sums(examination *e, const tsr_sums *sums)
+{
+    tsr_probe *probes = TSR_ARRAY(e->sc, tsr_probe, sums->count);
+    for (size_t i = 0; i < sums->count; i++) {
+        probes[i].kind = TSR_PROBE_DIGEST;
+        probes[i].tensor = tsr_tensor_of_file(e->sc, sums->at[i].file);
+        probes[i].digest = tsr_digest_start(e->sc, sums->at[i].kind, sums->at[i].file->size);
+        TSR_PUSH(e->sc, &e->probes, &probes[i]);
+    }
+    return probes;
+}
+
+/* ---- Judging -------------------------------------------------------------------------------- */
+
+static void note_owner(examination *e, const tsr_tensor *t, size_t owner)
+{
+    size_t known = e->owners.count;
+    tsr_map_add(e->sc, &e->owners, identity_of(t), owner);
+    for (size_t i = 0; e->owners.count > known && i < t->input_count; i++)
+        note_owner(e, t->inputs[i], owner);
+}
+
+static tsr_place place_of(const examination *e, const question *q)
+{
+    size_t owner = tsr_map_get(&e->owners, identity_of(q->probe.tensor));
+    return tsr_model_place(e->model,
+                           owner == TSR_ABSENT ? q->name : e->model->tensors.at[owner].name);
+}
+
+static bool may_be_zero(const examination *e, const question *q)
+{
+    const tsr_shape *shape = &q->probe.tensor->shape;
+    tsr_place place = place_of(e, q);
+    bool is_weight = tsr_match_any(q->name, "*weight *weight_scale* *.gamma #_feed_forward.*");
+    if (tsr_match_any(q->name, BORN_ZERO) ||
+        (place.row && tsr_model_is_dropped(e->model, place.group, place.layer)))
+        return true;
+    if (shape->rank < 2)
+        return !is_weight || tsr_match_any(tsr_model_type(e->model), ZERO_CENTRED_NORMS);
+    return !is_weight && shape->dims[0] == 1; /* a learnt token or position table */
+}
+
+static const char *tensor_in(const subject *s, const question *record)
+{
+    uint64_t start = 0, offset;
+    tsr_tensor_extent(record->probe.tensor, &start);
+    for (size_t i = 0; i < s->questions.count; i++) {
+        const tsr_probe *p = &s->questions.at[i]->probe;
+        offset = UINT64_MAX;
+        tsr_tensor_extent(p->tensor, &offset);
+        if (p->kind == TSR_PROBE_VALUES && p->tensor->file == record->probe.tensor->file &&
+            offset - start < record->probe.tensor->count)
+            return s->questions.at[i]->name;
+    }
+    return NULL;
+}
+
+static void judge_crcs(tsr_scope *sc, const subject *s)
+{
+    enum { NAMED = 8 };
+    tsr_strings damaged = {0};
+    for (size_t i = 0; i < s->questions.count; i++) {
+        const question *q = s->questions.at[i];
+        if (q->probe.kind != TSR_PROBE_CRC || q->probe.crc == q->recorded_crc)
+            continue;
+        const char *tensor = damaged.count < NAMED ? tensor_in(s, q) : NULL;
+        TSR_PUSH(sc, &damaged,
+                 tensor ? tsr_format(sc, "%s (tensor %s)", q->name, tensor) : q->name);
+    }
+    if (damaged.count)
+        tsr_fail(sc, "checksum", s->path,
+                 "the zip's CRC-32 checksum disagrees with the bytes of %s: the file is damaged, "
+                 "and torch.load would not notice" TSR_FIX AGAIN,
+                 tsr_join_some(sc, &damaged));
+}
+
+static const char *describe_values(tsr_scope *sc, const question *q)
+{
+    uint64_t nans = q->probe.nans, infinities = q->probe.infinities;
+    return tsr_format(sc, "%s (%s%s%s of %" PRIu64 " values)", q->name,
+                      nans ? tsr_format(sc, "NaN in %" PRIu64, nans) : "",
+                      nans && infinities ? " and " : "",
+                      infinities ? tsr_format(sc, "infinity in %" PRIu64, infinities) : "",
+                      q->probe.tensor->count);
+}
+
+/* Each tensor has a finding of its own, until there are so many that only their number matters. */
+static void judge_values(const examination *e, const subject *s)
+{
+    enum { SINGLY = 8 };
+    tsr_scope *sc = e->sc;
+    tsr_strings sick = {0}, dead = {0};
+    bool vital = false;
+    for (size_t i = 0; i < s->questions.count; i++) {
+        const question *q = s->questions.at[i];
+        if (q->probe.kind != TSR_PROBE_VALUES)
+            continue;
+        bool is_mask = tsr_is_derived_buffer(q->name) || tsr_match_any(q->name, MASKS);
+        if (q->probe.nans || (q->probe.infinities && !is_mask)) {
+            TSR_PUSH(sc, &sick, describe_values(sc, q));
+        } else if (!q->probe.nonzero && !is_mask && !may_be_zero(e, q)) {
+            TSR_PUSH(sc, &dead, q->name);
+            vital |= place_of(e, q).row != NULL;
+        }
+    }
+    for (size_t i = 0; i < sick.count && i <= SINGLY; i++) {
+        tsr_strings rest = {sick.at + i, i < SINGLY ? 1 : sick.count - i, 0};
+        tsr_fail(sc, "not-finite", s->path,
+                 "there are values that are not finite in %s" TSR_FIX
+                 "if training diverged or a cast to f16 overflowed, go back to an earlier or wider "
+                 "save; otherwise " AGAIN,
+                 tsr_join_some(sc, &rest));
+    }
+    for (size_t i = 0; i < dead.count && i <= SINGLY; i++) {
+        tsr_strings rest = {dead.at + i, i < SINGLY ? 1 : dead.count - i, 0};
+        tsr_say(sc, vital ? TSR_ERROR : TSR_WARNING, "all-zero", s->path,
+                "every value is zero in %s, as after a download that reserved the space and "
+                "stopped, or a save of weights that were never gathered" TSR_FIX
+                "save the model again, or " AGAIN,
+                tsr_join_some(sc, &rest));
+    }
+}
+
+static void judge_sum(tsr_scope *sc, const tsr_sum *sum, tsr_digest *digest)
+{
+    static const char *const kinds[] = {
+        [TSR_MD5] = "MD5", [TSR_SHA256] = "SHA-256", [TSR_GIT_SHA1] = "Git SHA-1"};
+    char found[TSR_DIGEST_HEX_BYTES];
+    if (tsr_digest_end(sc, digest, sum->file->path, found) && strcasecmp(found, sum->expected) != 0)
+        tsr_say(sc, sum->severity, "checksum", sum->file->path,
+                "the file's %s checksum is %s, but %s says %s" TSR_FIX "%s", kinds[sum->kind],
+                found, sum->authority, sum->expected, sum->fix);
+}
+
+uint64_t tsr_doctor_deep(tsr_scope *sc, const tsr_source *source, const tsr_model *model)
+{
+    examination e = {.sc = sc, .model = model};
+    tsr_sums sums = tsr_sums_published(sc, source, model);
+    const tsr_probe *digests = ask_for_sums(&e, &sums);
+    for (size_t i = 0; i < model->containers.count; i++)
+        ask_of_container(&e, model->containers.at[i]);
+    uint64_t bytes = 0;
+    if (!tsr_scan(sc, &e.probes, &bytes))
+        return bytes;
+
+    for (size_t i = 0; i < model->tensors.count; i++)
+        note_owner(&e, model->tensors.at[i].tensor, i);
+    for (size_t i = 0; i < sums.count; i++)
+        judge_sum(sc, &sums.at[i], digests[i].digest);
+    TSR_EACH(const subject, s, &e.subjects) {
+        judge_crcs(sc, s);
+        judge_values(&e, s);
+    }
+    return bytes;
+}

@@ -1,0 +1,269 @@
+/* Checking a model of no known family by comparing its numbered layers with each other and with
+ * the config. Hybrids do have unequal layers, so a difference is an error only for the types that
+ * are known to have none; in any other, a single odd layer draws a warning. */
+#include "model/config.h"
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "model/fp8.h"
+
+enum { MAX_STACKS = 16, MAX_MISSING = 1000 };
+
+#define UNIFORM_TYPES                                                                              \
+    "bert roberta xlm-roberta camembert distilbert electra mpnet deberta deberta-v2 t5 mt5 bart "  \
+    "mbart marian pegasus m2m_100 whisper vit deit dinov2 opt bloom gptj gpt_neo gpt_bigcode "     \
+    "codegen falcon mpt phi olmo olmo2 stablelm starcoder2 cohere granite"
+
+/* What comes before a layer's number. The second kind may follow a name, such as "bert.". */
+#define PLAIN_STACKS "layers. h. model.layers. transformer.h. transformer.blocks."
+#define NAMED_STACKS                                                                               \
+    "encoder.layer. encoder.layers. encoder.block. decoder.layers. "                               \
+    "decoder.block. transformer.layer."
+
+typedef struct {
+    const tsr_entry *first;
+    const char *rest; /* of the name, after the layer's number */
+    TSR_VEC(uint64_t) layers;
+    const tsr_entry *other_shape;
+} member;
+
+typedef struct {
+    const char *prefix;
+    uint64_t layers; /* the highest number, plus one */
+    TSR_VEC(member) members;
+    tsr_map places;
+} stack;
+
+typedef TSR_VEC(stack) stacks;
+
+static bool is_uniform(const tsr_model *model)
+{
+    return tsr_is_one_of(tsr_model_type(model), UNIFORM_TYPES) &&
+           !tsr_json_has(model->config, "auto_map"); /* which brings code of its own */
+}
+
+/* ---- Gathering ------------------------------------------------------------------------------ */
+
+static stack *stack_named(tsr_scope *sc, stacks *all, const char *name, size_t length)
+{
+    TSR_EACH(stack, s, all)
+        if (strlen(s->prefix) == length && tsr_after(name, s->prefix))
+            return s;
+    char prefix[TSR_MAX_NAME_BYTES + 1] = "";
+    memcpy(prefix, name, tsr_min(length, TSR_MAX_NAME_BYTES));
+    if (all->count == MAX_STACKS || !(tsr_is_one_of(prefix, PLAIN_STACKS " " NAMED_STACKS) ||
+                                      tsr_is_one_of(strchr(prefix, '.') + 1, NAMED_STACKS)))
+        return NULL;
+    TSR_PUSH(sc, all, (stack){.prefix = tsr_substring(sc, name, length)});
+    return &all->at[all->count - 1];
+}
+
+static void add(tsr_scope *sc, stacks *all, const tsr_entry *entry)
+{
+    uint64_t layer = 0;
+    const char *dot = strchr(entry->name, '.'), *rest = NULL;
+    while (dot && !(rest = tsr_match_start(dot, ".#.", &layer)))
+        dot = strchr(dot + 1, '.');
+    stack *s = rest && layer < TSR_MAX_LAYERS && dot - entry->name < TSR_MAX_NAME_BYTES
+                   ? stack_named(sc, all, entry->name, (size_t)(dot + 1 - entry->name))
+                   : NULL;
+    if (!s)
+        return;
+    s->layers = tsr_max(s->layers, layer + 1);
+    size_t place = tsr_map_add(sc, &s->places, tsr_bytes_of(rest), s->members.count);
+    if (place == s->members.count)
+        TSR_PUSH(sc, &s->members, (member){.first = entry, .rest = rest});
+    member *m = &s->members.at[place];
+    TSR_PUSH(sc, &m->layers, layer);
+    if (!tsr_shape_equal(entry->tensor->shape, m->first->tensor->shape))
+        m->other_shape = entry;
+}
+
+/* ---- Judging -------------------------------------------------------------------------------- */
+
+static const char *count_key(const tsr_model *model, const stack *s)
+{
+    static const struct {
+        const char *part, *key;
+    } keys[] = {{"decoder.", "decoder_layers"},
+                {"decoder.", "num_decoder_layers"},
+                {"encoder.", "encoder_layers"},
+                {"encoder.", "num_encoder_layers"},
+                {"", "num_hidden_layers"},
+                {"", "num_layers"},
+                {"", "n_layers"},
+                {"", "n_layer"}};
+    for (size_t i = 0; i < TSR_COUNT(keys); i++)
+        if (strstr(s->prefix, keys[i].part) && tsr_json_get_count(model->config, keys[i].key, 0))
+            return keys[i].key;
+    return NULL;
+}
+
+static bool check_count(tsr_scope *sc, const tsr_model *model, const stack *s, const char *key)
+{
+    uint64_t said = tsr_json_get_count(model->config, key, 0);
+    bool has_spares = false; /* layers that predict further tokens follow the counted ones */
+    TSR_EACH_MEMBER(other, model->config)
+        has_spares |= tsr_match_any(other.key, "*nextn* *mtp*");
+    if (said == s->layers || (has_spares && said < s->layers))
+        return true;
+    tsr_say(sc, is_uniform(model) ? TSR_ERROR : TSR_WARNING, "config-mismatch", model->path,
+            "the config's %s is %" PRIu64 ", but the tensors under %s have %" PRIu64
+            " layers; other loaders would %s" TSR_FIX
+            "get the files that belong together or, if the tensors are right, pass --set "
+            "%s=%" PRIu64,
+            key, said, s->prefix, s->layers,
+            said > s->layers ? "fill the rest with random values" : "drop the rest in silence", key,
+            s->layers);
+    return !is_uniform(model);
+}
+
+/* Whether the layers that lack a member should have it. Elsewhere than in a uniform model, first
+ * and last layers often go without a norm or a resampler, and a layer with tensors of its own is of
+ * another kind. */
+static bool is_wanted(const tsr_model *model, const stack *s, const member *m, uint64_t layer,
+                      const bool *has_own)
+{
+    if (is_uniform(model))
+        return !strstr(m->rest, "relative_attention_bias"); /* T5 keeps it in the first */
+    bool inside = layer > 0 && layer + 1 < s->layers;
+    return s->layers > 2 && m->layers.count + 1 == s->layers && !has_own[layer] &&
+           (inside || tsr_match_any(m->rest, "*q_proj.* *o_proj.* *down_proj.* *.dense.*"));
+}
+
+static bool check_members(tsr_scope *sc, const tsr_model *model, const stack *s)
+{
+    bool *has_own = TSR_ARRAY(sc, bool, s->layers), *has = TSR_ARRAY(sc, bool, s->layers);
+    TSR_EACH(const member, m, &s->members)
+        if (m->layers.count == 1)
+            has_own[m->layers.at[0]] = true;
+    tsr_strings missing = {0};
+    TSR_EACH(const member, m, &s->members) {
+        if (m->layers.count == s->layers || missing.count >= MAX_MISSING ||
+            2 * m->layers.count < s->layers)
+            continue;
+        memset(has, 0, s->layers * sizeof *has);
+        TSR_EACH(const uint64_t, layer, &m->layers)
+            has[*layer] = true;
+        for (uint64_t layer = 0; layer < s->layers; layer++)
+            if (!has[layer] && is_wanted(model, s, m, layer, has_own))
+                TSR_PUSH(sc, &missing,
+                         tsr_format(sc, "%s%" PRIu64 ".%s", s->prefix, layer, m->rest));
+    }
+    if (missing.count)
+        tsr_say(sc, is_uniform(model) ? TSR_ERROR : TSR_WARNING, "missing-tensor", model->path,
+                "%s %s missing, going by the other layers; other loaders would fill %s with random "
+                "values" TSR_FIX "download or save the model again",
+                tsr_join_some(sc, &missing), missing.count == 1 ? "is" : "are",
+                missing.count == 1 ? "it" : "them");
+    return !missing.count || !is_uniform(model);
+}
+
+static bool check_widths(tsr_scope *sc, const tsr_model *model, const stack *s)
+{
+    if (!is_uniform(model) || tsr_json_first(tsr_json_get(model->config, "pruned_heads")).key)
+        return true;
+    TSR_EACH(const member, m, &s->members)
+        if (m->other_shape)
+            return tsr_fail(
+                sc, "shape-mismatch", model->path,
+                "the widths differ between layers: tensor %s has shape %s, but %s has "
+                "%s" TSR_FIX "no config can describe this; check that all the files come from one "
+                "save, or pad every layer to one width",
+                m->first->name, tsr_shape_text(sc, m->first->tensor->shape), m->other_shape->name,
+                tsr_shape_text(sc, m->other_shape->tensor->shape));
+    return true;
+}
+
+static bool check_size(tsr_scope *sc, const tsr_model *model, const char *key,
+                       const tsr_entry *entry, size_t axis)
+{
+    uint64_t found = entry->tensor->shape.dims[axis],
+             said = tsr_json_get_count(model->config, key, found);
+    return said == found ||
+           tsr_fail(sc, "config-mismatch", model->path,
+                    "the config's %s is %" PRIu64 ", but the tensors say %" PRIu64
+                    ": tensor %s has shape %s" TSR_FIX
+                    "use the config that belongs to these weights, or pass --set %s=%" PRIu64,
+                    key, said, found, entry->name, tsr_shape_text(sc, entry->tensor->shape), key,
+                    found);
+}
+
+/* The tensors whose first axis a config key gives, in the uniform types that have that key. */
+static bool check_sizes(tsr_scope *sc, const tsr_model *model)
+{
+    static const struct {
+        const char *key, *names;
+    } sizes[] = {
+        {"hidden_size", "*.0.output.dense.weight *.0.mlp.down_proj.weight *layers.0.fc2.weight"},
+        {"d_model", "*.0.layer.0.layer_norm.weight *layers.0.fc2.weight"},
+        {"dim", "*.0.ffn.lin2.weight"},
+        {"intermediate_size", "*.0.intermediate.dense.weight *.0.mlp.up_proj.weight"},
+        {"d_ff", "*encoder.block.0.layer.1.DenseReluDense.wi*.weight"},
+        {"encoder_ffn_dim", "*encoder.layers.0.fc1.weight"},
+        {"decoder_ffn_dim", "*decoder.layers.0.fc1.weight"},
+        {"hidden_dim", "*.0.ffn.lin1.weight"},
+    };
+    const tsr_entry *embedding = tsr_model_embedding(model);
+    bool ok = !embedding || tsr_json_has(model->config, "decoder_vocab_size") ||
+              check_size(sc, model, "vocab_size", embedding, 0);
+    for (size_t i = 0; i < TSR_COUNT(sizes); i++) {
+        const tsr_entry *witness = NULL;
+        for (size_t k = 0;
+             tsr_json_has(model->config, sizes[i].key) && !witness && k < model->tensors.count; k++)
+            if (model->tensors.at[k].tensor->shape.rank &&
+                tsr_match_any(model->tensors.at[k].name, sizes[i].names))
+                witness = &model->tensors.at[k];
+        ok &= !witness || check_size(sc, model, sizes[i].key, witness, 0);
+    }
+    return ok;
+}
+
+/* Whatever the head is called, it is a second matrix with an axis as long as the vocabulary. */
+static bool check_head(tsr_scope *sc, const tsr_model *model)
+{
+    const tsr_entry *embedding = tsr_model_embedding(model);
+    if (!embedding || tsr_json_get_bool(model->config, "tie_word_embeddings", true) ||
+        !tsr_json_has(model->config, "architectures") || !tsr_model_wants_head(model))
+        return true;
+    uint64_t rows = embedding->tensor->shape.dims[0];
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        const tsr_shape *shape = &entry->tensor->shape;
+        if (entry != embedding &&
+            (tsr_match_any(entry->name, "*lm_head* *embed_out* *output_layer*") ||
+             (shape->rank >= 2 && (shape->dims[0] == rows || shape->dims[1] == rows))))
+            return true;
+    }
+    tsr_say(sc, is_uniform(model) ? TSR_ERROR : TSR_WARNING, "missing-tensor", model->path,
+            "the head (lm_head.weight) is missing and tie_word_embeddings is false; other loaders "
+            "would fill it with random values" TSR_FIX
+            "if the model was trained with its head tied to the embedding, pass --set "
+            "tie_word_embeddings=true; otherwise get the whole checkpoint");
+    return !is_uniform(model);
+}
+
+bool tsr_model_check_stacks(tsr_scope *parent, const tsr_model *model)
+{
+    /* Quantisers treat layers unequally, and so does dropping. */
+    if (!model->own_config || tsr_model_quantization(model) || tsr_has_quantized_tensors(model) ||
+        tsr_json_count(tsr_json_get(model->config, "drop_attn_list")) ||
+        tsr_json_count(tsr_json_get(model->config, "drop_mlp_list")))
+        return true;
+    tsr_scope *sc = tsr_scope_child(parent);
+    stacks all = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!tsr_is_derived_buffer(entry->name))
+            add(sc, &all, entry);
+    bool ok = !is_uniform(model) || check_sizes(sc, model);
+    TSR_EACH(const stack, s, &all) {
+        const char *key = count_key(model, s);
+        ok &= !key || check_widths(sc, model, s);
+        if (key && !model->incomplete) {
+            ok &= check_count(sc, model, s, key);
+            ok &= check_members(sc, model, s);
+        }
+    }
+    ok &= model->incomplete || check_head(sc, model);
+    tsr_scope_free(sc);
+    return ok;
+}

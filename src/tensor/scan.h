@@ -1,0 +1,33 @@
+/* Learning several things about the same files while reading each byte once. */
+#ifndef TSR_TENSOR_SCAN_H
+#define TSR_TENSOR_SCAN_H
+
+#include <stdatomic.h>
+
+#include "base/digest.h"
+#include "tensor/tensor.h"
+
+typedef enum {
+    TSR_PROBE_VALUES, /* of a float tensor */
+    TSR_PROBE_CRC,    /* of a tensor's bytes */
+    TSR_PROBE_DIGEST, /* of a tensor that is a whole file */
+} tsr_probe_kind;
+
+/* One question, and room for its answer, which starts as zeros. */
+typedef struct {
+    tsr_probe_kind kind;
+    const tsr_tensor *tensor;
+    tsr_digest *digest; /* started and ended by the caller */
+
+    _Atomic uint32_t crc;
+    _Atomic uint64_t nans, infinities;
+    atomic_bool nonzero;
+} tsr_probe;
+
+typedef TSR_VEC(tsr_probe *) tsr_probes;
+
+/* Answers them all, in parallel, with a megabyte for each thread. Only a tensor that is no plain
+ * range of a file, such as a transposed view, costs a read of its own. Adds to *bytes_read. */
+bool tsr_scan(tsr_scope *sc, const tsr_probes *probes, uint64_t *bytes_read);
+
+#endif
