@@ -55,6 +55,11 @@ const tsr_file *tsr_file_deflated(tsr_scope *sc, const tsr_file *packed, uint64_
     return file;
 }
 
+const tsr_file *tsr_deflated_source(const tsr_file *file)
+{
+    return file->deflated->packed;
+}
+
 /* `buffers` is two chunks: one for input, one for output. */
 static bool inflate_into(tsr_scope *sc, const tsr_file *file, z_stream *z, uint8_t *buffers, int fd)
 {

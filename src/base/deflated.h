@@ -7,4 +7,7 @@
 /* A descriptor for the inflated bytes, or -1. The first caller does the work; others wait. */
 int tsr_deflated_fd(tsr_scope *sc, const tsr_file *file);
 
+/* The file that holds the stream. */
+const tsr_file *tsr_deflated_source(const tsr_file *file);
+
 #endif

@@ -130,7 +130,7 @@ bool tsr_file_unchanged(tsr_scope *sc, const tsr_file *file)
 {
     struct stat status;
     if (file->deflated)
-        return true;
+        file = tsr_deflated_source(file);
     if (fstat(file->fd, &status) != 0)
         return tsr_fail_errno(sc, file->path, "examine the file");
     return identity_of(&status) == file->identity ||

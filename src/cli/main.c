@@ -3,35 +3,42 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { REPORT_DEPTH = 128 };
+enum { REPORT_DEPTH = 128, ECHO_MS = 1000 };
 
-static tsr_context *volatile running;
+static _Atomic(tsr_context *) running;
 
-static void cancel(int signal_number)
+/* The first signal asks the job to stop and tidy up; a later one ends the process at once. One that
+ * follows within a second is an echo: `timeout` signals both the child and its group. */
+static void stop(int signal_number)
 {
-    (void)signal_number;
-    if (running)
-        tsr_context_cancel(
-            running); /* NOLINT(bugprone-signal-handler,cert-sig30-c): one atomic store */
+    static atomic_llong first_ms;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    long long now_ms = now.tv_sec * 1000LL + now.tv_nsec / 1000000, earlier_ms = 0;
+    if (!atomic_compare_exchange_strong(&first_ms, &earlier_ms, now_ms) &&
+        now_ms - earlier_ms > ECHO_MS) {
+        signal(signal_number, SIG_DFL);
+        raise(signal_number);
+    }
+    tsr_context *context = running;
+    if (context)
+        tsr_context_cancel(context);
 }
 
-/* The first signal asks the job to stop and tidy up; a second one ends the process at once. */
 static void prepare_process(void)
 {
-    static const int stops[] = {SIGINT, SIGTERM, SIGHUP};
-    for (size_t i = 0; i < COUNT(stops); i++) {
-        struct sigaction old,
-            action = {.sa_handler = cancel, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-        bool under_nohup =
-            stops[i] == SIGHUP && sigaction(SIGHUP, NULL, &old) == 0 && old.sa_handler == SIG_IGN;
-        if (!under_nohup)
-            sigaction(stops[i], &action, NULL);
-    }
+    struct sigaction old, action = {.sa_handler = stop, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    if (sigaction(SIGHUP, NULL, &old) == 0 && old.sa_handler != SIG_IGN) /* not under nohup */
+        sigaction(SIGHUP, &action, NULL);
     signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails like any other */
     signal(SIGPIPE, SIG_IGN);
 

@@ -2,6 +2,7 @@
 #include "container/plan.h"
 
 #include "base/checked.h"
+#include "base/deflated.h"
 #include "base/map.h"
 
 tsr_output *tsr_plan_add(tsr_scope *sc, tsr_plan *plan, const char *name)
@@ -40,7 +41,7 @@ static void gather_files(tsr_scope *sc, const tsr_tensor *t, tsr_map *seen, tsr_
     if (t->input_count > 2 && tsr_map_add(sc, seen, identity, place) != place)
         return;
     if (t->file && tsr_map_add(sc, seen, tsr_bytes_of(t->file->path), place) == place)
-        TSR_PUSH(sc, files, t->file);
+        TSR_PUSH(sc, files, t->file->deflated ? tsr_deflated_source(t->file) : t->file);
     for (size_t i = 0; i < t->input_count; i++)
         gather_files(sc, t->inputs[i], seen, files);
 }

@@ -22,7 +22,7 @@ typedef TSR_VEC(const tsr_file *) tsr_files;
 
 typedef struct {
     bool is_folder;                /* otherwise the one output is the destination itself */
-    TSR_VEC(tsr_output *) outputs; /* in the order they appear: put what loaders look for last */
+    TSR_VEC(tsr_output *) outputs; /* in the order of writing */
     bool checklist;                /* add TSR_CHECKLIST, with the outputs' MD5 sums */
 } tsr_plan;
 
@@ -34,7 +34,7 @@ void tsr_output_append(tsr_scope *sc, tsr_output *out, const tsr_tensor *tensor)
 
 uint64_t tsr_plan_bytes(const tsr_plan *plan);
 
-/* The files that carrying out the plan reads. */
+/* The files on disk that carrying out the plan reads. */
 tsr_files tsr_plan_inputs(tsr_scope *sc, const tsr_plan *plan);
 
 /* Equal for two outputs only if their names, recipes and input files are. */

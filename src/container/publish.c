@@ -4,7 +4,7 @@
  * is private to one release, since the fingerprint covers the version. */
 #include "container/publish.h"
 
-#include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -17,6 +17,7 @@
 typedef struct {
     const tsr_plan *plan;
     tsr_stage *stage;
+    tsr_files inputs;
     bool sync;
     size_t finished; /* outputs, counting from the first */
 } run;
@@ -26,16 +27,17 @@ static const char *staged_path(tsr_scope *sc, const run *r, const char *name)
     return r->plan->is_folder ? tsr_path_join(sc, r->stage->fresh, name) : r->stage->fresh;
 }
 
-/* Files that were never flushed survive a kill but not a restart, so theirs includes the boot. */
+/* Files that were never flushed survive a kill but not a restart, so theirs includes the boot.
+ * Between runs an input can be replaced by one of the same inode, size and modification time, as
+ * archives and images with fixed dates do; only the change time tells. */
 static uint64_t fingerprint(const run *r)
 {
-    char boot[40] = "";
-    int fd = r->sync ? -1 : open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? 0 : read(fd, boot, sizeof boot);
-    if (fd >= 0)
-        close(fd);
-    uint64_t hash = tsr_hash(r->sync, boot, length > 0 ? (size_t)length : 0);
-    hash = tsr_hash(hash, TSR_VERSION, sizeof TSR_VERSION);
+    uint64_t hash = tsr_hash(r->sync ? 1 : tsr_boot_identity(), TSR_VERSION, sizeof TSR_VERSION);
+    for (size_t i = 0; i < r->inputs.count; i++) {
+        struct stat status = {0};
+        fstat(r->inputs.at[i]->fd, &status);
+        hash = tsr_hash(hash, &status.st_ctim, sizeof status.st_ctim);
+    }
     for (size_t i = 0; i < r->plan->outputs.count; i++)
         hash = tsr_hash(hash, (uint64_t[]){tsr_output_fingerprint(r->plan->outputs.at[i])},
                         sizeof hash);
@@ -45,11 +47,11 @@ static uint64_t fingerprint(const run *r)
 /* 0 if the file is not there. */
 static uint64_t staged_identity(tsr_scope *sc, const run *r, size_t index)
 {
-    tsr_scope *quiet = tsr_scope_muted(sc);
-    const tsr_file *file =
-        tsr_file_open(quiet, staged_path(quiet, r, r->plan->outputs.at[index]->name));
+    tsr_scope *brief = tsr_scope_child(sc);
+    const tsr_file *file = tsr_file_open(tsr_scope_muted(brief),
+                                         staged_path(brief, r, r->plan->outputs.at[index]->name));
     uint64_t identity = file ? file->identity : 0;
-    tsr_scope_free(quiet);
+    tsr_scope_free(brief);
     return identity;
 }
 
@@ -102,7 +104,7 @@ static bool check_space(tsr_scope *sc, const tsr_stage *stage, uint64_t needed,
                         tsr_severity severity)
 {
     struct statvfs volume;
-    if (statvfs(tsr_path_parent(sc, stage->folder), &volume) != 0 || volume.f_blocks == 0)
+    if (statvfs(stage->home, &volume) != 0 || volume.f_blocks == 0)
         return true; /* some mounts do not say; a failed write will */
     uint64_t available = tsr_mul(volume.f_bavail, volume.f_frsize);
     if (needed > available)
@@ -118,6 +120,11 @@ void tsr_plan_warn_of_space(tsr_scope *sc, const tsr_plan *plan, const tsr_stage
     check_space(sc, stage, tsr_plan_bytes(plan), TSR_WARNING);
 }
 
+static bool flush_folder(tsr_scope *sc, const run *r, const char *folder)
+{
+    return !r->sync || tsr_folder_sync(folder) || tsr_fail_errno(sc, folder, "flush to disk");
+}
+
 static bool write_outputs(tsr_scope *sc, run *r)
 {
     tsr_progress_start(sc, "writing", bytes_from(r->plan, r->finished));
@@ -126,7 +133,7 @@ static bool write_outputs(tsr_scope *sc, run *r)
         tsr_scope *brief = tsr_scope_child(sc);
         const char *path = staged_path(brief, r, out->name), *folder = tsr_path_parent(brief, path);
         bool ok = tsr_folder_make(brief, folder) && tsr_output_write(brief, out, path, r->sync) &&
-                  (!r->sync || !strchr(out->name, '/') || tsr_folder_sync(brief, folder)) &&
+                  (!strchr(out->name, '/') || flush_folder(brief, r, folder)) &&
                   journal_put(brief, r, r->finished + 1, staged_identity(brief, r, r->finished));
         tsr_scope_free(brief);
         if (!ok)
@@ -143,9 +150,12 @@ typedef struct {
 static bool sum_output(tsr_scope *sc, void *arg, size_t index)
 {
     const checklist *c = arg;
+    tsr_scope *brief = tsr_scope_child(sc);
     const tsr_file *file =
-        tsr_file_open(sc, staged_path(sc, c->run, c->run->plan->outputs.at[index]->name));
-    return file && tsr_file_digest(sc, file, TSR_MD5, c->sums[index]);
+        tsr_file_open(brief, staged_path(brief, c->run, c->run->plan->outputs.at[index]->name));
+    bool ok = file && tsr_file_digest(brief, file, TSR_MD5, c->sums[index]);
+    tsr_scope_free(brief);
+    return ok;
 }
 
 static bool write_checklist(tsr_scope *sc, const run *r)
@@ -163,39 +173,24 @@ static bool write_checklist(tsr_scope *sc, const run *r)
     return tsr_output_write(sc, &out, staged_path(sc, r, out.name), r->sync);
 }
 
-static bool inputs_unchanged(tsr_scope *sc, const tsr_plan *plan)
+static bool inputs_unchanged(tsr_scope *sc, const run *r)
 {
-    tsr_files inputs = tsr_plan_inputs(sc, plan);
-    for (size_t i = 0; i < inputs.count; i++)
-        if (!tsr_file_unchanged(sc, inputs.at[i]))
+    for (size_t i = 0; i < r->inputs.count; i++)
+        if (!tsr_file_unchanged(sc, r->inputs.at[i]))
             return false;
     return true;
-}
-
-static tsr_strings top_level_names(tsr_scope *sc, const tsr_plan *plan)
-{
-    tsr_strings names = {0};
-    TSR_PUSH(sc, &names, TSR_CHECKLIST);
-    for (size_t i = 0; i < plan->outputs.count; i++) {
-        const char *name = plan->outputs.at[i]->name;
-        TSR_PUSH(sc, &names, tsr_substring(sc, name, strcspn(name, "/")));
-    }
-    return names;
 }
 
 bool tsr_plan_publish(tsr_scope *sc, const tsr_plan *plan, tsr_stage *stage, bool replace,
                       bool sync)
 {
-    run r = {.plan = plan, .stage = stage, .sync = sync};
+    run r = {.plan = plan, .stage = stage, .inputs = tsr_plan_inputs(sc, plan), .sync = sync};
     bool ok = resume(sc, &r) && check_space(sc, stage, bytes_from(plan, r.finished), TSR_ERROR) &&
               write_outputs(sc, &r) && (!plan->checklist || write_checklist(sc, &r)) &&
-              inputs_unchanged(sc, plan) &&
-              (!sync || !plan->is_folder || tsr_folder_sync(sc, stage->fresh)) &&
-              tsr_keep_going(sc);
-    if (ok) {
-        tsr_strings names = top_level_names(sc, plan);
-        return tsr_stage_publish(sc, stage, &names, replace, sync);
-    }
+              inputs_unchanged(sc, &r) &&
+              (!plan->is_folder || flush_folder(sc, &r, stage->fresh)) && tsr_keep_going(sc);
+    if (ok)
+        return tsr_stage_publish(sc, stage, replace, sync);
     if (r.finished && !tsr_keep_going(sc)) {
         stage->keep = true;
         if (r.finished < plan->outputs.count)

@@ -1,10 +1,11 @@
-/* Staging and publishing, on file systems with and without atomic exchange. */
+/* Placing a stage, and making sure that one run at a time has it. */
 #include "container/stage.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,45 +13,53 @@
 #include "base/context.h"
 #include "base/path.h"
 
-enum { NAME_ROOM = 200 }; /* of the 255 bytes in a file name */
-
-static bool is_furniture(const char *name)
-{
-    return tsr_equal(name, "lost+found") || tsr_match(name, ".*" TSR_STAGE_SUFFIX "*", NULL);
-}
+enum { NAME_ROOM = 80 }; /* eCryptfs allows 143 bytes in a name, and a stage's adds up to 44 */
 
 bool tsr_folder_is_empty(tsr_scope *sc, const char *folder)
 {
     tsr_strings names;
-    if (!tsr_folder_list(tsr_scope_muted(sc), folder, &names))
+    if (!tsr_folder_list(sc, folder, &names))
         return false;
     TSR_EACH(const char *, name, &names)
-        if (!is_furniture(*name))
+        if (!tsr_match_any(*name, TSR_FURNITURE))
             return false;
     return true;
 }
 
-bool tsr_folder_sync(tsr_scope *sc, const char *folder)
+bool tsr_folder_sync(const char *folder)
 {
     /* Some file systems cannot sync a folder, and one that we may not read cannot be opened. */
     int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool ok = fd < 0 || fsync(fd) == 0 || errno == EINVAL || errno == ENOTSUP ||
-              tsr_fail_errno(sc, folder, "flush to disk");
-    if (fd >= 0)
-        close(fd);
-    return ok;
+    if (fd < 0)
+        return errno == EACCES;
+    int error = fsync(fd) == 0 ? 0 : errno;
+    close(fd);
+    errno = error;
+    return !error || error == EINVAL || error == ENOTSUP;
 }
+
+uint64_t tsr_boot_identity(void)
+{
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    char boot[40];
+    ssize_t length = read(fd, boot, sizeof boot);
+    close(fd);
+    return length > 0 ? tsr_hash(0, boot, (size_t)length) : 0;
+}
+
+/* ---- Locating ------------------------------------------------------------------------------- */
 
 static bool same_file(const struct stat *a, const struct stat *b)
 {
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-/* A mount point cannot be renamed; nor a folder in a read-only parent; nor, without stranding the
- * user's shell, the current folder. */
-static bool is_pinned(const char *folder, const char *parent)
+/* A mount point has a volume of its own, and a read-only parent has no room for a stage. */
+static bool must_hold_stage(const char *folder, const char *parent)
 {
-    struct stat own, above, current;
+    struct stat own, above;
     if (stat(folder, &own) != 0 || !S_ISDIR(own.st_mode) || stat(parent, &above) != 0)
         return false;
 #ifdef STATX_ATTR_MOUNT_ROOT /* sees a bind mount, which has its parent's device */
@@ -59,224 +68,211 @@ static bool is_pinned(const char *folder, const char *parent)
         details.stx_attributes & STATX_ATTR_MOUNT_ROOT)
         return true;
 #endif
-    return own.st_dev != above.st_dev || access(parent, W_OK) != 0 ||
-           (stat(".", &current) == 0 && same_file(&own, &current));
+    return own.st_dev != above.st_dev || access(parent, W_OK) != 0;
+}
+
+/* Renaming it would strand the user's shell. */
+static bool is_current(const char *folder)
+{
+    struct stat own, current;
+    return stat(folder, &own) == 0 && stat(".", &current) == 0 && same_file(&own, &current);
+}
+
+static const char *stage_beside(tsr_scope *sc, const char *destination)
+{
+    const char *name = tsr_path_name(destination);
+    if (strlen(name) > NAME_ROOM)
+        name = tsr_format(sc, "%016" PRIx64, tsr_hash(0, name, strlen(name)));
+    return tsr_path_join(sc, tsr_path_parent(sc, destination),
+                         tsr_format(sc, ".%s" TSR_STAGE_SUFFIX, name));
+}
+
+/* A link to a folder is how people point at another volume, so it is followed: also when it dangles
+ * because a dead run had moved the folder aside. NULL, with errno, on failure. */
+static const char *follow(tsr_scope *sc, const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) == 0) {
+        bool is_own_name = !tsr_is_one_of(tsr_path_name(path), ". ..") &&
+                           lstat(path, &status) == 0 && !S_ISLNK(status.st_mode);
+        return is_own_name || !tsr_path_is_folder(path) ? path : tsr_path_real(sc, path);
+    }
+    if (errno != ENOENT)
+        return NULL;
+    char text[PATH_MAX];
+    ssize_t length = readlink(path, text, sizeof text);
+    if (length <= 0)
+        return path;
+    const char *target = tsr_path_trim(sc, tsr_substring(sc, text, (size_t)length));
+    target =
+        follow(sc, *text == '/' ? target : tsr_path_join(sc, tsr_path_parent(sc, path), target));
+    return target && tsr_path_exists(stage_beside(sc, target)) ? target : path;
+}
+
+/* Fails, with errno, where making the folders would change what the path means. */
+static bool find_missing(tsr_scope *sc, tsr_stage *stage)
+{
+    const char *path = stage->destination;
+    for (struct stat status; lstat(path, &status) != 0; path = tsr_path_parent(sc, path)) {
+        if (errno != ENOENT || tsr_is_one_of(tsr_path_name(path), ". .."))
+            return false;
+        if (path != stage->destination)
+            TSR_PUSH(sc, &stage->missing, path);
+    }
+    stage->home = path == stage->destination ? tsr_path_parent(sc, path) : path;
+    return true;
 }
 
 static void name_parts(tsr_scope *sc, tsr_stage *stage, const char *folder)
 {
     stage->folder = folder;
+    stage->journal_path = tsr_path_join(sc, folder, "journal");
     stage->fresh = tsr_path_join(sc, folder, "new");
     stage->old = tsr_path_join(sc, folder, "old");
+    stage->leaving = tsr_path_join(sc, folder, "leaving");
+    stage->arriving = tsr_path_join(sc, folder, "arriving");
 }
 
 tsr_stage *tsr_stage_locate(tsr_scope *sc, const char *destination)
 {
-    /* A link to a folder is how people point at another volume, so it is followed. */
-    const char *real = tsr_path_is_folder(destination) ? tsr_path_real(sc, destination) : NULL;
     tsr_stage *stage = TSR_NEW(sc, tsr_stage);
-    stage->destination = real ? real : tsr_path_trim(sc, destination);
+    const char *path = stage->destination = follow(sc, tsr_path_trim(sc, destination));
+    if (!path || !find_missing(sc, stage)) {
+        tsr_fail_errno(sc, destination, "write there");
+        return NULL;
+    }
+    const char *inner = tsr_path_join(sc, path, TSR_STAGE_SUFFIX);
+    bool inside = tsr_path_exists(inner) || must_hold_stage(path, stage->home);
+    if (inside)
+        stage->home = path;
+    stage->pinned = inside || is_current(path);
     stage->journal = -1;
-
-    /* Missing parents are made only when there is something to put in them. */
-    const char *name = tsr_path_name(stage->destination);
-    const char *home = tsr_path_parent(sc, stage->destination);
-    stage->inside = is_pinned(stage->destination, home);
-    for (const char *up;
-         !tsr_path_exists(home) && strlen(up = tsr_path_parent(sc, home)) <= strlen(home) &&
-         !tsr_equal(up, home);
-         home = up)
-        name = tsr_format(sc, "%s-%s", tsr_path_name(home), name);
-    name_parts(sc, stage,
-               tsr_path_join(sc, stage->inside ? stage->destination : home,
-                             tsr_format(sc, ".%.*s" TSR_STAGE_SUFFIX, NAME_ROOM, name)));
+    name_parts(sc, stage, inside ? inner : stage_beside(sc, path));
     return stage;
+}
+
+/* ---- Claiming ------------------------------------------------------------------------------- */
+
+typedef enum { LOCKED, BUSY, NO_LOCKS, BROKEN /* see errno */ } lock_result;
+
+/* A run that ended just now may have taken the file away between the open and the lock. */
+static lock_result hold(int fd, const char *path, uid_t owner)
+{
+    struct stat held, named;
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0)
+        return errno == EWOULDBLOCK                                     ? BUSY
+               : errno == ENOLCK || errno == ENOSYS || errno == ENOTSUP ? NO_LOCKS
+                                                                        : BROKEN;
+    if (fstat(fd, &held) != 0 || stat(path, &named) != 0)
+        return errno == ENOENT ? BUSY : BROKEN;
+    return same_file(&held, &named) && held.st_uid == owner ? LOCKED : BUSY;
+}
+
+static lock_result lock(tsr_stage *stage)
+{
+    struct stat folder;
+    if (mkdir(stage->folder, 0700) != 0 && errno != EEXIST)
+        return BROKEN;
+    if (lstat(stage->folder, &folder) != 0)
+        return errno == ENOENT ? BUSY : BROKEN;
+    if (!S_ISDIR(folder.st_mode)) {
+        errno = ENOTDIR;
+        return BROKEN;
+    }
+    int fd = open(stage->journal_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return errno == ENOENT ? BUSY : BROKEN;
+    lock_result result = hold(fd, stage->journal_path, folder.st_uid);
+    if (result == LOCKED) {
+        stage->journal = fd;
+        return LOCKED;
+    }
+    int error = errno;
+    if (result != BUSY && lseek(fd, 0, SEEK_END) == 0) /* one with words in it is another run's */
+        unlink(stage->journal_path);
+    close(fd);
+    errno = error;
+    return result;
+}
+
+/* Equal for processes that can tell whether the other lives; 0 if that is unknown. */
+static uint64_t process_space(void)
+{
+    struct stat space;
+    uint64_t boot = tsr_boot_identity();
+    return boot && stat("/proc/self/ns/pid", &space) == 0
+               ? tsr_hash(boot, &space.st_ino, sizeof space.st_ino)
+               : 0;
+}
+
+/* Without locks, a stage is named after the process that owns it, and is taken over by a rename,
+ * which only one run can win. */
+static lock_result claim_by_name(tsr_scope *sc, tsr_stage *stage)
+{
+    rmdir(stage->folder);
+    const char *parent = tsr_path_parent(sc, stage->folder), *stem = tsr_path_name(stage->folder);
+    uint64_t space = process_space(), owner;
+    const char *ours = tsr_format(sc, "-%016" PRIx64 "-", space);
+    const char *own = tsr_format(sc, "%s%s%d", stage->folder, ours, (int)getpid());
+    tsr_strings names;
+    tsr_folder_list(tsr_scope_muted(sc), parent, &names);
+    bool taken = false;
+    TSR_EACH(const char *, name, &names) {
+        const char *tag = tsr_after(*name, stem);
+        if (!tag || *tag != '-')
+            continue;
+        const char *path = tsr_path_join(sc, parent, *name), *number = tsr_after(tag, ours);
+        if (!space || !number || !tsr_match(number, "#", &owner) || owner > INT_MAX) {
+            tsr_warn(sc, "leftovers", path,
+                     "a run on another machine, or before a restart, was writing here; without "
+                     "locks there is no telling whether it lives" TSR_FIX
+                     "delete this folder once that run has ended");
+        } else if (kill((pid_t)owner, 0) == 0 || errno != ESRCH) {
+            name_parts(sc, stage, path);
+            return BUSY;
+        } else if (!taken) {
+            taken = rename(path, own) == 0;
+        }
+    }
+    name_parts(sc, stage, own);
+    if (!taken && mkdir(own, 0700) != 0)
+        return errno == EEXIST ? BUSY : BROKEN;
+    stage->journal = open(stage->journal_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    return stage->journal < 0 ? BROKEN : LOCKED;
 }
 
 static void release(void *resource)
 {
     const tsr_stage *stage = resource;
-    if (!stage->keep) {
+    if (stage->journal >= 0) {
         /* The journal goes last, so that no other run starts in a stage that is being cleared. */
-        tsr_path_remove(stage->fresh);
-        tsr_path_remove(stage->old);
-        tsr_path_remove(stage->folder);
+        if (!stage->keep && tsr_stage_discard_old(stage) && tsr_path_remove(stage->fresh))
+            unlink(stage->journal_path);
+        close(stage->journal);
     }
-    close(stage->journal);
-    if (!stage->keep) /* NFS keeps an open file's name alive, and with it the folder */
+    /* These go only if they are empty. */
+    if (!stage->keep)
         rmdir(stage->folder);
-}
-
-/* ---- Moving --------------------------------------------------------------------------------- */
-
-static bool is_unsupported(int error)
-{
-    return error == EINVAL || error == ENOSYS || error == ENOTSUP;
-}
-
-/* Moves the entries `names` between folders, in order or in reverse. */
-static bool move_each(tsr_scope *sc, const tsr_strings *names, bool reverse, const char *from,
-                      const char *to)
-{
-    for (size_t i = 0; i < names->count; i++) {
-        const char *name = names->at[reverse ? names->count - 1 - i : i];
-        const char *source = tsr_path_join(sc, from, name);
-        if (!is_furniture(name) && tsr_path_exists(source) &&
-            rename(source, tsr_path_join(sc, to, name)) != 0)
-            return false;
-    }
-    return true;
-}
-
-/* A stage inside the destination marks each step with a rename, so that it can be undone:
- *     old/ and new/          entries are leaving; the destination has only old ones
- *     old/ and incoming/     entries are arriving; the destination has only new ones
- *     neither                done */
-static bool put_back_inside(tsr_scope *sc, const tsr_stage *stage)
-{
-    const char *incoming = tsr_path_join(sc, stage->folder, "incoming");
-    tsr_strings names;
-    if (tsr_path_exists(incoming) && !(tsr_folder_list(sc, stage->destination, &names) &&
-                                       move_each(sc, &names, false, stage->destination, incoming) &&
-                                       rename(incoming, stage->fresh) == 0))
-        return false;
-    return tsr_folder_list(sc, stage->old, &names) &&
-           move_each(sc, &names, true, stage->old, stage->destination) && rmdir(stage->old) == 0;
-}
-
-/* Undoes a replacement that did not finish. If that fails too, the old model must not be cleared
- * away with the stage. */
-static bool put_back(tsr_scope *sc, tsr_stage *stage)
-{
-    if (!tsr_path_exists(stage->old) || (!stage->inside && tsr_path_exists(stage->destination)))
-        return true;
-    stage->keep = true;
-    if (stage->inside ? !put_back_inside(sc, stage) : rename(stage->old, stage->destination) != 0)
-        return tsr_fail(sc, "io", stage->destination,
-                        "cannot put back what was here before; it is safe in %s" TSR_FIX
-                        "move it back, or run the command again",
-                        stage->old);
-    stage->keep = false;
-    return true;
-}
-
-static bool publish_inside(tsr_scope *sc, const tsr_stage *stage, const tsr_strings *names)
-{
-    const char *incoming = tsr_path_join(sc, stage->folder, "incoming");
-    tsr_strings present;
-    /* What loaders look for is the first to leave and the last to arrive. */
-    return tsr_folder_list(sc, stage->destination, &present) && mkdir(stage->old, 0700) == 0 &&
-           move_each(sc, names, true, stage->destination, stage->old) &&
-           move_each(sc, &present, false, stage->destination, stage->old) &&
-           rename(stage->fresh, incoming) == 0 &&
-           move_each(sc, names, false, incoming, stage->destination) &&
-           rename(stage->old, tsr_path_join(sc, stage->folder, "replaced")) == 0;
-}
-
-static bool publish_beside(tsr_scope *sc, const tsr_stage *stage, bool replace)
-{
-    const char *from = stage->fresh, *to = stage->destination;
-    if (tsr_path_is_folder(to) && !replace) /* an empty one; rename refuses any other */
-        return rename(from, to) == 0;
-    bool exchange = replace && tsr_path_exists(to);
-    if (!tsr_folder_make(sc, tsr_path_parent(sc, to)))
-        return false;
-    if (renameat2(AT_FDCWD, from, AT_FDCWD, to, exchange ? RENAME_EXCHANGE : RENAME_NOREPLACE) == 0)
-        return true;
-    if (!is_unsupported(errno))
-        return false;
-    if (!exchange && tsr_path_exists(to)) {
-        errno = EEXIST;
-        return false;
-    }
-    bool step_aside = exchange && (tsr_path_is_folder(from) || tsr_path_is_folder(to));
-    return (!step_aside || rename(to, stage->old) == 0) && rename(from, to) == 0;
-}
-
-bool tsr_stage_publish(tsr_scope *sc, tsr_stage *stage, const tsr_strings *names, bool replace,
-                       bool sync)
-{
-    const char *home = stage->inside ? stage->destination : tsr_path_parent(sc, stage->destination);
-    stage->keep = true; /* should memory run out half way, the next run will put things back */
-    bool ok = stage->inside ? publish_inside(sc, stage, names) : publish_beside(sc, stage, replace);
-    if (!ok)
-        tsr_fail_errno(sc, stage->destination, "move the finished output into place");
-    stage->keep = false;
-    if (!ok)
-        put_back(sc, stage);
-    else if (sync && !tsr_folder_sync(tsr_scope_muted(sc), home))
-        tsr_warn(
-            sc, "not-synced", stage->destination,
-            "the output is whole and in place, but its folder could not be flushed to disk" TSR_FIX
-            "run `sync` before the machine is switched off");
-    return ok;
-}
-
-/* ---- Claiming ------------------------------------------------------------------------------- */
-
-typedef enum { LOCKED, BUSY, NO_LOCKS, BROKEN } lock_result;
-
-static lock_result lock(tsr_scope *sc, tsr_stage *stage)
-{
-    const char *path = tsr_path_join(sc, stage->folder, "journal");
-    struct stat folder, held, named;
-    if (mkdir(stage->folder, 0700) != 0 && errno != EEXIST)
-        return BROKEN;
-    if (lstat(stage->folder, &folder) != 0 || !S_ISDIR(folder.st_mode))
-        return BUSY;
-    int fd = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-    if (fd < 0)
-        return errno == ENOENT ? BUSY : BROKEN;
-
-    /* A run that ended just now may have taken the file away between the open and the lock. */
-    lock_result result = LOCKED;
-    if (flock(fd, LOCK_EX | LOCK_NB) != 0)
-        result = errno == EWOULDBLOCK ? BUSY : NO_LOCKS;
-    else if (fstat(fd, &held) != 0 || stat(path, &named) != 0 || !same_file(&held, &named) ||
-             held.st_uid != folder.st_uid)
-        result = BUSY;
-    if (result == LOCKED)
-        stage->journal = fd;
-    else
-        close(fd);
-    if (result == NO_LOCKS && unlink(path) == 0)
-        rmdir(stage->folder);
-    return result;
-}
-
-/* Without locks a shared stage is unsafe, so the run gets one of its own, and cannot resume. */
-static lock_result claim_private(tsr_scope *sc, tsr_stage *stage)
-{
-    char *folder = tsr_format(sc, "%s-XXXXXX", stage->folder);
-    if (!mkdtemp(folder))
-        return BROKEN;
-    name_parts(sc, stage, folder);
-    stage->journal = open(tsr_path_join(sc, folder, "journal"), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    return stage->journal < 0 ? BROKEN : LOCKED;
+    TSR_EACH(const char *, folder, &stage->missing)
+        rmdir(*folder);
 }
 
 bool tsr_stage_claim(tsr_scope *sc, tsr_stage *stage)
 {
-    lock_result result = lock(sc, stage);
-    if (result == NO_LOCKS)
-        result = claim_private(sc, stage);
-    if (result == BROKEN) {
-        tsr_fail_errno(sc, stage->destination, "write beside the destination");
-        rmdir(stage->folder);
+    tsr_defer(sc, release, stage);
+    if (stage->missing.count && !tsr_folder_make(sc, stage->missing.at[0]))
         return false;
-    }
+    lock_result result = lock(stage);
+    if (result == NO_LOCKS)
+        result = claim_by_name(sc, stage);
+    if (result == BROKEN)
+        return tsr_fail_errno(sc, stage->folder, "make the folder in which the output is built");
+
+    stage->keep = result == BUSY;
     if (result == BUSY)
         return tsr_fail(sc, "busy", stage->destination,
                         "another run is writing this destination, in %s" TSR_FIX
                         "wait for it to end, or choose another destination",
                         stage->folder);
-    stage->keep = tsr_path_exists(stage->old);
-    tsr_defer(sc, release, stage);
-    if (!put_back(sc, stage))
-        return false;
-    stage->keep = false;
-    return (tsr_path_remove(stage->old) &&
-            tsr_path_remove(tsr_path_join(sc, stage->folder, "incoming")) &&
-            tsr_path_remove(tsr_path_join(sc, stage->folder, "replaced"))) ||
-           tsr_fail_errno(sc, stage->folder, "clear what an earlier run left");
+    return tsr_stage_recover(sc, stage);
 }

@@ -2,7 +2,12 @@
  *
  *     .NAME.tonsor-partial/journal   locked while a run lives; lists the finished files
  *                          new       the output, a file or a folder
- *                          old       what was at the destination, on its way out */
+ *
+ * Where one rename cannot do it, the stage's other parts record how far several have come:
+ *
+ *     old and new           the destination has stepped aside, and must go back
+ *     leaving/ and new      its entries are stepping aside, and must go back
+ *     arriving/             they have all gone; what is left here must follow the rest in */
 #ifndef TSR_CONTAINER_STAGE_H
 #define TSR_CONTAINER_STAGE_H
 
@@ -10,9 +15,15 @@
 
 #define TSR_STAGE_SUFFIX ".tonsor-partial"
 
+/* What may lie in a folder without being part of its content. */
+#define TSR_FURNITURE "lost+found " TSR_STAGE_SUFFIX "* .*" TSR_STAGE_SUFFIX "*"
+
 typedef struct {
-    const char *destination, *folder, *fresh, *old;
-    bool inside; /* the destination is a folder that cannot be renamed, so it holds the stage */
+    const char *destination;
+    const char *home;    /* the nearest folder above the stage that is there already */
+    tsr_strings missing; /* the folders between the two, deepest first */
+    const char *folder, *journal_path, *fresh, *old, *leaving, *arriving;
+    bool pinned; /* the destination is a folder that must stay, so its entries are moved */
     bool keep;   /* leave the stage behind when the scope ends */
     int journal;
 } tsr_stage;
@@ -20,19 +31,28 @@ typedef struct {
 /* Where the stage for a destination lies. Touches nothing. */
 tsr_stage *tsr_stage_locate(tsr_scope *sc, const char *destination);
 
-/* Creates the stage or takes over a dead run's, putting back any destination that it had moved
- * aside. Fails if another run holds it. */
+/* Creates the stage until the scope ends, or takes over a dead run's and settles any move that it
+ * left half done. Fails if another run holds it. */
 bool tsr_stage_claim(tsr_scope *sc, tsr_stage *stage);
 
-/* Moves stage->fresh to the destination. For a stage inside it, `names` is the order in which the
- * top-level entries appear. */
-bool tsr_stage_publish(tsr_scope *sc, tsr_stage *stage, const tsr_strings *names, bool replace,
-                       bool sync);
-
-/* Whether a folder has nothing in it but stages and what file systems put there. */
+/* Whether a folder can be listed, and has nothing in it but furniture. */
 bool tsr_folder_is_empty(tsr_scope *sc, const char *folder);
 
-/* Flushes a folder's entries to disk. */
-bool tsr_folder_sync(tsr_scope *sc, const char *folder);
+/* Flushes a folder's entries to disk, or sets errno. */
+bool tsr_folder_sync(const char *folder);
+
+/* A hash that differs between machines and between boots; 0 where the system does not tell. */
+uint64_t tsr_boot_identity(void);
+
+/* ---- Moving (stage_move.c) ------------------------------------------------------------------ */
+
+/* Moves stage->fresh to the destination. After a failure the destination is as it was. */
+bool tsr_stage_publish(tsr_scope *sc, tsr_stage *stage, bool replace, bool sync);
+
+/* Undoes or completes the moves of a run that died among them. */
+bool tsr_stage_recover(tsr_scope *sc, tsr_stage *stage);
+
+/* Removes the parts that moving leaves, once they are settled, or sets errno. */
+bool tsr_stage_discard_old(const tsr_stage *stage);
 
 #endif

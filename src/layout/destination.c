@@ -1,36 +1,92 @@
 /* Guarding what is at the destination. */
 #include "layout/destination.h"
 
+#include <errno.h>
 #include <sys/stat.h>
 
 #include "base/context.h"
 #include "base/path.h"
+#include "layout/side_files.h"
 
-/* The absolute path of the entry itself, even if it is a link. */
+/* `path`, whose folder exists, as an absolute path that does not follow its last component. */
 static const char *own_path(tsr_scope *sc, const char *path)
 {
     const char *folder = tsr_path_real(sc, tsr_path_parent(sc, path));
-    return folder ? tsr_path_join(sc, folder, tsr_path_name(path)) : NULL;
+    return folder ? tsr_path_join(sc, folder, tsr_path_name(path)) : path;
 }
 
-/* By identity rather than by name, so that a bind mount cannot hide it. */
+bool tsr_destination_is_allowed(tsr_scope *sc, const tsr_stage *stage)
+{
+    const char *path = stage->destination, *home = tsr_path_real(sc, stage->home), *why = NULL;
+    struct stat status;
+    bool exists = stat(path, &status) == 0;
+    if (!exists && errno != ENOENT)
+        return tsr_fail_errno(sc, path, "write there");
+    if (strstr(path, TSR_STAGE_SUFFIX) || (home && strstr(home, TSR_STAGE_SUFFIX)))
+        why = "is in a folder of unfinished output, which the next run would clear";
+    else if (exists && ((!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) ||
+                        tsr_match(path, "/dev/std*", NULL)))
+        why = "is a device, a pipe or a socket";
+    else if (exists &&
+             tsr_match_any(own_path(sc, path), "*/models--*/snapshots/* */models--*/blobs/*"))
+        why = "is in the hub cache, where other programs would take it for the hub's";
+    else if (exists && S_ISREG(status.st_mode) && tsr_is_side_file(tsr_path_name(path)))
+        why = "describes a checkpoint, and holds no weights";
+    return !why || tsr_fail(sc, "bad-destination", path,
+                            "the destination %s" TSR_FIX "choose another destination", why);
+}
+
+/* ---- Inputs --------------------------------------------------------------------------------- */
+
+static bool same_file(const struct stat *a, const struct stat *b)
+{
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+/* Climbs by ".." and compares identities, so that neither a bind mount nor a path that cannot be
+ * made absolute hides it. What cannot be examined is taken to lie within. */
 static bool lies_within(tsr_scope *sc, const char *path, const struct stat *target)
 {
-    for (; path && !tsr_equal(path, "/"); path = tsr_path_parent(sc, path)) {
-        struct stat status;
-        if (lstat(path, &status) == 0 && status.st_dev == target->st_dev &&
-            status.st_ino == target->st_ino)
-            return true;
+    struct stat here, below = {0};
+    if (lstat(path, &here) != 0)
+        return errno != ENOENT;
+    path = tsr_path_join(sc, tsr_path_parent(sc, path), ".");
+    for (int depth = 0; !same_file(&here, target); depth++) {
+        if (depth > 1 && same_file(&here, &below))
+            return false; /* the root */
+        below = here;
+        if (stat(path, &here) != 0)
+            return errno != EACCES;
+        path = tsr_path_join(sc, path, "..");
     }
-    return false;
+    return true;
+}
+
+static bool spares(tsr_scope *sc, const tsr_stage *stage, const struct stat *target,
+                   const char *input)
+{
+    const char *real = tsr_path_real(sc, input);
+    if (real && tsr_after(real, own_path(sc, stage->folder)))
+        return tsr_fail(
+            sc, "overwrites-input", stage->destination,
+            "the input %s is in the folder that a run for this destination clears" TSR_FIX
+            "move it out of there, or choose another destination",
+            input);
+    return !target ||
+           !(lies_within(sc, input, target) || (real && lies_within(sc, real, target))) ||
+           tsr_fail(sc, "overwrites-input", stage->destination,
+                    "writing here would replace the input %s, which even --force never does" TSR_FIX
+                    "choose another destination",
+                    input);
 }
 
 bool tsr_destination_spares_inputs(tsr_scope *sc, const tsr_stage *stage, const tsr_model *model,
                                    const tsr_plan *plan)
 {
     struct stat target;
-    if (lstat(stage->destination, &target) != 0)
-        return true;
+    bool exists = lstat(stage->destination, &target) == 0;
+    if (!exists && errno != ENOENT)
+        return tsr_fail_errno(sc, stage->destination, "write there");
     tsr_strings inputs = model->inputs;
     inputs.capacity = inputs.count; /* so that pushing copies */
     tsr_files read = tsr_plan_inputs(sc, plan);
@@ -41,17 +97,15 @@ bool tsr_destination_spares_inputs(tsr_scope *sc, const tsr_stage *stage, const 
 
     tsr_scope *brief = tsr_scope_child(sc);
     TSR_EACH(const char *, input, &inputs) {
-        if (lies_within(brief, own_path(brief, *input), &target) ||
-            lies_within(brief, tsr_path_real(brief, *input), &target))
-            return tsr_fail(
-                sc, "overwrites-input", stage->destination,
-                "writing here would replace the input %s, which even --force never does" TSR_FIX
-                "choose another destination",
-                *input);
+        if (!spares(brief, stage, exists ? &target : NULL, *input))
+            return false;
         tsr_scope_free(brief);
     }
     return true;
 }
+
+/* ---- What is there already --------------------------------------------------------------------
+ */
 
 static bool plan_has_folder(const tsr_plan *plan, const char *name)
 {
@@ -74,12 +128,12 @@ static bool is_checkpoint(tsr_scope *sc, const char *path, const tsr_plan *plan)
         if (tsr_layout_at(i)->is_folder)
             tsr_layout_at(i)->find(sc, &folder, &bids);
     const char *stranger = NULL;
+    bool has_modules = tsr_listing_has(&folder, "modules.json"); /* sentence-transformers */
     TSR_EACH(const char *, name, &folder.names)
         if (tsr_path_is_folder(tsr_path_join(sc, path, *name)) && !plan_has_folder(plan, *name) &&
-            !tsr_match_any(
-                *name,
-                "original consolidated.#* #_* additional_chat_templates onnx __pycache__ .cache "
-                "lost+found .*" TSR_STAGE_SUFFIX "*"))
+            !(has_modules && tsr_match(*name, "#_*", NULL)) &&
+            !tsr_match_any(*name, "original consolidated.#* additional_chat_templates onnx "
+                                  "__pycache__ .cache " TSR_FURNITURE))
             stranger = *name;
     return (bids.count && !stranger) ||
            tsr_fail(sc, "not-a-checkpoint", path,
@@ -93,17 +147,16 @@ bool tsr_destination_is_free(tsr_scope *sc, const tsr_stage *stage, const tsr_pl
                              bool force, bool *replace)
 {
     const char *path = stage->destination;
-    bool is_folder = tsr_path_is_folder(path);
-    *replace = tsr_path_exists(path) && !(is_folder && tsr_folder_is_empty(sc, path));
+    struct stat status;
+    bool exists = lstat(path, &status) == 0, is_folder = exists && S_ISDIR(status.st_mode);
+    if (!exists && errno != ENOENT)
+        return tsr_fail_errno(sc, path, "write there");
+    *replace = exists && !(is_folder && tsr_folder_is_empty(tsr_scope_muted(sc), path));
     if (!*replace)
         return true;
     if (!force)
         return tsr_fail(sc, "exists", path,
                         "the destination already exists" TSR_FIX
                         "pass --force to replace it, or choose another");
-    if (is_folder)
-        return is_checkpoint(sc, path, plan);
-    return tsr_path_is_file(path) || !tsr_path_real(sc, path) ||
-           tsr_fail(sc, "not-a-checkpoint", path,
-                    "the destination is a device, a pipe or a socket");
+    return !is_folder || is_checkpoint(sc, path, plan);
 }

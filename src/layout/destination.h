@@ -5,7 +5,11 @@
 #include "container/stage.h"
 #include "layout/layout.h"
 
-/* Fails if publishing would replace any file that the model or the plan was read from. */
+/* Fails for what even --force never writes: a device, a place in a stage, what the hub cache holds,
+ * and the files that describe a checkpoint. */
+bool tsr_destination_is_allowed(tsr_scope *sc, const tsr_stage *stage);
+
+/* Fails if staging or publishing would remove any file that the model or the plan was read from. */
 bool tsr_destination_spares_inputs(tsr_scope *sc, const tsr_stage *stage, const tsr_model *model,
                                    const tsr_plan *plan);
 

@@ -127,7 +127,8 @@ static bool publish(tsr_scope *sc, const tsr_model *model, const tsr_plan *plan,
     tsr_scope *run = tsr_scope_child(sc);
     tsr_stage *stage = tsr_stage_locate(run, destination);
     bool replace;
-    bool ok = tsr_destination_spares_inputs(run, stage, model, plan) &&
+    bool ok = stage && tsr_destination_is_allowed(run, stage) &&
+              tsr_destination_spares_inputs(run, stage, model, plan) &&
               (options->dry_run || tsr_stage_claim(run, stage)) &&
               tsr_destination_is_free(run, stage, plan, options->force, &replace);
     if (ok && options->dry_run)
@@ -162,6 +163,8 @@ bool tsr_model_save(tsr_scope *sc, tsr_model *model, const char *destination,
         return false;
     if (!plan.is_folder && (tsr_path_is_folder(destination) || tsr_ends_with(destination, "/")))
         destination = tsr_path_join(sc, destination, plan.outputs.at[0]->name);
+    if (options->chat_template)
+        TSR_PUSH(sc, &model->inputs, options->chat_template);
     describe(sc, &plan, destination, report);
     return publish(sc, model, &plan, destination, options);
 }

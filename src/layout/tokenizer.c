@@ -81,6 +81,7 @@ bool tsr_tokenizer_replace(tsr_scope *sc, tsr_model *model, const char *source)
     TSR_EACH(const tsr_entry, file, &model->files)
         if (!tsr_match_any(file->name, TSR_TOKENIZER_FILES))
             tsr_table_add(sc, &files, file->name, file->tensor);
+    TSR_PUSH(sc, &model->inputs, path);
     model->files = files;
     model->new_tokenizer = true;
     return true;
