@@ -8,3 +8,9 @@ foreach(source ${unit_tests})
   target_link_libraries(${name} PRIVATE libtonsor PkgConfig::CMOCKA PkgConfig::JSON z m)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# Preloaded into the program by tests/harness/faults.py, which looks for it here.
+add_library(faults MODULE faults/shim.c)
+target_compile_options(faults PRIVATE -fno-sanitize=all)
+target_link_options(faults PRIVATE -fno-sanitize=all)
+target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})

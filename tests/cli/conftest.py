@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from harness.faults import Faulty
 from harness.llama import Llama
 
 
@@ -27,3 +28,12 @@ def llama():
 def folder(llama, tmp_path):
     """The same Llama as a Hugging Face folder."""
     return llama.save(tmp_path / "llama")
+
+
+@pytest.fixture(scope="session")
+def faulty(tonsor):
+    """The program, with faults in its system calls."""
+    program = Faulty(tonsor)
+    if not program.shim.exists():
+        pytest.skip(f"{program.shim} is not built: configure with -DTONSOR_TESTS=ON")
+    return program
