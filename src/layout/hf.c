@@ -188,8 +188,10 @@ static void store_ties(tsr_scope *sc, tsr_model *model, const format *f)
 {
     if (f == &torch && *model->prefix && tsr_model_wants_head(model))
         tsr_model_spell_out_head(sc, model);
-    else
+    else if (model->family)
         tsr_model_omit_tied_head(sc, model);
+    else if (f == &safetensors)
+        tsr_model_omit_second_names(sc, model);
 }
 
 /* Fills shards in order. A second name for a tensor goes where the first went, at no cost in a

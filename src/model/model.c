@@ -96,6 +96,31 @@ void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model)
         tsr_model_put(sc, model, tsr_model_role(model, TSR_HEAD, 0), embedding);
 }
 
+/* Without a table, only the second names that transformers is known to tie again may go. */
+static bool is_retied(const char *name, const char *original)
+{
+    return tsr_match_any(name, "lm_head.weight proj_out.weight lm_head.decoder.weight "
+                               "cls.predictions.decoder.weight vocab_projector.weight")
+               ? tsr_match_any(original, "*embed* *shared.weight *wte.weight")
+               : tsr_ends_with(name, "coder.embed_tokens.weight") &&
+                     tsr_ends_with(original, "shared.weight");
+}
+
+void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model)
+{
+    if (!tsr_json_has(model->config, "model_type") || tsr_json_has(model->config, "auto_map") ||
+        !tsr_json_get_bool(model->config, "tie_word_embeddings", true))
+        return;
+    const size_t *originals = tsr_table_originals(sc, &model->tensors);
+    tsr_table kept = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const tsr_entry *entry = &model->tensors.at[i];
+        if (originals[i] == i || !is_retied(entry->name, model->tensors.at[originals[i]].name))
+            tsr_table_add(sc, &kept, entry->name, entry->tensor);
+    }
+    model->tensors = kept;
+}
+
 void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model)
 {
     if (model->family && tsr_model_is_tied(model))

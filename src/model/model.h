@@ -69,6 +69,9 @@ bool tsr_model_wants_head(const tsr_model *model);
 void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model);
 void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model);
 
+/* The same for a model of no known family, as far as its names allow. */
+void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model);
+
 /* Counts a tied weight once, and neither scales nor derived buffers. */
 uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model);
 
