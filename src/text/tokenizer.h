@@ -1,0 +1,25 @@
+/* Between text and token ids. A tokenizer that cannot be run exactly is refused when it is opened. */
+#ifndef TSR_TEXT_TOKENIZER_H
+#define TSR_TEXT_TOKENIZER_H
+
+#include "text/llama_tokenizer.h"
+
+#define TSR_NO_TOKEN UINT32_MAX
+
+typedef struct tsr_tokenizer tsr_tokenizer;
+typedef TSR_VEC(uint32_t) tsr_tokens;
+
+/* What the tokenizer itself puts before a text (its BOS, if it adds one), and its end of text. */
+const tsr_tokens *tsr_tokenizer_prefix(const tsr_tokenizer *tokenizer);
+uint32_t tsr_tokenizer_eos(const tsr_tokenizer *tokenizer); /* or TSR_NO_TOKEN */
+
+/* Appends the ids of UTF-8 text, without the prefix. */
+bool tsr_tokenizer_encode(tsr_scope *sc, const tsr_tokenizer *tokenizer, tsr_bytes text,
+                          tsr_tokens *ids);
+
+/* Appends the bytes that a token stands for, which need not be whole characters; nothing for a
+ * special or unknown one. `starts_text`: no text has come before it. */
+void tsr_tokenizer_spell(tsr_scope *sc, const tsr_tokenizer *tokenizer, uint32_t id,
+                         bool starts_text, tsr_buffer *text);
+
+#endif
