@@ -106,7 +106,8 @@ typedef struct {
 
 typedef struct {
     size_t size;
-    bool tensors; /* list every tensor */
+    bool tensors;  /* list every tensor */
+    bool sparsity; /* count the zeros, which reads every weight */
 } tsr_inspect_options;
 
 typedef struct {
@@ -118,7 +119,14 @@ typedef struct {
 typedef struct {
     size_t size;
     double atol, rtol;
+    const char *save_update; /* write the update with which tsr_patch makes B of A to this file */
+    bool force;              /* replace that file if it is there */
 } tsr_diff_options;
+
+typedef struct {
+    size_t size;
+    const char *update; /* an update_state_dict.pt, any other source, or a PEFT LoRA adapter */
+} tsr_patch_options;
 
 /* Lists are zero-based and inclusive: "3,5,20-23". Give `blocks`, or `attn` and `mlp`, or
  * `reserved`; or none, to rewrite a model whose sublayers were dropped earlier. */
@@ -153,6 +161,11 @@ TSR_API tsr_status tsr_convert(tsr_context *context, const char *source, const c
 /* Returns TSR_NO when the models differ. */
 TSR_API tsr_status tsr_diff(tsr_context *context, const char *a, const char *b,
                             const tsr_read_options *read, const tsr_diff_options *options);
+
+/* Replaces tensors by an update's, or merges an adapter. */
+TSR_API tsr_status tsr_patch(tsr_context *context, const char *source, const char *destination,
+                             const tsr_read_options *read, const tsr_write_options *write,
+                             const tsr_patch_options *options);
 
 TSR_API tsr_status tsr_drop(tsr_context *context, const char *source, const char *destination,
                             const tsr_read_options *read, const tsr_write_options *write,

@@ -22,6 +22,7 @@ typedef struct {
     tsr_inspect_options inspect;
     tsr_doctor_options doctor;
     tsr_diff_options diff;
+    tsr_patch_options patch;
     tsr_drop_options drop;
     tsr_shear_options shear;
 } request;
@@ -30,6 +31,7 @@ typedef struct {
 typedef enum {
     FOR_INSPECT = 1 << 0,
     FOR_DIFF = 1 << 1,
+    FOR_PATCH = 1 << 2,
     FOR_DOCTOR = 1 << 3,
     FOR_DROP = 1 << 4,
     FOR_SHEAR = 1 << 5,
@@ -89,6 +91,12 @@ json_object *member(json_object *object, const char *key);
 const char *text_of(json_object *object, const char *key); /* "" if there is none */
 uint64_t count_of(json_object *object, const char *key);
 size_t length_of(json_object *array);
+
+/* ---- show_patch.c --------------------------------------------------------------------------- */
+
+void show_patch(json_object *report);
+void show_sparsity(json_object *report);
+void show_saved_update(json_object *update);
 
 /* ---- terminal.c ----------------------------------------------------------------------------- */
 

@@ -21,6 +21,11 @@ static tsr_status run_diff(tsr_context *context, const request *r)
     return tsr_diff(context, r->operands[0], r->operands[1], &r->read, &r->diff);
 }
 
+static tsr_status run_patch(tsr_context *context, const request *r)
+{
+    return tsr_patch(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->patch);
+}
+
 static tsr_status run_drop(tsr_context *context, const request *r)
 {
     return tsr_drop(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->drop);
@@ -36,7 +41,7 @@ static const command commands[] = {
         .name = "inspect",
         .operands = {"SRC"},
         .summary = "say what a checkpoint is",
-        .description = "Reads headers only, so it is instant for a model of any size.",
+        .description = "Without --sparsity it reads headers only, so it is instant for any size.",
         .examples = "tonsor inspect HuggingFaceTB/SmolLM2-135M-Instruct\n"
                     "tonsor inspect run/latest-rank0.pt --tensors\n"
                     "tonsor inspect llama/ --json",
@@ -87,6 +92,18 @@ static const command commands[] = {
         .groups = FOR_DIFF,
         .run = run_diff,
         .show = show_diff,
+    },
+    {
+        .name = "patch",
+        .operands = {"SRC", "DST"},
+        .summary = "replace tensors by an update's, or merge a LoRA adapter",
+        .description = "Unknown names and wrong shapes are refused before anything is written.",
+        .examples = "tonsor patch llama/ sparse/ --update update_state_dict.pt\n"
+                    "tonsor patch llama/ merged/ --update run/checkpoint-500\n"
+                    "tonsor patch llama-fp8/ merged/ --update org/lora --dtype bf16",
+        .groups = FOR_PATCH | FOR_WRITERS,
+        .run = run_patch,
+        .show = show_patch,
     },
     {
         .name = "drop",

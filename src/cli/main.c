@@ -136,6 +136,7 @@ int main(int argc, char **argv)
                  .shear = {.size = sizeof r.shear},
                  .write = {.size = sizeof r.write},
                  .inspect = {.size = sizeof r.inspect},
+                 .patch = {.size = sizeof r.patch},
                  .doctor = {.size = sizeof r.doctor},
                  .diff = {.size = sizeof r.diff}};
     r.read.settings = r.settings;

@@ -12,11 +12,16 @@
 /* clang-format off */
 static const option_row options[] = {
     {FOR_INSPECT, "tensors", NULL, FLAG, AT(inspect.tensors), "list every tensor"},
+    {FOR_INSPECT, "sparsity", NULL, FLAG, AT(inspect.sparsity), "count zeros by layer and tensor, and find N:M patterns"},
 
     {FOR_DOCTOR, "deep", NULL, FLAG, AT(doctor.deep), "read every byte: checksums, NaN, infinity, dead tensors"},
 
     {FOR_DIFF, "atol", "X", REAL, AT(diff.atol), "absolute tolerance (default: 0)"},
     {FOR_DIFF, "rtol", "X", REAL, AT(diff.rtol), "relative tolerance (default: 0)"},
+    {FOR_DIFF, "save-update", "FILE", TEXT, AT(diff.save_update), "write the tensors with which `patch` makes B of A"},
+    {FOR_DIFF, "force", NULL, FLAG, AT(diff.force), "replace that file if it is there"},
+
+    {FOR_PATCH, "update", "SOURCE", TEXT, AT(patch.update), "an update_state_dict.pt, any checkpoint, or a LoRA adapter"},
 
     {FOR_DROP, "blocks", "LIST", TEXT, AT(drop.blocks), "remove these blocks and renumber the rest"},
     {FOR_DROP, "attn", "LIST", TEXT, AT(drop.attn), "drop the attention of these blocks"},

@@ -115,6 +115,7 @@ void show_inspect(json_object *report)
     }
     if (length_of(side_files))
         putchar('\n');
+    show_sparsity(report);
     if (member(report, "tensors"))
         show_tensors(member(report, "tensors"));
 }
@@ -145,6 +146,8 @@ void show_diff(json_object *report)
     json_object *differences = member(report, "differences");
     size_t count = length_of(differences),
            listed = count < LISTED_DIFFERENCES ? count : LISTED_DIFFERENCES;
+    if (member(report, "update"))
+        show_saved_update(member(report, "update"));
     if (!count) {
         printf("equal: %s tensors compared\n", count_text(count_of(report, "compared")).text);
         return;

@@ -1,6 +1,7 @@
 /* diff: open two models and list how they differ. */
 #include "base/context.h"
 #include "base/path.h"
+#include "compress/update.h"
 #include "job/job.h"
 #include "layout/find.h"
 #include "layout/naming.h"
@@ -18,6 +19,17 @@ static bool has_layout(tsr_scope *sc, const char *source, const char *layout)
     tsr_sources found;
     return !tsr_path_exists(source) ||
            tsr_sources_find(tsr_scope_muted(sc), tsr_path_trim(sc, source), layout, &found);
+}
+
+static bool compare(tsr_scope *sc, tsr_model *a, tsr_model *b, const tsr_diff_options *options,
+                    tsr_comparison *result, tsr_json *report)
+{
+    if (!options->save_update)
+        return tsr_models_compare(sc, a, b, options->atol, options->rtol, result);
+    tsr_model *update;
+    return tsr_update_between(sc, a, b, options->atol, options->rtol, result, &update) &&
+           tsr_update_save(sc, update, options->save_update, options->force,
+                           tsr_json_set(sc, report, "update", tsr_json_object(sc)));
 }
 
 static tsr_status diff(tsr_scope *sc, void *arg, tsr_json *report)
@@ -52,7 +64,7 @@ static tsr_status diff(tsr_scope *sc, void *arg, tsr_json *report)
     }
 
     tsr_comparison result;
-    if (!tsr_models_compare(sc, models[0], models[1], options.atol, options.rtol, &result))
+    if (!compare(sc, models[0], models[1], &options, &result, report))
         return TSR_FAILED;
     bool equal = tsr_json_count(result.differences) == 0;
     tsr_json_set_bool(sc, report, "equal", equal);

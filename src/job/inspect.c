@@ -1,5 +1,6 @@
 /* inspect: what a checkpoint is, from its headers. */
 #include "base/checked.h"
+#include "compress/sparsity.h"
 #include "job/job.h"
 #include "layout/naming.h"
 #include "layout/open.h"
@@ -84,7 +85,7 @@ static tsr_status inspect(tsr_scope *sc, void *arg, tsr_json *report)
     tsr_inspect_options options;
     if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &options, a->options))
         return TSR_FAILED;
-    const tsr_model *model = tsr_model_open(sc, a->source, &read);
+    tsr_model *model = tsr_model_open(sc, a->source, &read);
     if (!model)
         return TSR_FAILED;
     tsr_model_explain_lack(sc, model, TSR_WARNING);
@@ -92,10 +93,10 @@ static tsr_status inspect(tsr_scope *sc, void *arg, tsr_json *report)
     tsr_json_set_text(sc, report, "layout", model->layout);
     describe_architecture(sc, model, report);
     describe_storage(sc, model, report);
-    tsr_json_set(sc, report, "config", model->config);
+    tsr_json_set(sc, report, "config", tsr_json_copy(sc, model->config));
     if (options.tensors)
         tsr_json_set(sc, report, "tensors", list_tensors(sc, model));
-    return TSR_OK;
+    return !options.sparsity || tsr_sparsity_describe(sc, model, report) ? TSR_OK : TSR_FAILED;
 }
 
 tsr_status tsr_inspect(tsr_context *context, const char *source, const tsr_read_options *read,

@@ -13,7 +13,7 @@
 
 #define ROPE_BASE 10000.0
 
-static const tsr_naming naming = {
+const tsr_naming tsr_composer_naming = {
     .title = "Composer's",
     .prefix = "model.transformer.",
     .block = "blocks.#.",
@@ -136,10 +136,10 @@ bool tsr_composer_import(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
             "names another kind",
             is_pythia ? "gpt_neox" : "llama");
     model->layout = tsr_equal(model->layout, "dcp") ? model->layout : tsr_composer.name;
-    model->naming = &naming;
+    model->naming = &tsr_composer_naming;
     tsr_model_set_family(sc, model, family);
     tsr_table canonical;
-    if (!tsr_naming_import(sc, &naming, model, tensors, &canonical))
+    if (!tsr_naming_import(sc, &tsr_composer_naming, model, tensors, &canonical))
         return false;
     model->tensors = canonical;
 
@@ -184,7 +184,8 @@ static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *opt
             "write one file with the names unchanged: --to torch",
             tsr_model_type(model));
     if (!tsr_model_require_values(sc, model, "write Composer's layout") ||
-        !tsr_model_make_whole(sc, model, naming.title) || !tsr_naming_accept(sc, &naming, model))
+        !tsr_model_make_whole(sc, model, tsr_composer_naming.title) ||
+        !tsr_naming_accept(sc, &tsr_composer_naming, model))
         return false;
 
     const tsr_dims *d = &model->dims;
@@ -225,7 +226,7 @@ static bool plan(tsr_scope *sc, tsr_model *model, const tsr_write_options *optio
                  model->dims.kv_heads, model->dims.heads);
     tsr_model_set_kv_heads(sc, model, model->dims.heads);
     tsr_model_spell_out_head(sc, model);
-    model->naming = &naming;
+    model->naming = &tsr_composer_naming;
     tsr_table tensors = tsr_model_as_stored(sc, model);
     return tsr_torch_plan(sc, tsr_plan_add(sc, out, "state_dict.pt"), &tensors, &model->files);
 }

@@ -4,8 +4,11 @@
 
 #include "container/pickle.h"
 #include "layout/layout.h"
+#include "layout/naming.h"
 
 #define TSR_MASK_PREFIX "model.l0_module."
+
+extern const tsr_naming tsr_composer_naming;
 
 /* Whether the tensors have LLM-Shearing's names. */
 bool tsr_composer_recognise(const tsr_table *tensors);

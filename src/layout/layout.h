@@ -79,6 +79,9 @@ const tsr_container *tsr_model_open_file(tsr_scope *sc, tsr_model *model, const 
 /* Adds a part's tensors to the whole. Fails if a name is there already. */
 bool tsr_parts_join(tsr_scope *sc, tsr_table *whole, const tsr_container *part);
 
+/* A name without components such as "_orig_mod.", wherever they are. */
+const char *tsr_without_wrappers(tsr_scope *sc, const char *name);
+
 /* Makes a model of tensors under whatever names they have: strips the prefixes of wrappers, tells
  * Hugging Face's, Composer's and Meta's names apart, and settles the config. `config` is the
  * source's own config.json, or NULL. */

@@ -34,7 +34,7 @@ bool tsr_parts_join(tsr_scope *sc, tsr_table *whole, const tsr_container *part)
 /* ---- Wrappers ------------------------------------------------------------------------------- */
 
 /* torch.compile, FSDP and activation checkpointing put these wherever they wrap a module. */
-static const char *without_wrappers(tsr_scope *sc, const char *name)
+const char *tsr_without_wrappers(tsr_scope *sc, const char *name)
 {
     if (*name != '_' && !strstr(name, "._"))
         return name;
@@ -69,7 +69,7 @@ static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tenso
 {
     const char **names = TSR_ARRAY(sc, const char *, tensors->count), *prefix;
     for (size_t i = 0; i < tensors->count; i++)
-        names[i] = without_wrappers(sc, tensors->at[i].name);
+        names[i] = tsr_without_wrappers(sc, tensors->at[i].name);
     while ((prefix = common_wrapper(names, tensors->count, wrapped))) {
         wrapped &= !tsr_equal(prefix, "model.");
         for (size_t i = 0; i < tensors->count; i++)

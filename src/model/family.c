@@ -59,6 +59,20 @@ size_t tsr_row_rank(const tsr_row *row)
     return row->axes[2] ? 3 : row->axes[1] ? 2 : 1;
 }
 
+size_t tsr_block_name_length(const char *name, uint64_t *layer)
+{
+    static const char *const stacks[] = {"layers.#.", "layer.#.",     "blocks.#.",
+                                         "block.#.",  "resblocks.#.", "h.#."};
+    for (const char *at = name; *at; at++) {
+        for (size_t i = 0; (at == name || strchr("._", at[-1])) && i < TSR_COUNT(stacks); i++) {
+            const char *end = tsr_match_start(at, stacks[i], layer);
+            if (end)
+                return (size_t)(end - name);
+        }
+    }
+    return 0;
+}
+
 bool tsr_is_derived_buffer(const char *name)
 {
     return tsr_match_any(name, "*rotary_emb.* *rope.freqs *.attn.bias *.attention.bias "

@@ -104,6 +104,10 @@ const tsr_row *tsr_family_row(const tsr_family *family, tsr_role role, tsr_group
 
 size_t tsr_row_rank(const tsr_row *row);
 
+/* For a name of any family or layout: the length of its start up to the block's number and the dot
+ * after it, as in "encoder.layer.3.", or 0 outside the blocks. `layer` may be NULL. */
+size_t tsr_block_name_length(const char *name, uint64_t *layer);
+
 /* Buffers that loaders compute for themselves, such as rotary frequencies and causal masks. */
 bool tsr_is_derived_buffer(const char *name);
 

@@ -1,0 +1,31 @@
+/* Changing a model's weights by an update or a PEFT adapter. Both report all that does not fit. A
+ * dry run settles for a `glance` at the bytes, and its weights must not be used. */
+#ifndef TSR_COMPRESS_PATCH_H
+#define TSR_COMPRESS_PATCH_H
+
+#include "model/model.h"
+
+/* ---- Updates (patch.c) ---------------------------------------------------------------------- */
+
+/* Puts the update's tensors in the place of the model's, and lists them in `changes`. */
+bool tsr_patch_apply(tsr_scope *sc, tsr_model *model, tsr_model *update, bool glance,
+                     tsr_table *changes);
+
+/* `t` in the dtype of the tensor `old` that it replaces, or NULL. Casts are added to `retyped`. */
+const tsr_tensor *tsr_patch_retype(tsr_scope *sc, const char *path, const char *name,
+                                   const tsr_tensor *t, const tsr_tensor *old,
+                                   tsr_strings *retyped);
+void tsr_patch_explain_casts(tsr_scope *sc, const char *path, const tsr_strings *retyped);
+
+/* Fails for a model whose query and key rows are in an order that only its config could undo. */
+bool tsr_patch_require_order(tsr_scope *sc, const tsr_model *model);
+
+/* ---- Adapters (lora.c) ---------------------------------------------------------------------- */
+
+bool tsr_is_adapter(const tsr_model *update);
+
+/* Merges as PEFT's merge_and_unload does, and says in the report what was merged. */
+bool tsr_lora_merge(tsr_scope *sc, tsr_model *model, const tsr_model *adapter, bool glance,
+                    tsr_json *report);
+
+#endif

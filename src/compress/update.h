@@ -1,0 +1,24 @@
+/* Update files: whole tensors, by name, that take the place of a model's. */
+#ifndef TSR_COMPRESS_UPDATE_H
+#define TSR_COMPRESS_UPDATE_H
+
+#include "compress/ties.h"
+#include "model/difference.h"
+
+/* Opens an update, an adapter or any checkpoint. A lone file is not held to a config, since it need
+ * not be a whole model. */
+tsr_model *tsr_update_open(tsr_scope *sc, const char *source);
+
+/* Keeps whatever `other` was read from safe from being replaced when `model` is saved. */
+void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *other);
+
+/* Compares as tsr_models_compare does, and gives the tensors with which patching `a` makes `b`.
+ * Fails if there are none that would. */
+bool tsr_update_between(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, double rtol,
+                        tsr_comparison *result, tsr_model **update);
+
+/* As safetensors if `path` ends so, and otherwise as torch.save would. */
+bool tsr_update_save(tsr_scope *sc, tsr_model *update, const char *path, bool force,
+                     tsr_json *report);
+
+#endif

@@ -1,0 +1,103 @@
+/* patch: open a model and an update, put them together, and save. */
+#include "compress/patch.h"
+
+#include "base/context.h"
+#include "compress/sparsity.h"
+#include "compress/update.h"
+#include "job/job.h"
+#include "layout/open.h"
+#include "layout/save.h"
+
+#define SPARSE 0.1 /* a share of zeros that no dense model has */
+
+typedef struct {
+    const char *source, *destination;
+    const tsr_read_options *read;
+    const tsr_write_options *write;
+    const tsr_patch_options *options;
+} arguments;
+
+static void explain_size(tsr_scope *sc, const tsr_model *model, double sparsity,
+                         const char *pattern)
+{
+    tsr_note(sc, "no-smaller", NULL,
+             "%.1f%% of the blocks' weights are zeros, which take as much room as other values, so "
+             "the output is no smaller for them%s" TSR_FIX
+             "to shrink it, remove blocks or widths (`tonsor drop`, `tonsor shear`)%s; zeros also "
+             "compress, with zstd for one",
+             100 * sparsity,
+             tsr_equal(pattern, "2:4") ? ", though GPUs with 2:4 kernels can run it faster"
+                                       : ", and no faster",
+             tsr_has_fp8(model) ? "" : " or store fewer bits (--dtype)");
+}
+
+static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update, bool dry_run,
+                    tsr_json *report)
+{
+    tsr_table changes;
+    if (!tsr_patch_apply(sc, model, update, dry_run, &changes))
+        return false;
+    tsr_json_set_count(sc, report, "replaced", changes.count);
+    if (!tsr_model_require_values(tsr_scope_muted(sc), model, "count zeros"))
+        return true;
+    /* As inspect would count them; the model itself keeps its repeats for a plain file. */
+    tsr_model counted = *model;
+    counted.config = tsr_json_copy(sc, model->config);
+    counted.tensors = (tsr_table){0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        tsr_table_add(sc, &counted.tensors, entry->name, entry->tensor);
+    if (counted.least_kv_heads)
+        tsr_model_settle(tsr_scope_muted(sc), &counted, dry_run);
+    const tsr_zeros *counts = tsr_zeros_count(sc, &counted, false);
+    if (!counts)
+        return false;
+    tsr_zeros result = tsr_zeros_in_blocks(&counted, counts, NULL),
+              updated = tsr_zeros_in_blocks(&counted, counts, &changes);
+    const char *pattern = tsr_zeros_pattern(sc, result);
+    tsr_json_set(sc, report, "update_sparsity", tsr_zeros_share(sc, updated));
+    tsr_json_set(sc, report, "sparsity", tsr_zeros_share(sc, result));
+    tsr_json_set_text(sc, report, "sparsity_pattern", pattern);
+    double sparsity = tsr_json_get_real(report, "sparsity", 0);
+    if (sparsity >= SPARSE || tsr_json_get_real(report, "update_sparsity", 0) >= SPARSE)
+        explain_size(sc, model, sparsity, pattern);
+    return true;
+}
+
+static tsr_status patch(tsr_scope *sc, void *arg, tsr_json *report)
+{
+    const arguments *a = arg;
+    tsr_read_options read;
+    tsr_write_options write;
+    tsr_patch_options options;
+    if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write) ||
+        !TSR_TAKE(sc, &options, a->options) || !tsr_write_options_check(sc, &write))
+        return TSR_FAILED;
+    if (!options.update || !*options.update) {
+        tsr_fail(sc, "usage", NULL,
+                 "patch needs an update" TSR_FIX
+                 "pass --update with an update_state_dict.pt, a checkpoint or a LoRA adapter");
+        return TSR_FAILED;
+    }
+    /* The update comes first, being the smaller download. */
+    tsr_model *update = tsr_update_open(sc, options.update);
+    tsr_model *model = update ? tsr_model_open(sc, a->source, &read) : NULL;
+    if (!model)
+        return TSR_FAILED;
+    tsr_model_add_inputs(sc, model, update);
+    tsr_json_set_text(sc, report, "update", update->path);
+
+    /* Casting first keeps what a wider dtype can hold, and frees FP8 weights of their scales. */
+    tsr_dtype dtype = write.dtype ? tsr_dtype_parse(write.dtype) : TSR_NO_DTYPE;
+    bool ok = (!tsr_dtype_is_wide_float(dtype) || tsr_model_cast(sc, model, dtype)) &&
+              (tsr_is_adapter(update) ? tsr_lora_merge(sc, model, update, write.dry_run, report)
+                                      : replace(sc, model, update, write.dry_run, report)) &&
+              tsr_model_save(sc, model, a->destination, &write, report);
+    return ok ? TSR_OK : TSR_FAILED;
+}
+
+tsr_status tsr_patch(tsr_context *context, const char *source, const char *destination,
+                     const tsr_read_options *read, const tsr_write_options *write,
+                     const tsr_patch_options *options)
+{
+    return tsr_job_run(context, patch, &(arguments){source, destination, read, write, options});
+}
