@@ -84,7 +84,7 @@ static bool retype(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
     if (was_fp8 && layout->fit_fp8 && !layout->fit_fp8(sc, model, options, &exact))
         return false;
     uint64_t before = weight_bytes(model);
-    if (!exact && !tsr_fp8_dequantize(sc, model, dtype ? TSR_F32 : TSR_BF16))
+    if (!exact && !dtype && !tsr_fp8_dequantize(sc, model, TSR_BF16))
         return false;
     if (!exact && !dtype)
         tsr_warn(sc, "dequantized", model->path,

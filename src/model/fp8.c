@@ -8,6 +8,8 @@
 
 #define ACTIVATION_BOUND 1200.0 /* Meta's; it lives in their code, not in any file */
 
+enum { USUAL_BLOCK = 128 }; /* of weight_scale_inv, where no config says */
+
 static const tsr_json *quantization_config(const tsr_model *model)
 {
     return tsr_json_get(model->config, "quantization_config");
@@ -73,19 +75,33 @@ bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char 
 
 /* ---- Scales --------------------------------------------------------------------------------- */
 
-/* The block size that the config states for this axis, or else the one that the grid implies. */
-static uint64_t block_size(const tsr_model *model, size_t axis, uint64_t length, uint64_t blocks)
+static uint64_t stated_block_size(const tsr_model *model, const char *scale, size_t axis)
 {
     const tsr_json *config = quantization_config(model),
                    *stated = tsr_json_get(config, "weight_block_size");
     TSR_EACH_MEMBER(group, tsr_json_get(config, "config_groups"))
         if (!stated)
             stated = tsr_json_get(tsr_json_get(group.value, "weights"), "block_structure");
-    uint64_t size = 0;
-    if (tsr_json_as_count(tsr_json_at(stated, axis), &size) && size &&
-        tsr_ceil_div(length, size) == blocks)
-        return size;
+    uint64_t size = tsr_ends_with(scale, "_inv") ? USUAL_BLOCK : 0;
+    tsr_json_as_count(tsr_json_at(stated, axis), &size);
+    return size;
+}
+
+/* The stated size if it gives that many blocks, the last perhaps short; else that of equal ones. */
+static uint64_t block_size(uint64_t stated, uint64_t length, uint64_t blocks)
+{
+    if (stated && tsr_ceil_div(length, stated) == blocks)
+        return stated;
     return blocks && length % blocks == 0 ? length / blocks : 0;
+}
+
+/* Scales that are powers of two (ue8m0) are often stored as plain bytes. */
+static const tsr_tensor *as_factors(tsr_scope *sc, const tsr_tensor *grid)
+{
+    uint64_t offset;
+    return grid->dtype == TSR_U8 && tsr_tensor_extent(grid, &offset)
+               ? tsr_tensor_view(sc, TSR_F8_E8M0, grid->shape, grid->file, offset, NULL)
+               : grid;
 }
 
 const char *tsr_scale_name(tsr_scope *sc, const tsr_model *model, const char *weight)
@@ -109,6 +125,7 @@ bool tsr_fp8_scale_of(tsr_scope *sc, const tsr_model *model, const tsr_entry *co
             "codes would give wrong weights" TSR_FIX
             "get the scales that were published with it (%s_scale, or Meta's fp8_scales_N.pt)",
             codes->name, codes->name);
+    grid = as_factors(sc, grid);
 
     /* Stacked experts are one tall matrix, as long as no block straddles two of them. */
     uint64_t columns = t->shape.rank ? t->shape.dims[t->shape.rank - 1] : 0;
@@ -118,8 +135,10 @@ bool tsr_fp8_scale_of(tsr_scope *sc, const tsr_model *model, const tsr_entry *co
     bool fits = matrices && grid->count && tsr_dtypes[grid->dtype].class == TSR_FLOAT &&
                 grid->count / across % matrices == 0;
     if (fits) {
-        scale->block_rows = block_size(model, 0, rows, grid->count / across / matrices);
-        scale->block_columns = block_size(model, 1, columns, across);
+        scale->block_rows = block_size(stated_block_size(model, scale->name, 0), rows,
+                                       grid->count / across / matrices);
+        scale->block_columns =
+            block_size(stated_block_size(model, scale->name, 1), columns, across);
         scale->grid = tsr_tensor_reshape(sc, grid, TSR_MATRIX(grid->count / across, across));
         fits = scale->block_rows && scale->block_columns &&
                (matrices == 1 || rows % scale->block_rows == 0);
@@ -209,6 +228,9 @@ bool tsr_fp8_scale_by_rows(tsr_scope *sc, tsr_model *model, uint64_t parts, bool
                           regrid(sc, entry->tensor, scale,
                                  place.row->axes[1] == TSR_AXIS_HIDDEN ? 1 : parts, &c));
     }
+    /* No true scale is zero, so blank files do not pass for equal ones. */
+    if (*exact && c.firsts.count && !tsr_tensors_look_identical(sc, &c.firsts, &c.others, exact))
+        return false;
     if (*exact && !tsr_tensors_identical(sc, &c.firsts, &c.others, exact))
         return false;
     if (*exact) {
@@ -254,10 +276,11 @@ bool tsr_model_cast(tsr_scope *sc, tsr_model *model, tsr_dtype dtype)
     return true;
 }
 
+/* transformers 5 stacks experts as it loads them, and would then take their codes for values. */
 bool tsr_fp8_all_linear(const tsr_model *model, tsr_place place)
 {
     return place.in_block && tsr_row_rank(place.row) == 2 && place.row->role != TSR_ROUTER &&
-           !model->family->transposed;
+           place.group != TSR_GROUP_EXPERTS && !model->family->transposed;
 }
 
 bool tsr_fp8_quantize(tsr_scope *sc, tsr_model *model, tsr_fp8_choice_fn *chosen)
@@ -265,24 +288,47 @@ bool tsr_fp8_quantize(tsr_scope *sc, tsr_model *model, tsr_fp8_choice_fn *chosen
     if (!tsr_model_require_values(sc, model, "quantise to FP8"))
         return false;
     tsr_table quantized = {0};
+    bool any = false;
     TSR_EACH(const tsr_entry, entry, &model->tensors) {
         tsr_place place = tsr_model_place(model, entry->name);
-        const tsr_tensor *scales = NULL;
-        bool wanted = tsr_equal(place.suffix, "weight") && entry->tensor->shape.rank == 2 &&
-                      chosen(model, place);
-        tsr_table_add(sc, &quantized, entry->name,
-                      wanted ? tsr_tensor_quantize(sc, entry->tensor, entry->name, &scales)
-                             : entry->tensor);
-        if (scales)
+        const tsr_tensor *t = tsr_model_values(sc, model, entry), *scales;
+        if (!t)
+            return false;
+        if (tsr_equal(place.suffix, "weight") && t->shape.rank == 2 && chosen(model, place)) {
+            tsr_table_add(sc, &quantized, entry->name,
+                          tsr_tensor_quantize(sc, t, entry->name, &scales));
             tsr_table_add(sc, &quantized, tsr_format(sc, "%s_scale", entry->name), scales);
+            any = true;
+        } else if (!tsr_is_scale(entry->name)) {
+            tsr_table_add(sc, &quantized, entry->name,
+                          is_codes(entry) ? tsr_tensor_cast(sc, t, TSR_BF16, entry->name) : t);
+        }
     }
-    if (quantized.count == model->tensors.count)
+    if (!any)
         return tsr_fail(sc, "cannot-express", model->path,
                         "this model has no matrix that the layout's loaders read in FP8" TSR_FIX
                         "choose another --dtype");
     model->tensors = quantized;
     tsr_config_set(sc, model, "quantization_config", tsr_fp8_config(sc, model));
     return true;
+}
+
+/* Loaders take every linear module for FP8 unless it is listed, even one that no row claims. */
+static tsr_json *unconverted_modules(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_json *modules = tsr_json_array(sc);
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        const tsr_row *row = tsr_model_place(model, entry->name).row;
+        if (entry->tensor->shape.rank != 2 || !tsr_ends_with(entry->name, ".weight") ||
+            is_codes(entry) || (row && (row->role == TSR_EMBEDDING || row->role == TSR_POSITIONS)))
+            continue;
+        size_t length = strlen(entry->name) - strlen(".weight");
+        tsr_json_push(sc, modules, tsr_json_text(sc, tsr_substring(sc, entry->name, length)));
+    }
+    tsr_place head = tsr_model_role(model, TSR_HEAD, 0);
+    if (!tsr_model_get(sc, model, head)) /* a tied one */
+        tsr_json_push(sc, modules, tsr_json_text(sc, head.row->module));
+    return modules;
 }
 
 tsr_json *tsr_fp8_config(tsr_scope *sc, const tsr_model *model)
@@ -292,16 +338,6 @@ tsr_json *tsr_fp8_config(tsr_scope *sc, const tsr_model *model)
     tsr_json_set_real(
         sc, config, "activation_scale_ub",
         tsr_json_get_real(quantization_config(model), "activation_scale_ub", ACTIVATION_BOUND));
-    tsr_json *kept = tsr_json_set(sc, config, "modules_to_not_convert", tsr_json_array(sc));
-    TSR_EACH(const tsr_entry, entry, &model->tensors) {
-        tsr_place place = tsr_model_place(model, entry->name);
-        if (tsr_equal(place.suffix, "weight") && place.in_block && tsr_row_rank(place.row) == 2 &&
-            !is_codes(entry))
-            tsr_json_push(
-                sc, kept,
-                tsr_json_text(
-                    sc, tsr_substring(sc, entry->name, strlen(entry->name) - strlen(".weight"))));
-    }
-    tsr_json_push(sc, kept, tsr_json_text(sc, tsr_model_role(model, TSR_HEAD, 0).row->module));
+    tsr_json_set(sc, config, "modules_to_not_convert", unconverted_modules(sc, model));
     return config;
 }

@@ -50,7 +50,7 @@ bool tsr_fp8_dequantize(tsr_scope *sc, tsr_model *model, tsr_dtype dtype);
 typedef bool tsr_fp8_choice_fn(const tsr_model *model, tsr_place place);
 tsr_fp8_choice_fn tsr_fp8_all_linear;
 
-/* Quantises the chosen weights, with a scale for each row. */
+/* Quantises the chosen weights, with a scale for each row. Any others in FP8 become bf16. */
 bool tsr_fp8_quantize(tsr_scope *sc, tsr_model *model, tsr_fp8_choice_fn *chosen);
 
 /* The quantization_config for FP8 weights with a scale for each row. */
