@@ -11,6 +11,8 @@
 
 #define TSR_META_TOKENIZERS "tokenizer.model tokenizer.model.v* tekken.json"
 
+enum { TSR_META_ROPE_FACTOR = 8 }; /* what use_scaled_rope means to Meta's code */
+
 extern const tsr_naming tsr_meta_naming;
 
 /* The axis along which ranks split a tensor, or -1 if each has all of it. */

@@ -9,7 +9,9 @@
 
 enum { USUAL_MULTIPLE = 256, REAL_KV_HEADS = 8 /* no Llama has fewer */ };
 
-bool tsr_params_read(tsr_scope *sc, tsr_model *model, const char *path)
+/* ---- The file ------------------------------------------------------------------------------- */
+
+static bool check_architecture(tsr_scope *sc, const tsr_json *params, const char *path)
 {
     static const struct {
         const char *key, *what;
@@ -25,25 +27,50 @@ bool tsr_params_read(tsr_scope *sc, tsr_model *model, const char *path)
         {"llama_4_scaling", "a model that scales its queries by position"},
         {"yarn", "a model with YaRN scaling"},
     };
-    tsr_json *params = tsr_json_load(sc, path, json_type_object);
-    model->params = json_object_is_type(tsr_json_get(params, "model"), json_type_object)
-                        ? tsr_json_get(params, "model")
-                        : params;
     for (size_t i = 0; i < TSR_COUNT(others); i++) {
-        const tsr_json *value = tsr_json_get(model->params, others[i].key);
+        const tsr_json *value = tsr_json_get(params, others[i].key);
         if (value && !(tsr_json_is_number(value) && json_object_get_double(value) <= 0))
             return tsr_fail(sc, "unsupported", path,
                             "this is %s (see %s), whose own layout Tonsor does not read" TSR_FIX
                             "start from the model's Hugging Face files",
                             others[i].what, others[i].key);
     }
-    TSR_EACH_MEMBER(member, model->params)
-        if (member.value && !tsr_json_is_number(member.value) &&
-            tsr_is_one_of(member.key, "dim n_layers n_heads n_kv_heads head_dim hidden_dim "
-                                      "vocab_size norm_eps rope_theta"))
-            return tsr_fail(sc, "bad-config", path, "expected a number for %s, found %s",
+    return true;
+}
+
+/* What the key's value should have been, or NULL if it will do. One of the wrong kind must not pass
+ * for an absent one, which has a default. */
+static const char *expected_instead(const char *key, const tsr_json *value)
+{
+    uint64_t count = 0;
+    bool is_count = tsr_json_as_count(value, &count) && count,
+         is_number = tsr_json_is_number(value);
+    if (tsr_is_one_of(key, "dim n_layers n_heads n_kv_heads head_dim hidden_dim multiple_of"))
+        return is_count ? NULL : "a positive whole number";
+    if (tsr_is_one_of(key, "norm_eps rope_theta ffn_dim_multiplier rope_scaling_factor "
+                           "rope_high_freq_factor"))
+        return is_number && json_object_get_double(value) > 0 ? NULL : "a positive number";
+    if (tsr_is_one_of(key, "use_scaled_rope tied_embeddings"))
+        return json_object_is_type(value, json_type_boolean) ? NULL : "true or false";
+    if (tsr_is_one_of(key, "sliding_window _sliding_window"))
+        return is_count || tsr_json_count(value) ? NULL : "a positive whole number, or a list";
+    return tsr_equal(key, "vocab_size") && !is_number ? "a number" : NULL;
+}
+
+bool tsr_params_read(tsr_scope *sc, tsr_model *model, const char *path)
+{
+    tsr_json *params = tsr_json_load(sc, path, json_type_object),
+             *nested = tsr_json_get(params, "model");
+    model->params = json_object_is_type(nested, json_type_object) ? nested : params;
+    if (!params || !check_architecture(sc, model->params, path))
+        return false;
+    TSR_EACH_MEMBER(member, model->params) {
+        const char *expected = member.value ? expected_instead(member.key, member.value) : NULL;
+        if (expected)
+            return tsr_fail(sc, "bad-config", path, "expected %s for %s, found %s", expected,
                             member.key, tsr_json_dump(sc, member.value, 0));
-    return params != NULL;
+    }
+    return true;
 }
 
 /* Meta's code derives the MLP's width from these two fields, and from nothing else. */
@@ -60,7 +87,7 @@ static uint64_t ffn_width(const tsr_json *params, uint64_t hidden)
 /* Llama 3.2 1B and 3B were trained with 32, although Meta's code has 8 for all. */
 double tsr_params_rope_factor(uint64_t hidden)
 {
-    return hidden == 2048 || hidden == 3072 ? 32 : 8;
+    return hidden == 2048 || hidden == 3072 ? 32 : TSR_META_ROPE_FACTOR;
 }
 
 /* ---- To a config ---------------------------------------------------------------------------- */
@@ -113,7 +140,9 @@ static bool add_stated_facts(tsr_scope *sc, const tsr_model *model, const tsr_hi
     copy_fact(sc, facts, "num_attention_heads", params, "n_heads");
     copy_fact(sc, facts, "head_dim", params, "head_dim");
     copy_fact(sc, facts, "rope_theta", params, "rope_theta");
+    copy_fact(sc, facts, "max_position_embeddings", params, "max_seq_len");
     copy_fact(sc, facts, "max_position_embeddings", params, "max_position_embeddings");
+    copy_fact(sc, facts, "tie_word_embeddings", params, "tied_embeddings");
     copy_fact(sc, facts, "num_experts_per_tok", tsr_json_get(params, "moe"), "num_experts_per_tok");
     add_rope_scaling(sc, model, hints, facts);
     if (!tsr_json_has(model->defaults, "sliding_window") || hints->like_is_source)
@@ -147,6 +176,9 @@ static void add_generation(tsr_scope *sc, tsr_model *model, tsr_json *facts, tsr
     provisional.config = facts;
     provisional.dims.vocab = tsr_model_survey(model).widths[TSR_AXIS_VOCAB];
     tsr_generation generation = tsr_model_generation(sc, &provisional);
+    /* Code Llama 70B Instruct and Python kept Llama 2's base, and with it its length. */
+    if (generation == TSR_CODE_LLAMA && tsr_json_get_real(facts, "rope_theta", 1e4) == 1e4)
+        generation = TSR_LLAMA_2;
     if (!tsr_json_has(facts, "max_position_embeddings"))
         tsr_json_set_count(sc, facts, "max_position_embeddings", positions[generation]);
     bool is_llama_3 = generation == TSR_LLAMA_3 || generation == TSR_LLAMA_3_1;
@@ -186,10 +218,11 @@ static bool compare_with_tensors(tsr_scope *sc, tsr_model *model, const tsr_hint
 
     /* With more ranks than KV heads, neighbouring ranks hold copies of one head. */
     if (d->kv_heads == model->ranks && kv_heads && d->kv_heads % kv_heads == 0) {
-        model->least_kv_heads =
-            hints->like_is_source ? hints->like->dims.kv_heads : tsr_min(kv_heads, REAL_KV_HEADS);
+        model->least_kv_heads = tsr_min(kv_heads, REAL_KV_HEADS);
         kv_heads = d->kv_heads;
     }
+    if (hints->like && hints->like_is_source)
+        model->least_kv_heads = hints->like->dims.kv_heads;
     bool ok = agree(sc, model, TSR_ERROR, "dim", tsr_json_get_count(params, "dim", 0), d->hidden);
     if (!tsr_json_has(hints->settings, "num_hidden_layers"))
         ok &= agree(sc, model, TSR_ERROR, "n_layers", tsr_json_get_count(params, "n_layers", 0),
@@ -201,7 +234,7 @@ static bool compare_with_tensors(tsr_scope *sc, tsr_model *model, const tsr_hint
               agree(sc, model, TSR_ERROR, "n_kv_heads", kv_heads, d->kv_heads);
     agree(sc, model, TSR_WARNING, "vocab_size", tsr_json_get_count(params, "vocab_size", 0),
           d->vocab);
-    if (tsr_json_has(params, "hidden_dim"))
+    if (tsr_json_get(params, "hidden_dim"))
         agree(sc, model, TSR_WARNING, "hidden_dim", tsr_json_get_count(params, "hidden_dim", 0),
               d->ffn);
     else
@@ -216,6 +249,7 @@ bool tsr_params_to_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
     if (!(model->params ? add_stated_facts(sc, model, hints, facts)
                         : tsr_facts_from_rotary(sc, model, hints, facts)))
         return false;
+    tsr_json_set_text(sc, facts, "hidden_act", "silu");
     tsr_json_set_real(sc, assumed, "rms_norm_eps", 1e-5);
     if (!hints->like)
         add_generation(sc, model, facts, assumed);
@@ -274,9 +308,11 @@ tsr_json *tsr_params_for_meta(tsr_scope *sc, const tsr_model *model)
     tsr_json *params =
         common_params(sc, model, tsr_json_has(model->params, "hidden_dim") ? NULL : model->params);
     express_ffn(sc, params, &model->dims);
-    bool scaled = tsr_config_rope_scaling(sc, model) != NULL;
-    if (scaled || tsr_json_has(params, "use_scaled_rope"))
-        tsr_json_set_bool(sc, params, "use_scaled_rope", scaled);
+    const tsr_json *scaling = tsr_config_rope_scaling(sc, model);
+    if (scaling || tsr_json_has(params, "use_scaled_rope"))
+        tsr_json_set_bool(sc, params, "use_scaled_rope", scaling != NULL);
+    if (scaling && tsr_json_has(params, "rope_scaling_factor"))
+        copy_fact(sc, params, "rope_scaling_factor", scaling, "factor");
     return params;
 }
 

@@ -41,43 +41,62 @@ static bool open_rank(tsr_scope *sc, tsr_model *model, const char *path, tsr_tab
     return tsr_shards_read(sc, model, tsr_path_join(sc, path, parts.at[0]), tensors);
 }
 
-/* The keys are "<layer>_feed_forward.w<n>_<rank>"; the values have a factor for each row. */
+/* Where a scale file keeps a weight's factors, one for each row; NULL if it has no place for them.
+ */
+static const char *scale_key(tsr_scope *sc, const char *weight, size_t rank)
+{
+    uint64_t n[2];
+    return tsr_match(weight, "layers.#.feed_forward.w#.weight", n)
+               ? tsr_format(sc, "%" PRIu64 "_feed_forward.w%" PRIu64 "_%zu", n[0], n[1], rank)
+               : NULL;
+}
+
+static bool add_scale(tsr_scope *sc, const tsr_container *scales, size_t rank, tsr_entry weight,
+                      tsr_table *tensors)
+{
+    const char *key = scale_key(sc, weight.name, rank);
+    const tsr_tensor *t = weight.tensor, *scale = key ? tsr_table_get(&scales->tensors, key) : NULL;
+    if (!tsr_dtype_is_fp8(t->dtype))
+        return !scale ||
+               tsr_fail(sc, "stale-files", scales->path,
+                        "there are scales here for %s, which is %s, not FP8: either it holds codes "
+                        "that were cast without them, or they are left from another save" TSR_FIX
+                        "get the FP8 files again or, if the weights are true values, move away "
+                        "fp8_scales_*.pt",
+                        weight.name, tsr_dtypes[t->dtype].name);
+    if (!key)
+        return tsr_fail(sc, "no-scales", scales->path,
+                        "tensor %s holds FP8 codes, but Meta's layout has scales only for the MLPs",
+                        weight.name);
+    if (!scale || t->shape.rank != 2 || scale->count != t->shape.dims[0])
+        return tsr_fail(sc, "no-scales", scales->path,
+                        "expected %s, with a scale for each row of %s, and found %s" TSR_FIX
+                        "get the scales that were published with this rank",
+                        key, weight.name, scale ? tsr_shape_text(sc, scale->shape) : "no such key");
+    tsr_table_set(sc, tensors, tsr_format(sc, "%s_scale", weight.name),
+                  tsr_tensor_reshape(sc, scale, TSR_MATRIX(scale->count, 1)));
+    return true;
+}
+
 static bool add_scales(tsr_scope *sc, tsr_model *model, const char *folder, size_t rank,
                        tsr_table *tensors)
 {
-    const tsr_entry *codes = NULL;
-    TSR_EACH(const tsr_entry, entry, tensors)
-        if (!codes && tsr_dtype_is_fp8(entry->tensor->dtype))
-            codes = entry;
-    if (!codes)
-        return true;
     const char *path = tsr_path_join(sc, folder, tsr_format(sc, "fp8_scales_%zu.pt", rank));
-    if (!tsr_path_exists(path))
-        return tsr_fail(
-            sc, "no-scales", path,
-            "this file is missing, and rank %zu holds FP8 codes (%s) that mean nothing without "
-            "it; a plain cast would give wrong weights" TSR_FIX "download it",
-            rank, codes->name);
-    const tsr_container *scales = tsr_model_open_file(sc, model, path);
-    for (size_t i = 0, count = tensors->count; scales && i < count; i++) {
-        tsr_entry entry = tensors->at[i];
-        uint64_t n[2] = {0};
-        if (!tsr_dtype_is_fp8(entry.tensor->dtype))
-            continue;
-        tsr_match(entry.name, "layers.#.feed_forward.w#.weight", n);
-        const char *key =
-            tsr_format(sc, "%" PRIu64 "_feed_forward.w%" PRIu64 "_%zu", n[0], n[1], rank);
-        const tsr_tensor *scale = tsr_table_get(&scales->tensors, key);
-        if (!scale || entry.tensor->shape.rank != 2 || scale->count != entry.tensor->shape.dims[0])
-            return tsr_fail(sc, "no-scales", path,
-                            "expected %s, with a scale for each row of %s, and found %s" TSR_FIX
-                            "get the scales that were published with this rank",
-                            key, entry.name,
-                            scale ? tsr_shape_text(sc, scale->shape) : "no such key");
-        tsr_table_set(sc, tensors, tsr_format(sc, "%s_scale", entry.name),
-                      tsr_tensor_reshape(sc, scale, TSR_MATRIX(scale->count, 1)));
+    if (tsr_path_exists(path)) {
+        const tsr_container *scales = tsr_model_open_file(sc, model, path);
+        bool ok = scales != NULL;
+        for (size_t i = 0, weights = tensors->count; ok && i < weights; i++)
+            ok = add_scale(sc, scales, rank, tensors->at[i], tensors);
+        return ok;
     }
-    return scales != NULL;
+    TSR_EACH(const tsr_entry, entry, tensors)
+        if (tsr_dtype_is_fp8(entry->tensor->dtype))
+            return tsr_fail(sc, "no-scales", path,
+                            "this file is missing, and rank %zu holds FP8 codes (%s) that mean "
+                            "nothing without it; a plain cast would give wrong weights" TSR_FIX
+                            "download it",
+                            rank, entry->name);
+    return true;
 }
 
 /* No file says how many ranks there are, but a rank has that share of the query rows. */
@@ -113,13 +132,13 @@ static bool check_count(tsr_scope *sc, const char *folder, const char **paths, s
                     listed, implied, implied);
 }
 
-const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char *folder,
-                                     size_t *count)
+/* Each rank's path, or NULL for one that is not there. */
+static const char **list_ranks(tsr_scope *sc, const char *folder, size_t *count)
 {
     tsr_listing listing = {.path = folder};
     if (!tsr_folder_list(sc, folder, &listing.names))
         return NULL;
-    const char **paths = TSR_ARRAY(sc, const char *, MAX_RANKS), *a_folder = NULL;
+    const char **paths = TSR_ARRAY(sc, const char *, MAX_RANKS);
     tsr_strings names = tsr_listing_match(sc, &listing, RANK_NAMES);
     *count = 0;
     TSR_EACH(const char *, name, &names) { /* a rank's file sorts after its folder, and so wins */
@@ -133,7 +152,27 @@ const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char
             paths[rank] = tsr_path_join(sc, folder, *name);
         *count = tsr_max(*count, rank + 1);
     }
+    return paths;
+}
 
+static void explain_folder(tsr_scope *sc, const char *folder, const char *rank)
+{
+    tsr_warn(sc, "rank-folders", rank,
+             "this rank is a folder (%s), and Meta's loader looks only for *.pth files, so it "
+             "reports \"no checkpoint files found\"; Tonsor reads it as it is" TSR_FIX
+             "write the files that it wants: tonsor convert %s OUT --to meta",
+             tsr_torch_is_unzipped(sc, rank)
+                 ? "a .pth that was unzipped"
+                 : "of parts, each a torch file with some of the tensors",
+             tsr_shell_word(sc, folder));
+}
+
+const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char *folder,
+                                     size_t *count)
+{
+    const char **paths = list_ranks(sc, folder, count), *a_folder = NULL;
+    if (!paths)
+        return NULL;
     tsr_table *ranks = TSR_ARRAY(sc, tsr_table, *count);
     uint64_t implied = 0;
     bool ok = true;
@@ -146,14 +185,6 @@ const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char
         implied = implied ? implied : ranks_implied(model, &ranks[rank]);
     }
     if (a_folder)
-        tsr_warn(sc, "rank-folders", a_folder,
-                 "this rank is a folder (%s), and Meta's loader looks only for *.pth files, so it "
-                 "reports "
-                 "\"no checkpoint files found\"; Tonsor reads it as it is" TSR_FIX
-                 "write the files that it wants: tonsor convert %s OUT --to meta",
-                 tsr_torch_is_unzipped(sc, a_folder)
-                     ? "a .pth that was unzipped"
-                     : "of parts, each a torch file with some of the tensors",
-                 tsr_shell_word(sc, folder));
+        explain_folder(sc, folder, a_folder);
     return check_count(sc, folder, paths, *count, implied) && ok ? ranks : NULL;
 }

@@ -1,6 +1,7 @@
 /* Joining Meta's ranks into a model. */
 #include "layout/meta.h"
 
+#include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
 #include "layout/shards.h"
@@ -117,6 +118,30 @@ static bool join(tsr_scope *sc, tsr_model *model, const tsr_table *stored)
     return true;
 }
 
+/* Ranks of two models of one size, such as a base and a chat model, fit together in every shape.
+ * Only a tensor that each has whole can tell them apart, and a few of its values will do. */
+static bool check_one_model(tsr_scope *sc, const tsr_model *model, const tsr_table *ranks)
+{
+    char first[256], other[sizeof first];
+    for (size_t rank = 0; model->ranks > 1 && rank < model->ranks; rank++) {
+        const tsr_tensor *norm = tsr_table_get(&ranks[rank], "norm.weight");
+        if (!norm)
+            return true;
+        size_t count = tsr_min(norm->count, sizeof first / tsr_element_bytes(norm));
+        if (!tsr_tensor_read(sc, norm, 0, count, rank ? other : first))
+            return false;
+        if (rank && memcmp(first, other, count * tsr_element_bytes(norm)) != 0) {
+            tsr_warn(sc, "ranks-differ", norm->file ? norm->file->path : model->path,
+                     "norm.weight differs between ranks 0 and %zu, which should have copies of it, "
+                     "so they may come from different models; rank 0's norms are used" TSR_FIX
+                     "check the files with `md5sum -c checklist.chk`, or get one whole set",
+                     rank);
+            break;
+        }
+    }
+    return true;
+}
+
 static const tsr_family *family_of(const tsr_model *model, const tsr_table *tensors,
                                    const tsr_hints *hints)
 {
@@ -144,7 +169,8 @@ bool tsr_meta_import(tsr_scope *sc, tsr_model *model, const tsr_table *ranks, si
     model->ranks = count;
     model->naming = &tsr_meta_naming;
     tsr_model_set_family(sc, model, family_of(model, &ranks[0], hints));
-    if (!join(sc, model, ranks) || !tsr_params_to_config(sc, model, hints))
+    if (!join(sc, model, ranks) || !check_one_model(sc, model, ranks) ||
+        !tsr_params_to_config(sc, model, hints))
         return false;
 
     /* The rows cannot be put in order without the head size, so nothing is renamed either. */
@@ -157,7 +183,7 @@ bool tsr_meta_import(tsr_scope *sc, tsr_model *model, const tsr_table *ranks, si
         tsr_model_set_family(sc, model, NULL);
         return true;
     }
-    if (tsr_has_fp8(model) && !tsr_model_quantization(model))
+    if (tsr_has_fp8(model)) /* whatever form a lender's scales have */
         tsr_config_set(sc, model, "quantization_config", tsr_fp8_config(sc, model));
     if (!tsr_model_check(sc, model))
         return false;

@@ -68,15 +68,15 @@ static bool accept_rope_scaling(tsr_scope *sc, const tsr_model *model)
             sc, model, "Meta's",
             tsr_format(sc, "%s RoPE scaling", tsr_json_get_text(scaling, "rope_type")),
             "keep Hugging Face's layout, or accept the change with --set rope_scaling=null");
+    double factor = tsr_json_get_real(scaling, "factor", 0);
     if (scaling &&
-        (tsr_json_get_real(scaling, "factor", 0) != tsr_params_rope_factor(model->dims.hidden) ||
+        ((factor != TSR_META_ROPE_FACTOR && factor != tsr_params_rope_factor(model->dims.hidden)) ||
          tsr_json_get_real(scaling, "low_freq_factor", 0) != 1 ||
          tsr_json_get_real(scaling, "high_freq_factor", 0) != 4 ||
          tsr_json_get_count(scaling, "original_max_position_embeddings", 0) != 8192))
         tsr_warn(sc, "cannot-express", model->path,
                  "params.json can only switch RoPE scaling on, so Meta's code will use its own "
-                 "constants "
-                 "in place of %s; converting back restores them",
+                 "constants in place of %s; converting back restores them",
                  tsr_json_dump(sc, scaling, 0));
     return true;
 }
@@ -102,8 +102,7 @@ static bool accept_meta(tsr_scope *sc, tsr_model *model, const tsr_write_options
     return accept_rope_scaling(sc, model) && accept_ranks(sc, model, rank_count(model, options));
 }
 
-/* Meta's loader expects FP8 in the MLPs of all layers but the first and the last, and only there.
- */
+/* Meta's loader applies scales in the MLPs of all layers but the first and the last, only. */
 static bool is_fp8_in_meta(const tsr_model *model, tsr_place place)
 {
     return place.group == TSR_GROUP_DENSE && place.layer > 0 &&
@@ -112,12 +111,14 @@ static bool is_fp8_in_meta(const tsr_model *model, tsr_place place)
 
 static bool fit_fp8(tsr_scope *sc, tsr_model *model, const tsr_write_options *options, bool *exact)
 {
+    /* Meta's files may keep the choice that they came with, unless a cut has moved the ends. */
+    bool as_found = tsr_json_get_count(model->params, "n_layers", 0) == model->dims.layers;
     *exact = true;
     TSR_EACH(const tsr_entry, entry, &model->tensors) {
         tsr_place place = tsr_model_place(model, entry->name);
         if (tsr_equal(place.suffix, "weight"))
             *exact &= tsr_dtype_is_fp8(entry->tensor->dtype) == is_fp8_in_meta(model, place) ||
-                      (model->params && place.group == TSR_GROUP_DENSE); /* it came that way */
+                      (as_found && place.group == TSR_GROUP_DENSE);
     }
     return !*exact || tsr_fp8_scale_by_rows(sc, model, rank_count(model, options), exact);
 }
@@ -187,8 +188,11 @@ static bool plan_meta(tsr_scope *sc, tsr_model *model, const tsr_write_options *
             tsr_table_add(sc, &embedded, file->name, file->tensor);
 
     model->ranks = rank_count(model, options);
-    if (model->ranks > model->dims.kv_heads)
-        tsr_model_set_kv_heads(sc, model, model->ranks);
+    uint64_t kv_heads = model->dims.kv_heads;
+    while (kv_heads %
+           model->ranks) /* every rank needs whole heads, and every head as many copies */
+        kv_heads += model->dims.kv_heads;
+    tsr_model_set_kv_heads(sc, model, kv_heads);
     tsr_model_spell_out_head(sc, model);
     tsr_rope_reorder(sc, model, &model->tensors, true);
     const char **names = TSR_ARRAY(sc, const char *, model->tensors.count);
