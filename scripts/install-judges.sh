@@ -40,14 +40,16 @@ install() {
     wanted >"$stamp"
 }
 
-# DeepSpeed lies apart, where transformers does not find it and start it up.
-install_deepspeed() {
-    rm -rf "$judges/deepspeed"
+# These lie apart, where transformers does not find them and start them up.
+install_apart() {
+    cmp -s "$pins/$1.txt" "$judges/$1/tonsor-pins" && return
+    rm -rf "${judges:?}/$1"
     "$judges/bin/python" -m pip install --quiet --root-user-action ignore --no-deps \
-        --target "$judges/deepspeed" --requirement "$pins/deepspeed.txt"
-    cp "$pins/deepspeed.txt" "$judges/deepspeed/tonsor-pins"
+        --target "$judges/$1" --requirement "$pins/$1.txt"
+    cp "$pins/$1.txt" "$judges/$1/tonsor-pins"
 }
 
 wanted | cmp -s - "$stamp" || install >&2
-cmp -s "$pins/deepspeed.txt" "$judges/deepspeed/tonsor-pins" || install_deepspeed >&2
+install_apart deepspeed >&2
+install_apart meta >&2
 echo "$judges"
