@@ -36,6 +36,10 @@ def name_for(stem: str, layout: str) -> str:
     return f"{stem}.pt" if layout in ("composer", "torch") else stem
 
 
+def flags_for(layout: str) -> list[str]:
+    return ["--to", layout, "--no-sync", *(["--mp", "2"] if layout == "meta" else [])]
+
+
 def bytes_under(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
@@ -69,7 +73,7 @@ class Model:
         if layout == "hf":
             self.generate(path)
             return path
-        command = ["convert", self.stored_as("hf"), path, "--to", layout, "--no-sync", "--quiet"]
+        command = ["convert", self.stored_as("hf"), path, *flags_for(layout), "--quiet"]
         subprocess.run([self.tonsor, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
         for file in (path, *path.rglob("*")):
             if self.sparse and file.is_file():

@@ -17,12 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+from harness.meta import write_sparse_405b
 from measure import Contender, Words, alternate, remove, timed
-from models import TEN_TIMES, TINYLLAMA, Model, bytes_under, name_for
+from models import TEN_TIMES, TINYLLAMA, Model, bytes_under, flags_for, name_for
 
 MAX_PEAK_MIB = 64
 MAX_INSPECT_MS = 30
 INSPECT_RUNS = 21
+MAX_405B_SECONDS = 2
+MAX_405B_MIB = 128
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Case:
     ten_times: bool = False  # also measure memory on the large model
 
     def words(self, model: Model, output: Path) -> Words:
-        flags = ["--to", self.target, "--no-sync", *(["--dtype", self.dtype] if self.dtype else [])]
+        flags = [*flags_for(self.target), *(["--dtype", self.dtype] if self.dtype else [])]
         return [model.tonsor, "convert", model.stored_as(self.source), output, *flags]
 
 
@@ -45,6 +48,8 @@ CASES = [
     Case("composer-to-hf", "composer", "hf", peer_suffix=".safetensors", ten_times=True),
     Case("hf-to-bin", "hf", "hf-bin", peer_suffix=".bin"),
     Case("bin-to-hf", "hf-bin", "hf", peer_suffix=".safetensors"),
+    Case("meta-to-hf", "meta", "hf", max_ratio=1.5),  # Meta's layout has two ranks
+    Case("hf-to-meta", "hf", "meta", max_ratio=1.5),
     Case("cast-f16", "hf", "hf", "float16", 1.5, peer_suffix=".safetensors", ten_times=True),
     Case("cast-f32", "hf", "hf", "float32", 1.5, peer_suffix=".safetensors"),
 ]
@@ -99,6 +104,25 @@ def latencies(model: Model) -> Iterator[list[str]]:
         yield [layout, against(1000 * seconds, MAX_INSPECT_MS, 1)]
 
 
+def plans_405b(tonsor: Path, scratch: Path, arguments: argparse.Namespace) -> Iterator[list[str]]:
+    source = scratch / "405b"
+    write_sparse_405b(source)
+    if arguments.tokenizer:
+        shutil.copy(arguments.tokenizer, source / "tokenizer.model")
+    commands: dict[str, Words] = {"inspect": ["inspect", source]}
+    for layout in ("meta", "hf"):
+        words: Words = ["convert", source, scratch / "output", "--to", layout, "--dry-run"]
+        commands[f"--to {layout} --dry-run"] = words
+    for name, words in commands.items():
+        ours = Contender([tonsor, *words])
+        alternate([ours], arguments.rounds)
+        yield [
+            name,
+            against(ours.median, MAX_405B_SECONDS, 2),
+            against(ours.peak_mib, MAX_405B_MIB),
+        ]
+
+
 def print_table(heading: list[str], rows: Iterable[list[str]]) -> None:
     print(f"\n| {' | '.join(heading)} |\n|---{'|--:' * (len(heading) - 1)}|", flush=True)
     for row in rows:
@@ -121,12 +145,13 @@ def describe_machine(tonsor: Path, scratch: Path) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*(case.name for case in CASES), "inspect", "ten-times"]
+    names = [*(case.name for case in CASES), "inspect", "405b", "ten-times"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--layers", type=int, help="shrink both models, for a quick try")
     parser.add_argument("--scratch", type=Path, help="needs 35 GB; default: beside the program")
+    parser.add_argument("--tokenizer", type=Path, help="Llama 3's tokenizer.model, for 405b")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(names)}")
@@ -150,6 +175,9 @@ def main() -> None:
         if "inspect" in arguments.names:
             print_table(["inspect", "ms"], latencies(model))
         remove(model.folder)
+        if "405b" in arguments.names:
+            heading = ["405B in FP8, as sparse files", "s", "Peak MiB"]
+            print_table(heading, plans_405b(tonsor, scratch, arguments))
         if "ten-times" in arguments.names:
             model = Model(tonsor, scratch / "ten-times", TEN_TIMES | depth, sparse=True)
             print_table(
