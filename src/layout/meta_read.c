@@ -134,7 +134,7 @@ static bool check_one_model(tsr_scope *sc, const tsr_model *model, const tsr_tab
             tsr_warn(sc, "ranks-differ", norm->file ? norm->file->path : model->path,
                      "norm.weight differs between ranks 0 and %zu, which should have copies of it, "
                      "so they may come from different models; rank 0's norms are used" TSR_FIX
-                     "check the files with `md5sum -c checklist.chk`, or get one whole set",
+                     "check the files with `tonsor doctor --deep`, or get one whole set",
                      rank);
             break;
         }

@@ -446,6 +446,13 @@ def test_a_source_keeps_its_own_choice_of_layers(convert, wide, source, out):
     assert (read_ranks(out), read_scales(out)) == (ranks, scales)
 
 
+@pytest.mark.usefixtures("fp8")
+def test_a_cut_leaves_no_codes_where_metas_loader_skips_the_scales(tonsor, source, out):
+    report = tonsor.json("drop", source, out, "--blocks", 2, "--to", "meta")
+    assert "dequantized" in codes(report, "warning")
+    assert {tensor.dtype for tensor in read_ranks(out)[0].values()} == {"bf16"}
+
+
 def test_fp8_splits_and_merges_back(convert, fp8, source, out, tmp_path):
     convert(source, out, "--to", "meta", "--mp", 8)
     for rank, scales in enumerate(read_scales(out)):
