@@ -1,6 +1,9 @@
 /* Parsing JSON, within limits and with messages that give the line. */
 #include "base/json.h"
 
+#include <errno.h>
+#include <locale.h>
+
 #include "base/context.h"
 #include "base/file.h"
 #include "base/limits.h"
@@ -13,6 +16,7 @@ typedef struct {
     tsr_bytes text;
     size_t at;
     json_tokener *tokener;
+    locale_t plain; /* in any other, json-c allocates a locale at each call */
 } parser;
 
 static void free_tokener(void *tokener)
@@ -20,10 +24,19 @@ static void free_tokener(void *tokener)
     json_tokener_free(tokener);
 }
 
+static void free_locale(void *locale)
+{
+    freelocale(locale);
+}
+
 static parser start(tsr_scope *sc, const char *path, tsr_bytes text)
 {
-    parser p = {sc, path, text, 0,
-                tsr_defer(sc, free_tokener, json_tokener_new_ex(TSR_MAX_NESTING))};
+    parser p = {sc,
+                path,
+                text,
+                0,
+                tsr_defer(sc, free_tokener, json_tokener_new_ex(TSR_MAX_NESTING)),
+                tsr_defer(sc, free_locale, newlocale(LC_ALL_MASK, "C", NULL))};
     json_tokener_set_flags(p.tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
     return p;
 }
@@ -83,6 +96,48 @@ static bool next_value_is_modest(const parser *p)
                     TSR_MAX_JSON_VALUES);
 }
 
+/* json-c 0.16 goes on after a failed allocation: it drops a member or part of a string, or crashes
+ * on a key. Only errno tells, and each number clears that. So the text is fed in pieces that end
+ * before anything can, and if `wary`, the first sign of a shortage gives false. */
+static bool feed(parser *p, bool wary, tsr_json **value)
+{
+    locale_t before = uselocale(p->plain);
+    json_tokener_reset(p->tokener);
+    for (bool more = true; more;) {
+        const char *piece = (const char *)p->text.at + p->at;
+        size_t rest = p->text.size - p->at, size = rest > 0;
+        while (size < rest && piece[size - 1] != ':' && piece[size - 1] != ',')
+            size++;
+        errno = 0;
+        /* The space ends a bare number. */
+        *value = json_tokener_parse_ex(p->tokener, rest ? piece : " ", rest ? (int)size : 1);
+        p->at += rest ? json_tokener_get_parse_end(p->tokener) : 0;
+        more = rest && json_tokener_get_error(p->tokener) == json_tokener_continue &&
+               !(wary && errno == ENOMEM);
+    }
+    bool ok = !(wary && errno == ENOMEM);
+    uselocale(before);
+    return ok;
+}
+
+/* A malloc that succeeds may set errno too, where the heap cannot grow in place. So if ample memory
+ * turns out to be there, the value is parsed again regardless. */
+static tsr_json *build(parser *p)
+{
+    enum { AMPLE_TIMES = 32, AMPLE_BYTES = 2 << 20 };
+    size_t start = p->at;
+    tsr_json *value;
+    if (feed(p, true, &value))
+        return value;
+    json_object_put(value);
+    tsr_scope *probe = tsr_scope_child(p->sc);
+    tsr_scratch(probe, AMPLE_BYTES + AMPLE_TIMES * (p->text.size - start));
+    tsr_scope_free(probe);
+    p->at = start;
+    feed(p, false, &value);
+    return value;
+}
+
 /* The value goes to `owner`. */
 static bool next_value(parser *p, tsr_scope *owner, tsr_json **value)
 {
@@ -90,12 +145,7 @@ static bool next_value(parser *p, tsr_scope *owner, tsr_json **value)
         return malformed(p, "the text ends too soon");
     if (!next_value_is_modest(p))
         return false;
-    json_tokener_reset(p->tokener);
-    *value = json_tokener_parse_ex(p->tokener, (const char *)p->text.at + p->at,
-                                   (int)(p->text.size - p->at));
-    p->at += json_tokener_get_parse_end(p->tokener);
-    if (json_tokener_get_error(p->tokener) == json_tokener_continue) /* ends a bare number */
-        *value = json_tokener_parse_ex(p->tokener, " ", 1);
+    *value = build(p);
     if (*value)
         tsr_json_adopt(owner, *value);
 
