@@ -3,13 +3,15 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <ftw.h>
+#include <fcntl.h>
 #include <limits.h>
-#include <stdio.h>
+#include <stdalign.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/context.h"
+#include "base/limits.h"
 
 const char *tsr_path_join(tsr_scope *sc, const char *folder, const char *name)
 {
@@ -115,15 +117,46 @@ bool tsr_folder_make(tsr_scope *sc, const char *folder)
            tsr_fail_errno(sc, folder, "make the folder");
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+static bool remove_at(int parent, const char *name, int depth);
+
+/* readdir and nftw need memory, and it may be the lack of it that is being tidied up after. */
+static bool remove_entries(int folder, int depth)
 {
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
+    alignas(struct dirent64) char entries[2048];
+    for (ssize_t size; (size = getdents64(folder, entries, sizeof entries)) != 0;) {
+        if (size < 0)
+            return false;
+        for (const char *at = entries; at < entries + size;) {
+            const struct dirent64 *entry = (const struct dirent64 *)at;
+            if (!tsr_is_one_of(entry->d_name, ". ..") && !remove_at(folder, entry->d_name, depth))
+                return false;
+            at += entry->d_reclen;
+        }
+    }
+    return true;
+}
+
+/* A mount point answers EBUSY rather than ENOTEMPTY, so it is never entered. */
+static bool remove_at(int parent, const char *name, int depth)
+{
+    if (unlinkat(parent, name, 0) == 0 || errno == ENOENT || errno == ENOTDIR)
+        return true;
+    if (errno != EISDIR)
+        return false;
+    if (unlinkat(parent, name, AT_REMOVEDIR) == 0)
+        return true;
+    if ((errno != ENOTEMPTY && errno != EEXIST) || depth == TSR_MAX_NESTING)
+        return false;
+    int folder = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (folder < 0)
+        return false;
+    int error = remove_entries(folder, depth + 1) ? 0 : errno;
+    close(folder);
+    errno = error;
+    return !error && unlinkat(parent, name, AT_REMOVEDIR) == 0;
 }
 
 bool tsr_path_remove(const char *path)
 {
-    enum { OPEN_FOLDERS = 16 };
-    return !tsr_path_exists(path) ||
-           nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT) == 0;
+    return remove_at(AT_FDCWD, path, 0);
 }

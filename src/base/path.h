@@ -35,8 +35,8 @@ bool tsr_folder_list(tsr_scope *sc, const char *folder, tsr_strings *names);
 /* Like `mkdir -p`. */
 bool tsr_folder_make(tsr_scope *sc, const char *folder);
 
-/* Like `rm -rf`, but it follows no link and crosses no mount. Needs no scope, so that it can be
- * deferred; sets errno. */
+/* Like `rm -rf`, but it follows no link and crosses no mount. Needs neither a scope nor memory,
+ * so that it can be deferred; sets errno. */
 bool tsr_path_remove(const char *path);
 
 #endif

@@ -184,11 +184,8 @@ bool tsr_stage_publish(tsr_scope *sc, tsr_stage *stage, bool replace, bool sync)
 /* `arriving` outlasts `leaving`, or a half-deleted model would be put back. */
 bool tsr_stage_discard_old(const tsr_stage *stage)
 {
-    const char *const parts[] = {stage->old, stage->leaving, stage->arriving};
-    for (size_t i = 0; i < TSR_COUNT(parts); i++)
-        if (!is_absent(parts[i]) && !(tsr_path_remove(parts[i]) && is_absent(parts[i])))
-            return false;
-    return true;
+    return tsr_path_remove(stage->old) && tsr_path_remove(stage->leaving) &&
+           tsr_path_remove(stage->arriving);
 }
 
 static bool move_in(tsr_scope *sc, tsr_stage *stage, const char *part)

@@ -323,6 +323,17 @@ def test_a_mount_point(tonsor, llama, other, folder, out, mount, tmp_path):
     assert snapshot(out.parent) == {"out": None}
 
 
+def test_a_volume_inside_what_is_cleared_is_spared(tonsor, folder, out):
+    inner = out.parent / ".out.tonsor-partial/new/volume"
+    inner.mkdir(parents=True)
+    with faults.volume(inner, "64k") as volume:
+        if not volume:
+            pytest.skip("cannot mount a volume in a private namespace")
+        (volume.seen_from_here / "mine").touch()
+        tonsor.refuses("convert", folder, out, says="clear", under=volume.under)
+        assert names(volume.seen_from_here) == ["mine"]
+
+
 def preloading(faulty, rules):
     """A command prefix that keeps the shim out of the commands before it."""
     return ["env", *(f"{name}={value}" for name, value in faulty.environment(rules).items())]
@@ -490,7 +501,7 @@ def test_a_model_that_stepped_aside_comes_back(
 
 
 def test_a_second_signal_ends_the_run_unless_it_is_an_echo(faulty, folder, out):
-    twice = send("fallocate", signal.SIGTERM, 1) + send("remove", signal.SIGTERM, 1)
+    twice = send("fallocate", signal.SIGTERM, 1) + send("unlink", signal.SIGTERM, 1)
     result = faulty(twice, "convert", folder, out, status=2)
     assert findings(result.json, "error")[0]["code"] == "interrupted"
     assert names(out.parent) == []

@@ -21,7 +21,7 @@ from harness.tensors import read_safetensors
 
 EVERY_FAULT = bool(os.environ.get("TONSOR_EVERY_FAULT"))
 LIKE_NFS = NO_EXCHANGE + NO_KERNEL_COPY + NO_FALLOCATE
-CHANGING = "create pwrite copy_file_range fallocate ftruncate mkdir rename renameat2 remove"
+CHANGING = "create pwrite copy_file_range fallocate ftruncate mkdir rename renameat2 unlinkat"
 CHANGING = {*CHANGING.split(), "unlink", "rmdir"}
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 10}
 
@@ -157,7 +157,7 @@ def test_a_call_that_fails(sweep):
             assert in_search or any(reason in message for message in said), said
         elif state != sweep.after:
             assert visible(state) == sweep.after
-            assert call.name in ("remove", "unlink", "rmdir", "lstat"), "nothing else may linger"
+            assert call.name in ("unlinkat", "unlink", "rmdir"), "nothing else may linger"
             old = [data for data in sweep.before.values() if data and data in state.values()]
             assert not old or "leftovers" in codes(result.json, "warning")
             sweep.assert_next_run_finishes(home)
@@ -197,7 +197,7 @@ def test_an_interrupt(sweep):
             number = signal.SIGTERM
         result, _ = sweep.convert(home, send(call.name, number, call.nth))
         if result.status == 0:  # too late to stop
-            assert call.name in ("renameat2", "remove", "unlink", "rmdir")
+            assert call.name in ("renameat2", "unlinkat", "unlink", "rmdir")
             assert snapshot(home) == sweep.after
             return
         assert (result.status, codes(result.json, "error")) == (2, ["interrupted"])

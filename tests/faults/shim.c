@@ -201,9 +201,9 @@ int renameat2(int from_folder, const char *from, int to_folder, const char *to, 
     return ON_PATH(renameat2, from, from_folder, from, to_folder, to, flags);
 }
 
-int remove(const char *path)
+int unlinkat(int folder, const char *path, int flags)
 {
-    return ON_PATH(remove, path, path);
+    return ON_PATH(unlinkat, path, folder, path, flags);
 }
 
 int unlink(const char *path)
