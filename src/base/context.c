@@ -21,7 +21,8 @@ struct tsr_context {
     tsr_finding_fn *on_finding;
     tsr_progress_fn *on_progress;
     void *finding_user, *progress_user;
-    atomic_bool cancelled;
+    atomic_bool cancelled; /* until a call notices */
+    atomic_bool stopping;  /* from then until the next call */
 
     pthread_mutex_t lock; /* over the callbacks and all that follows */
     const tsr_finding *findings[TSR_MAX_FINDINGS + 1];
@@ -55,12 +56,10 @@ tsr_context *tsr_context_new(void)
 
 void tsr_context_begin(tsr_context *context)
 {
-    for (size_t i = 0; i < context->finding_count; i++) {
-        if (context->findings[i] == &interrupted)
-            atomic_store(&context->cancelled, false);
+    atomic_store(&context->stopping, false);
+    for (size_t i = 0; i < context->finding_count; i++)
         if (!is_constant(context->findings[i]))
             free((void *)context->findings[i]);
-    }
     context->finding_count = 0;
     free(context->report);
     context->report = NULL;
@@ -242,7 +241,11 @@ void tsr_relay_as_warnings(tsr_scope *sc, const tsr_scope *muted, const char *pr
 bool tsr_keep_going(tsr_scope *sc)
 {
     tsr_context *context = tsr_scope_context(sc);
-    if (!atomic_load(&context->cancelled))
+    if (atomic_load(&context->cancelled)) {
+        atomic_store(&context->stopping, true);
+        atomic_store(&context->cancelled, false);
+    }
+    if (!atomic_load(&context->stopping))
         return true;
     record(context, &interrupted);
     return false;

@@ -41,16 +41,26 @@ static bool open_checkpoint(tsr_scope *sc, void *arg)
     return true;
 }
 
+/* The checkpoint outlives the job, so it has a scope of its own. */
+static tsr_status open_job(tsr_scope *job, void *arg, tsr_json *report)
+{
+    (void)report;
+    tsr_scope *sc = tsr_scope_new(tsr_scope_context(job));
+    if (sc && tsr_scope_run(sc, open_checkpoint, arg))
+        return TSR_OK;
+    tsr_scope_free(sc);
+    return TSR_FAILED;
+}
+
 tsr_status tsr_checkpoint_open(tsr_checkpoint **checkpoint, tsr_context *context,
                                const char *source, const tsr_read_options *read)
 {
-    tsr_context_begin(context);
     opening o = {source, read, NULL};
-    tsr_scope *sc = tsr_scope_new(context);
-    if (sc && !tsr_scope_run(sc, open_checkpoint, &o))
-        tsr_scope_free(sc);
-    *checkpoint = o.checkpoint;
-    return o.checkpoint ? TSR_OK : TSR_FAILED;
+    tsr_status status = tsr_job_run(context, open_job, &o);
+    if (status != TSR_OK)
+        tsr_checkpoint_close(o.checkpoint);
+    *checkpoint = status == TSR_OK ? o.checkpoint : NULL;
+    return status;
 }
 
 void tsr_checkpoint_close(tsr_checkpoint *checkpoint)

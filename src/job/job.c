@@ -54,7 +54,8 @@ static bool work(tsr_scope *sc, void *arg)
 {
     run *r = arg;
     r->report = new_report(sc);
-    r->status = r->job(sc, r->arg, r->report);
+    if (tsr_keep_going(sc))
+        r->status = r->job(sc, r->arg, r->report);
     return true;
 }
 
