@@ -5,6 +5,7 @@
 #   make test          unit and command-line tests: quick, offline, no PyTorch
 #   make test-interop  have the real PyTorch and transformers judge the outputs
 #   make sanitize      `make test` under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make races         the parallel paths under ThreadSanitizer
 #   make fuzz          fuzz each parser for FUZZ_SECONDS, under the same sanitizers
 #   make lint          format, static analysis and the order of src/'s folders
 #   make bench         time conversions against cp
@@ -23,7 +24,7 @@ export CMAKE_GENERATOR ?= Ninja
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 
-.PHONY: all demo test test-interop sanitize fuzz lint bench clean
+.PHONY: all demo test test-interop sanitize races fuzz lint bench clean
 .NOTPARALLEL:
 
 all:
@@ -53,6 +54,17 @@ sanitize:
 	$(MAKE) test BUILD=$(BUILD)-sanitize \
 	    CMAKE_FLAGS='$(CMAKE_FLAGS) -DTONSOR_SANITIZE=address,undefined'
 
+# Without `setarch -R`, older ThreadSanitizers fail on kernels that randomise addresses widely.
+races: export TONSOR = $(abspath $(BUILD))-races/tonsor
+races:
+	@scripts/install-packages.sh build test
+	cmake -S . -B $(BUILD)-races --log-level=WARNING $(CMAKE_FLAGS) \
+	    -DTONSOR_TESTS=ON -DTONSOR_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug
+	cmake --build $(BUILD)-races --target tonsor test_api
+	fixed=$$(setarch -R true 2>/dev/null && echo setarch -R); \
+	    $$fixed $(BUILD)-races/tests/test_api && \
+	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_threads.py $(ARGS)
+
 fuzz:
 	@scripts/install-packages.sh build test fuzz
 	CC=clang cmake -S . -B $(BUILD)-fuzz --log-level=WARNING $(CMAKE_FLAGS) \
@@ -70,4 +82,4 @@ bench: all
 	export PYTHONPATH=tests && $(WITH_JUDGES) bench/run.py $(ARGS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-races $(BUILD)-fuzz

@@ -5,8 +5,10 @@ foreach(source ${unit_tests})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_include_directories(${name} PRIVATE ../src)
-  target_link_libraries(${name} PRIVATE libtonsor PkgConfig::CMOCKA PkgConfig::JSON z m)
+  target_link_libraries(${name} PRIVATE libtonsor PkgConfig::CMOCKA PkgConfig::JSON z m
+                                        Threads::Threads ${CMAKE_DL_LIBS})
   add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
 # Preloaded into the program by tests/harness/faults.py, which looks for it here.

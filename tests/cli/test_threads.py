@@ -1,0 +1,84 @@
+"""The parallel paths, on tensors of several chunks. `make races` adds ThreadSanitizer."""
+
+import json
+import math
+import random
+import zipfile
+
+import pytest
+
+from harness.llama import CONFIG, read_weights, shapes, write_weights
+from harness.program import snapshot
+from harness.shards import Dcp, Zero
+from harness.tensors import Tensor, read_safetensors, write_safetensors
+from harness.torchfile import write_torch
+
+LARGE = CONFIG | {"vocab_size": 12_002, "torch_dtype": "float32"}  # a little over two chunks
+SMALL_CODES = bytes(range(48, 64)) * 16  # in any byte of a float32, one that every dtype can hold
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    rng = random.Random(0)
+    return {
+        name: Tensor("f32", shape, rng.randbytes(4 * math.prod(shape)).translate(SMALL_CODES))
+        for name, shape in shapes(LARGE).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def large(tensors, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    (folder / "config.json").write_text(json.dumps(LARGE))
+    write_weights(folder, tensors, shards=2)
+    return folder
+
+
+def convert(tonsor, source, folder, *options, name="out"):
+    """Checks that the thread count makes no difference, and returns one of the outputs."""
+    for threads in (1, 7):
+        out = folder / str(threads) / name
+        tonsor("convert", source, out, *options, "--no-sync", "--threads", threads)
+    assert snapshot(folder / "1") == snapshot(folder / "7")
+    return out
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--to hf-bin", "--to meta --mp 2 --checklist", "--to mistral", "--to composer", "--dtype f64"],
+)
+def test_there_and_back(tonsor, tensors, large, tmp_path, options):
+    there = convert(tonsor, large, tmp_path / "there", *options.split())
+    assert read_weights(convert(tonsor, there, tmp_path / "back", "--dtype", "f32")) == tensors
+    tonsor("diff", large, tmp_path / "back/7/out", "--threads", 7)
+
+
+def test_quantising_and_comparing(tonsor, large, tmp_path):
+    fp8 = convert(tonsor, large, tmp_path / "fp8", "--dtype", "fp8")
+    wide = convert(tonsor, fp8, tmp_path / "wide", "--dtype", "bf16")
+    one, many = (tonsor.json("diff", large, wide, "--threads", n, status=1) for n in (1, 7))
+    assert one == many
+
+
+@pytest.mark.parametrize("kind", ["deflated", "dcp", "zero"])
+def test_sources_that_are_pieced_together(tonsor, tensors, tmp_path, kind):
+    source = tmp_path / "source"
+    if kind == "deflated":
+        write_torch(source, tensors, compression=zipfile.ZIP_DEFLATED)
+    else:
+        (Dcp(tensors) if kind == "dcp" else Zero(tensors, stage=3)).save(source)
+    assert read_safetensors(convert(tonsor, source, tmp_path, name="out.safetensors")) == tensors
+
+
+def test_a_deep_check(tonsor, large):
+    one, many = (tonsor.json("doctor", large, "--deep", "--threads", n) for n in (1, 7))
+    assert one == many
+
+
+def test_workers_that_all_fail(tonsor, tmp_path):
+    huge = Tensor("f32", (1 << 20,), Tensor.of([1e30]).data * (1 << 20))
+    source = write_safetensors(tmp_path / "in.safetensors", {"a": huge, "b": huge})
+    tonsor.refuses(
+        "convert", source, tmp_path / "out.safetensors", "--dtype", "f16", "--threads", 7
+    )
+    assert list(tmp_path.iterdir()) == [source]
