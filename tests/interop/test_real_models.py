@@ -15,6 +15,15 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Shear the llama, naïvely: 1234 🦙\n"
 
 
+@pytest.fixture(scope="module")
+def smollm2():
+    """Not every mirror of the hub has this one. It is the judge that says so, not Tonsor."""
+    try:
+        cached_file(SMOLLM2, "config.json")
+    except OSError as error:
+        pytest.skip(f"transformers cannot fetch {SMOLLM2}: {error}")
+
+
 def original(name):
     """The folder that transformers itself downloads, and the logits that it computes from it."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -26,7 +35,9 @@ def tokens(source):
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
-def test_hub_model_to_bin_shards_and_back(tonsor, tmp_path, assert_logits, name):
+def test_hub_model_to_bin_shards_and_back(tonsor, tmp_path, assert_logits, request, name):
+    if name == SMOLLM2:
+        request.getfixturevalue("smollm2")
     shards, back = tmp_path / "shards", tmp_path / "back"
     tonsor("convert", name, shards, "--to", "hf-bin", "--max-shard-size", "200MB", "--no-sync")
     tonsor("convert", shards, back, "--no-sync")
@@ -43,6 +54,7 @@ def test_hub_model_to_bin_shards_and_back(tonsor, tmp_path, assert_logits, name)
         assert tokens(folder) == tokens(name)
 
 
+@pytest.mark.usefixtures("smollm2")
 def test_hub_llama_to_composer_and_back(tonsor, tmp_path, assert_logits):
     composer, back = tmp_path / "composer.pt", tmp_path / "back"
     assert "100000" in tonsor("convert", SMOLLM2, composer, "--to", "composer").stderr  # RoPE base
