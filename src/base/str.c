@@ -99,6 +99,7 @@ static const char *match(const char *text, const char *pattern, const char *end,
     for (; pattern < end; pattern++) {
         if (*pattern == '*') {
             const char *rest;
+            /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `text` is never NULL */
             while (!(rest = match(text, pattern + 1, end, numbers, whole)) && *text)
                 text++;
             return rest;
