@@ -394,6 +394,7 @@ bool tsr_lora_merge(tsr_scope *sc, tsr_model *model, const tsr_model *adapter, b
     if (!ok || (m.config->dora && !glance && !rescale(sc, &m)))
         return false;
     tsr_patch_explain_casts(sc, m.path, &m.retyped);
+    tsr_patch_explain_dropped(sc, model, &m.merged);
     tsr_json_set_count(sc, report, "merged", m.modules.count);
     tsr_json_set_count(sc, report, "replaced", m.loaded.count + m.copies.count);
     tsr_json_set_text(sc, report, "adapter_base",

@@ -145,7 +145,8 @@ static bool read_number(tsr_scope *sc, const char *path, const char *key, const 
 {
     uint64_t rank;
     *value = json_object_get_double(json);
-    return is_rank ? expect(sc, path, key, json, tsr_json_as_count(json, &rank) && rank,
+    return is_rank ? expect(sc, path, key, json,
+                            tsr_json_as_count(json, &rank) && rank && rank <= INT32_MAX,
                             "a whole number from 1 up")
                    : expect(sc, path, key, json,
                             tsr_json_is_number(json) && isfinite((float)*value), "a number");
@@ -165,7 +166,8 @@ static const struct tsr_lora_pattern *read_patterns(tsr_scope *sc, const tsr_lor
                      "list the modules' names instead",
                      member.key, key);
         if (!pattern.regex ||
-            !read_number(sc, config->path, key, member.value, is_rank, &pattern.value))
+            !read_number(sc, config->path, tsr_format(sc, "%s in %s", member.key, key),
+                         member.value, is_rank, &pattern.value))
             return NULL;
         TSR_PUSH(sc, &patterns, pattern);
     }

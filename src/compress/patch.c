@@ -6,6 +6,7 @@
 #include "compress/ties.h"
 #include "layout/naming.h"
 #include "model/config.h"
+#include "model/dropped.h"
 #include "model/fp8.h"
 
 typedef struct {
@@ -170,6 +171,21 @@ static bool fit(tsr_scope *sc, const tsr_model *model, const char *path, const m
     return ok;
 }
 
+void tsr_patch_explain_dropped(tsr_scope *sc, const tsr_model *model, const tsr_table *changes)
+{
+    tsr_strings dropped = {0};
+    TSR_EACH(const tsr_entry, entry, changes) {
+        tsr_place place = tsr_model_place(model, entry->name);
+        if (place.row && tsr_model_is_dropped(model, place.group, place.layer))
+            TSR_PUSH(sc, &dropped, entry->name);
+    }
+    if (dropped.count)
+        tsr_warn(sc, "revived", model->path,
+                 "the config lists the sublayers of %s as dropped, but stock loaders will run the "
+                 "new values" TSR_FIX "zero them again: tonsor drop DST OUT",
+                 tsr_join_some(sc, &dropped));
+}
+
 /* Packed weights have other names and shapes, which is then the one thing worth saying. */
 static bool packed_alike(tsr_scope *sc, const tsr_model *model, const tsr_model *update)
 {
@@ -199,5 +215,6 @@ bool tsr_patch_apply(tsr_scope *sc, tsr_model *model, tsr_model *update, bool gl
         return false;
     if (!changes->count)
         tsr_warn(sc, "no-change", update->path, "the update is empty, so nothing changes");
+    tsr_patch_explain_dropped(sc, model, changes);
     return tsr_ties_replace(sc, model, &ties, changes, true, glance);
 }

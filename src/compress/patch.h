@@ -17,6 +17,9 @@ const tsr_tensor *tsr_patch_retype(tsr_scope *sc, const char *path, const char *
                                    tsr_strings *retyped);
 void tsr_patch_explain_casts(tsr_scope *sc, const char *path, const tsr_strings *retyped);
 
+/* Warns of changes to sublayers that the config lists as dropped. */
+void tsr_patch_explain_dropped(tsr_scope *sc, const tsr_model *model, const tsr_table *changes);
+
 /* Fails for a model whose query and key rows are in an order that only its config could undo. */
 bool tsr_patch_require_order(tsr_scope *sc, const tsr_model *model);
 
