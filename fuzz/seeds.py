@@ -10,6 +10,7 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
+from harness.llama import Llama
 from harness.shards import Dcp, Zero, grid
 from harness.tensors import Tensor, write_safetensors
 from harness.torchfile import Call, Global, View, pickle_of, write_legacy_torch, write_torch
@@ -197,6 +198,51 @@ def tokenizer_json():
     )
 
 
+# ---- Models --------------------------------------------------------------------------------------
+
+SIZES = {"hidden_size": 4, "intermediate_size": 2, "vocab_size": 11, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+META_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "model.": "",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn": "attention",
+    "mlp": "feed_forward",
+    **{f"{theirs}_proj": f"w{n}" for n, theirs in enumerate(("gate", "down", "up"), 1)},
+    **{f".{letter}_proj": f".w{letter}" for letter in "qkvo"},
+}
+
+
+def hf_folder():
+    rope = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    yield folder_of(Llama("bf16", **SIZES, head_dim=2, rope_scaling=rope).save)
+    yield folder_of(Llama("bf16", tied=True, **SIZES).save, shards=2)
+    windows = {"layer_types": ["full_attention"], "sliding_window": None, "drop_mlp_list": []}
+    yield folder_of(Llama("bf16", **SIZES, **windows, model_type="mistral").save, "bin")
+
+
+def meta_folder():
+    def meta_name(name):
+        for theirs, metas in META_NAMES.items():
+            name = name.replace(theirs, metas)
+        return name
+
+    def save(folder, write, file, **more):
+        params = {"dim": 4, "n_layers": 1, "n_heads": 2, "n_kv_heads": 1, "norm_eps": 1e-5}
+        (folder / "params.json").write_text(json.dumps(params | more))
+        (folder / "tokenizer.model").write_bytes(next(sentencepiece()))
+        write(folder / file, {meta_name(k): t for k, t in Llama("bf16", **SIZES).tensors.items()})
+        return folder
+
+    meta = {"vocab_size": -1, "multiple_of": 1, "ffn_dim_multiplier": 0.2, "rope_theta": 5e5}
+    yield folder_of(save, write_legacy_torch, "consolidated.00.pth", **meta)
+    mistral = {"vocab_size": 11, "hidden_dim": 2, "head_dim": 2, "sliding_window": 8}
+    yield folder_of(save, write_safetensors, "consolidated.safetensors", **mistral)
+
+
 SEEDS = {
     "safetensors": safetensors,
     "torch-zip": torch_zip,
@@ -209,4 +255,6 @@ SEEDS = {
     "tiktoken": tiktoken,
     "tekken": tekken,
     "tokenizer-json": tokenizer_json,
+    "hf-folder": hf_folder,
+    "meta-folder": meta_folder,
 }

@@ -14,6 +14,7 @@
 #include "container/dcp.h"
 #include "container/torch.h"
 #include "container/zero.h"
+#include "layout/open.h"
 #include "text/llama_tokenizer.h"
 
 /* In the input of a target that takes a folder, this starts each file; a line with the name
@@ -145,6 +146,22 @@ static bool hf_tokenizer(tsr_scope *sc, tsr_bytes input)
     return tsr_tokenizer_to_meta(sc, "input", input, &converted);
 }
 
+/* A dry run plans all that a conversion would write. */
+static bool model(tsr_scope *sc, tsr_bytes input)
+{
+    static const char *const layouts[] = {"hf", "hf-bin", "meta", "mistral", "composer", "torch"};
+    tsr_context *context = tsr_scope_context(sc);
+    const char *folder = write_folder(sc, input);
+    tsr_write_options write = {
+        .size = sizeof write, .layout = layouts[input.size % TSR_COUNT(layouts)], .dry_run = true};
+    tsr_inspect_options all = {.size = sizeof all, .tensors = true};
+    if (tsr_inspect(context, folder, NULL, &all) != TSR_OK)
+        return false;
+    const tsr_model *opened = tsr_model_open(sc, folder, &(tsr_read_options){0});
+    return opened && read_tensors(sc, &opened->tensors) &&
+           tsr_convert(context, folder, tsr_path_join(sc, folder, "out"), NULL, &write) == TSR_OK;
+}
+
 /* Formats that share a function are told apart by their bytes, and so by their seeds. */
 static const struct target {
     const char *name;
@@ -161,6 +178,8 @@ static const struct target {
     {"tiktoken", meta_tokenizer},
     {"tekken", meta_tokenizer},
     {"tokenizer-json", hf_tokenizer},
+    {"hf-folder", model},
+    {"meta-folder", model},
 };
 
 /* ---- Running one ---------------------------------------------------------------------------- */
