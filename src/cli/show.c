@@ -81,10 +81,10 @@ void show_inspect(json_object *report)
     show_field("layout", text_of(report, "layout"));
     if (count_of(report, "ranks") > 1)
         printf(", %" PRIu64 " ranks", count_of(report, "ranks"));
-    if (length_of(files))
-        printf(" (%zu %s file%s)", length_of(files),
-               text_of(json_object_array_get_idx(files, 0), "format"),
-               length_of(files) == 1 ? "" : "s");
+    const char *format =
+        length_of(files) ? text_of(json_object_array_get_idx(files, 0), "format") : NULL;
+    if (format && strcmp(format, text_of(report, "layout")) != 0)
+        printf(" (%zu %s file%s)", length_of(files), format, length_of(files) == 1 ? "" : "s");
     putchar('\n');
     const char *architecture =
         text_of(report, member(report, "architecture") ? "architecture" : "model_type");

@@ -8,8 +8,9 @@
 
 #include "base/checked.h"
 
-/* Runs shorter than this are picked out of whole lines rather than read one by one. */
-enum { LONG_RUN_BYTES = 512 };
+/* Runs shorter than this are picked out of whole lines rather than read one by one, unless
+ * they lie this far apart. */
+enum { LONG_RUN_BYTES = 512, FAR_BYTES = 4096 };
 
 static uint64_t inner_count(const tsr_tensor *t, size_t axis)
 {
@@ -202,12 +203,13 @@ static bool read_selection(tsr_scope *sc, const tsr_tensor *t, uint64_t first, s
     uint64_t capacity = line <= TSR_READ_ELEMENTS ? TSR_READ_ELEMENTS / line * line : 1024;
     char *window = tsr_scratch(sc, capacity * bytes);
     uint64_t window_start = 0, window_count = 0;
+    bool far_apart = line * bytes / (s->indices ? t->shape.dims[s->axis] : 1) >= FAR_BYTES;
     bool ok = true;
     for (uint64_t done = 0, run, source; ok && done < count; done += run) {
         run = next_run(s, first + done, count - done, &source);
         char *to = (char *)out + done * bytes;
         if (source - window_start >= window_count) {
-            if (run * bytes >= LONG_RUN_BYTES) {
+            if (far_apart || run * bytes >= LONG_RUN_BYTES) {
                 ok = tsr_tensor_read(sc, input, source, run, to);
                 continue;
             }
