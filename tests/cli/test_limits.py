@@ -46,6 +46,12 @@ def refused(tonsor, capped):
 
 
 @pytest.fixture
+def _unsanitized(tonsor):
+    if tonsor.sanitized:
+        pytest.skip("reaching this limit takes a sanitizer half a minute")
+
+
+@pytest.fixture
 def file(tmp_path):
     """Some of these files are large, and pytest keeps its folders for a while."""
     yield tmp_path / "weights"
@@ -104,6 +110,7 @@ def test_name_bytes_and_axes(tonsor, refused, file, write):
     refused(write(file, {"a": Tensor.of([1.0], shape=[1] * 9)}), "axes")
 
 
+@pytest.mark.usefixtures("_unsanitized")
 def test_tensor_count(refused, file):
     entries = (
         f'"{n}":{{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}' for n in range(MILLION + 1)
@@ -131,6 +138,7 @@ def test_pickle_memo(refused, file):
     refused(with_pickle(file, b"Nr" + struct.pack("<I", 15 * MILLION) + b"."), "memo", "corrupt")
 
 
+@pytest.mark.usefixtures("_unsanitized")
 def test_pickle_values(refused, file):
     refused(with_pickle(file, b"]0" * 17 * MILLION), "16000000 values", mib=1280, seconds=10)
 
