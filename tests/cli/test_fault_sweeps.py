@@ -1,7 +1,7 @@
 """A failure, a kill and an interrupt at each system call of a conversion, one run for each.
 
 The first scenario takes every call. The others start where theirs part from it, at publishing,
-unless $TONSOR_EVERY_FAULT is set.
+and under AddressSanitizer only every fourth call is taken. $TONSOR_EVERY_FAULT lifts both limits.
 """
 
 import errno
@@ -105,6 +105,7 @@ class Sweep:
             last_write = max(i for i, call in enumerate(calls) if call.name == "pwrite")
             calls = [c for c in calls[last_write + 1 :] if c.name not in ("open", "fstat", "close")]
         calls = [c for c in calls if wanted(c) and f"{c.name} 1 " not in self.scenario.rules]
+        calls = calls[:: 4 if self.faulty.program.sanitized and not EVERY_FAULT else 1]
         assert calls
 
         def run(call):

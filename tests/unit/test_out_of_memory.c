@@ -57,8 +57,12 @@ ALLOCATOR void *realloc(void *block, size_t bytes)
     return NEXT(realloc)(block, bytes);
 }
 
+/* Looked up early, since dlsym calls free once it has had an error to report. */
+static void (*next_free)(void *);
+
 UNCHECKED static void *take(size_t bytes)
 {
+    next_free = NEXT(free);
     heap.live++;
     return NEXT(malloc)(bytes);
 }
@@ -94,12 +98,19 @@ ALLOCATOR void free(void *block)
 {
     if (block) {
         heap.live--;
-        NEXT(free)(block);
+        (next_free ? next_free : NEXT(free))(block);
     }
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl*,readability-inconsistent-declaration-*) */
 
 /* ---- Sweeping ------------------------------------------------------------------------------- */
+
+/* AddressSanitizer triples the allocations and slows each, so it takes only the single failures. */
+#ifdef TSR_EXACT_ALLOCATIONS
+enum { TRY_LASTING = 0 };
+#else
+enum { TRY_LASTING = 1 };
+#endif
 
 typedef struct {
     const char *name, *source;
@@ -207,7 +218,7 @@ static void sweep(tsr_scope *sc, job j)
 
     tsr_scope *brief = tsr_scope_child(sc);
     for (long nth = 1; nth <= count; nth++)
-        for (int lasting = 0; lasting < 2; lasting++) {
+        for (int lasting = 0; lasting <= TRY_LASTING; lasting++) {
             outcome got = attempt(brief, &j, nth, lasting ? INT32_MAX : nth, &ignored);
             const char *fault = lasting && got.status != TSR_FAILED
                                     ? "success without memory"
