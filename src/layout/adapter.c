@@ -18,22 +18,55 @@ static void find(tsr_scope *sc, const tsr_listing *folder, tsr_sources *found)
                          .fallback = true});
 }
 
+static void explain(tsr_scope *sc, tsr_severity severity, const char *path, const char *folder)
+{
+    const tsr_json *config = tsr_json_load(
+        tsr_scope_muted(sc), tsr_path_join(sc, folder, "adapter_config.json"), json_type_object);
+    const char *base = tsr_json_get_text(config, "base_model_name_or_path"),
+               *kind = tsr_json_get_text(config, "peft_type");
+    base = base && *base ? base : NULL;
+    tsr_say(sc, severity, "adapter", path,
+            "this is a %s adapter, not a model: it holds only changes to %s" TSR_FIX
+            "merge it into its base: tonsor patch %s OUT --update %s",
+            !kind || tsr_equal(kind, "LORA") ? "LoRA" : kind,
+            base ? base : "a base model that it does not name",
+            base ? tsr_shell_word(sc, base) : "BASE", tsr_shell_word(sc, path));
+}
+
 static bool refuse(tsr_scope *sc, const tsr_source *source, const tsr_hints *hints,
                    tsr_model *model)
 {
     (void)hints, (void)model;
-    const tsr_json *config =
-        tsr_json_load(tsr_scope_muted(sc), tsr_path_join(sc, source->folder, "adapter_config.json"),
-                      json_type_object);
-    const char *base = tsr_json_get_text(config, "base_model_name_or_path"),
-               *kind = tsr_json_get_text(config, "peft_type");
-    base = base && *base ? base : NULL;
-    return tsr_fail(sc, "adapter", source->folder,
-                    "this is a %s adapter, not a model: it holds only changes to %s" TSR_FIX
-                    "merge it into its base: tonsor patch %s OUT --update %s",
-                    !kind || tsr_equal(kind, "LORA") ? "LoRA" : kind,
-                    base ? base : "a base model that it does not name",
-                    base ? tsr_shell_word(sc, base) : "BASE", tsr_shell_word(sc, source->folder));
+    explain(sc, TSR_ERROR, source->folder, source->folder);
+    return false;
+}
+
+/* A lone file may be listed and copied for what it is. Beside a config it poses as a model. */
+bool tsr_adapter_rule_out(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors)
+{
+    const char *unmerged = NULL;
+    size_t factors = 0;
+    TSR_EACH(const tsr_entry, entry, tensors) {
+        if (strstr(entry->name, ".lora_"))
+            factors += tsr_match_any(entry->name, "*.lora_A.* *.lora_B.* *.lora_embedding_*");
+        else if (strstr(entry->name, ".base_layer."))
+            unmerged = entry->name;
+    }
+    if (factors && unmerged && model->own_config)
+        return tsr_fail(sc, "adapter", model->path,
+                        "this model was saved with a LoRA adapter still wrapped around it (see "
+                        "tensor %s), and other loaders would fill the wrapped weights with random "
+                        "values" TSR_FIX "call merge_and_unload() on it in PEFT, and save it again",
+                        unmerged);
+    if (unmerged || 2 * factors <= tensors->count)
+        return true;
+    bool is_folder = tsr_path_is_folder(model->path);
+    const char *folder = is_folder ? model->path : tsr_path_parent(sc, model->path);
+    bool poses = is_folder || model->own_config ||
+                 tsr_path_exists(tsr_path_join(sc, folder, "adapter_config.json"));
+    explain(sc, poses ? TSR_ERROR : TSR_WARNING,
+            model->containers.count == 1 ? model->containers.at[0]->path : model->path, folder);
+    return !poses;
 }
 
 const tsr_layout tsr_adapter = {.name = "adapter", .find = find, .read = refuse};

@@ -36,6 +36,7 @@ typedef struct {
     tsr_probes probes;
     TSR_VEC(subject) subjects;
     tsr_map owners; /* a stored tensor's identity -> the model's tensor that is made of it */
+    tsr_map names;  /* the same by stored name, for the copies of a norm in later ranks */
 } examination;
 
 static tsr_bytes identity_of(const tsr_tensor *t)
@@ -122,9 +123,22 @@ static void note_owner(examination *e, const tsr_tensor *t, size_t owner)
         note_owner(e, t->inputs[i], owner);
 }
 
+static void find_owners(examination *e)
+{
+    for (size_t i = 0; i < e->model->tensors.count; i++)
+        note_owner(e, e->model->tensors.at[i].tensor, i);
+    for (size_t i = 0; i < e->model->containers.count; i++) {
+        TSR_EACH(const tsr_entry, entry, &e->model->containers.at[i]->tensors) {
+            size_t owner = tsr_map_get(&e->owners, identity_of(entry->tensor));
+            if (owner != TSR_ABSENT)
+                tsr_map_add(e->sc, &e->names, tsr_bytes_of(entry->name), owner);
+        }
+    }
+}
+
 static tsr_place place_of(const examination *e, const question *q)
 {
-    size_t owner = tsr_map_get(&e->owners, identity_of(q->probe.tensor));
+    size_t owner = tsr_map_get(&e->names, tsr_bytes_of(q->name));
     return tsr_model_place(e->model,
                            owner == TSR_ABSENT ? q->name : e->model->tensors.at[owner].name);
 }
@@ -245,8 +259,7 @@ uint64_t tsr_doctor_deep(tsr_scope *sc, const tsr_source *source, const tsr_mode
     if (!tsr_scan(sc, &e.probes, &bytes))
         return bytes;
 
-    for (size_t i = 0; i < model->tensors.count; i++)
-        note_owner(&e, model->tensors.at[i].tensor, i);
+    find_owners(&e);
     for (size_t i = 0; i < sums.count; i++)
         judge_sum(sc, &sums.at[i], digests[i].digest);
     TSR_EACH(const subject, s, &e.subjects) {

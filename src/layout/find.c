@@ -16,21 +16,6 @@ enum { MAX_DEPTH = 3, MAX_FOLDERS = 2000 };
     "checkpoint-# checkpoint_# global_step# global_step_# step# step-# step_# ep#-ba# iter_# "     \
     "epoch-# epoch_#"
 
-const char *tsr_source_locate(tsr_scope *sc, const char *source, const char *layout, bool weights)
-{
-    const char *path = tsr_path_trim(sc, source);
-    if (tsr_path_exists(path))
-        return path;
-    if (tsr_hub_is_name(source))
-        return tsr_hub_model(sc, source, layout, weights);
-    const char *partial = tsr_format(sc, "%s.incomplete", path);
-    if (tsr_path_exists(partial))
-        return partial;
-    tsr_fail(sc, "not-found", source, "there is no such file or folder%s",
-             strchr(source, '/') ? "" : ", and a hub name has the form org/name");
-    return NULL;
-}
-
 /* ---- One folder ----------------------------------------------------------------------------- */
 
 static bool is_wanted(const tsr_source *source, const tsr_layout *wanted)
@@ -78,6 +63,40 @@ static const tsr_source *owner_of(tsr_scope *sc, const char *path)
             return bid;
         }
     }
+    return NULL;
+}
+
+/* ---- What the user typed -------------------------------------------------------------------- */
+
+/* People name the file that they expect, where the folder has shards or another format. */
+static void explain_absence(tsr_scope *sc, const char *source)
+{
+    tsr_listing folder = {.path = tsr_path_parent(sc, source)};
+    if (!strchr(source, '/'))
+        tsr_fail(sc, "not-found", source,
+                 "there is no such file or folder, and a hub name has the form org/name");
+    else if (tsr_match_any(source, TSR_SAFETENSORS_FILES " " TSR_TORCH_FILES) &&
+             tsr_folder_list(tsr_scope_muted(sc), folder.path, &folder.names) &&
+             bids_on(sc, &folder, NULL).count)
+        tsr_fail(sc, "not-found", source,
+                 "there is no such file or folder, but there are other weights beside it" TSR_FIX
+                 "give the folder: %s",
+                 tsr_shell_word(sc, folder.path));
+    else
+        tsr_fail(sc, "not-found", source, "there is no such file or folder");
+}
+
+const char *tsr_source_locate(tsr_scope *sc, const char *source, const char *layout, bool weights)
+{
+    const char *path = tsr_path_trim(sc, source);
+    if (tsr_path_exists(path))
+        return path;
+    if (tsr_hub_is_name(source))
+        return tsr_hub_model(sc, source, layout, weights);
+    const char *partial = tsr_format(sc, "%s.incomplete", path);
+    if (tsr_path_exists(partial))
+        return partial;
+    explain_absence(sc, source);
     return NULL;
 }
 

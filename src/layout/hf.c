@@ -30,6 +30,8 @@ static void bid(tsr_scope *sc, const tsr_listing *folder, const format *f, const
                 bool fallback, tsr_sources *found)
 {
     const char *path = tsr_path_join(sc, folder->path, name);
+    if (tsr_path_is_folder(path) && !tsr_torch_is_unzipped(sc, path))
+        return; /* a download into a folder of the file's name */
     TSR_EACH(const tsr_source, earlier, found)
         if (tsr_equal(earlier->path, path))
             return;
@@ -128,7 +130,15 @@ static void warn_of_names(tsr_scope *sc, const tsr_source *source)
                  "no index lists these shards, so transformers cannot load them" TSR_FIX
                  "write them with one: tonsor convert %s OUT",
                  tsr_shell_word(sc, source->path));
-    else if (tsr_path_exists(index) && !tsr_shards_are_complete(sc, index))
+    else if (!tsr_path_exists(index) || tsr_shards_are_complete(sc, index))
+        return;
+    else if (tsr_path_modified(index) > tsr_path_modified(source->path))
+        tsr_warn(
+            sc, "stale-files", source->path,
+            "other loaders take this file, and so does Tonsor, but the index beside it is newer "
+            "and looks current, though not all of its shards are there" TSR_FIX
+            "finish that save or download and delete this file, or else delete the index");
+    else
         tsr_warn(
             sc, "stale-files", index,
             "this index is left from an earlier save, whose shards are gone; transformers takes "

@@ -93,6 +93,9 @@ bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
 bool tsr_hints_from_embedded(tsr_scope *sc, tsr_model *model, const tsr_table *embedded,
                              tsr_hints *hints);
 
+/* Fails, or for a lone file warns, if the tensors are a LoRA adapter's (adapter.c). */
+bool tsr_adapter_rule_out(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors);
+
 /* Reads the one file at source->path, with whatever config and tokenizer it carries (plain.c). */
 bool tsr_file_model_read(tsr_scope *sc, const tsr_source *source, const tsr_hints *hints,
                          tsr_model *model);

@@ -228,8 +228,7 @@ bool tsr_meta_read(tsr_scope *sc, const tsr_source *source, const tsr_hints *hin
                    tsr_model *model)
 {
     const char *params = tsr_path_join(sc, source->folder, "params.json");
-    if (tsr_path_exists(params) && !tsr_params_read(sc, model, params))
-        return false;
+    bool ok = !tsr_path_exists(params) || tsr_params_read(sc, model, params);
     size_t count = 1;
     tsr_table whole = {0};
     const tsr_table *ranks = source->layout == &tsr_meta
@@ -237,7 +236,7 @@ bool tsr_meta_read(tsr_scope *sc, const tsr_source *source, const tsr_hints *hin
                              : tsr_shards_read(sc, model, source->path, &whole) ? &whole
                                                                                 : NULL;
     tsr_hints own = *hints;
-    return ranks && read_side_files(sc, model, source->folder) &&
+    return read_side_files(sc, model, source->folder) && ok && ranks &&
            tsr_hints_from_embedded(sc, model, &model->containers.at[0]->embedded, &own) &&
            tsr_meta_import(sc, model, ranks, count, &own);
 }

@@ -120,8 +120,8 @@ static void describe_files(tsr_scope *sc, const tsr_model *model)
     if (first && !model->ranks && tsr_equal(first->format, "torch-unzipped"))
         tsr_warn(sc, "unzipped", first->path,
                  "this is a torch file that was unzipped, which torch.load cannot read; Tonsor "
-                 "can" TSR_FIX "write it as a file again: tonsor convert %s OUT.pt --to torch",
-                 tsr_shell_word(sc, first->path));
+                 "can" TSR_FIX "write it as a file again: tonsor convert %s %s",
+                 tsr_shell_word(sc, first->path), model->own_config ? "OUT" : "OUT.pt --to torch");
 }
 
 bool tsr_read_options_check(tsr_scope *sc, const tsr_read_options *options)

@@ -58,20 +58,34 @@ static bool list_index(tsr_scope *sc, const char *path, shard_set *set)
            tsr_fail(sc, "corrupt", path, "the index has no weight_map, or an empty one");
 }
 
+static const char *shard_name(tsr_scope *sc, const char *sibling, numbering n, uint64_t number)
+{
+    return tsr_format(sc, "%.*s%0*" PRIu64 "%s", n.stem_length, sibling, n.digits, number, n.tail);
+}
+
+/* Some sets are numbered from zero, and end either at the total or just before it. */
+static tsr_strings list_numbered(tsr_scope *sc, const char *path)
+{
+    const char *name = tsr_path_name(path), *folder = tsr_path_parent(sc, path);
+    tsr_strings names = {0};
+    numbering n;
+    if (!parse_numbering(name, &n) || n.total == 0) {
+        TSR_PUSH(sc, &names, name);
+        return names;
+    }
+    bool has_zero = tsr_path_exists(tsr_path_join(sc, folder, shard_name(sc, name, n, 0))),
+         has_total = tsr_path_exists(tsr_path_join(sc, folder, shard_name(sc, name, n, n.total)));
+    for (uint64_t i = !has_zero; i <= n.total - (has_zero && !has_total); i++)
+        TSR_PUSH(sc, &names, shard_name(sc, name, n, i));
+    return names;
+}
+
 static bool list(tsr_scope *sc, const char *path, shard_set *set)
 {
     *set = (shard_set){0};
-    const char *name = tsr_path_name(path);
-    numbering n;
-    if (tsr_ends_with(name, ".json"))
+    if (tsr_ends_with(path, ".json"))
         return list_index(sc, path, set);
-    if (!parse_numbering(name, &n) || n.total == 0) {
-        TSR_PUSH(sc, &set->names, name);
-        return true;
-    }
-    for (uint64_t i = 1; i <= n.total; i++)
-        TSR_PUSH(sc, &set->names,
-                 tsr_format(sc, "%.*s%0*" PRIu64 "%s", n.stem_length, name, n.digits, i, n.tail));
+    set->names = list_numbered(sc, path);
     return true;
 }
 
@@ -135,9 +149,29 @@ static void explain_missing(tsr_scope *sc, const char *path, const shard_set *se
                  tsr_join_some(sc, missing), missing->count == 1 ? "it" : "them");
 }
 
+static void warn_of_unlisted_shards(tsr_scope *sc, const char *path, const shard_set *set)
+{
+    const char *folder = tsr_path_parent(sc, path);
+    tsr_strings siblings = list_numbered(sc, tsr_path_join(sc, folder, set->names.at[0])),
+                unlisted = {0};
+    tsr_map listed = {0};
+    TSR_EACH(const char *, name, &set->names)
+        tsr_map_add(sc, &listed, tsr_bytes_of(tsr_path_name(*name)), 0);
+    TSR_EACH(const char *, name, &siblings)
+        if (tsr_map_get(&listed, tsr_bytes_of(*name)) == TSR_ABSENT)
+            TSR_PUSH(sc, &unlisted, *name);
+    if (unlisted.count)
+        tsr_warn(sc, "stale-files", path,
+                 "the numbering of the shards implies %s, but the index names no tensor there, so "
+                 "no loader reads it and the model may lack a part" TSR_FIX
+                 "get the index that was saved with these shards",
+                 tsr_join_some(sc, &unlisted));
+}
+
 static bool check_index(tsr_scope *sc, const char *path, const shard_set *set,
                         const tsr_table *tensors)
 {
+    warn_of_unlisted_shards(sc, path, set);
     tsr_strings absent = {0}, unlisted = {0};
     TSR_EACH_MEMBER(member, set->weight_map)
         if (!tsr_table_get(tensors, member.key))
@@ -153,8 +187,8 @@ static bool check_index(tsr_scope *sc, const char *path, const shard_set *set,
             sc, "stale-files", path,
             "the index omits or misplaces %s, so it may be left from an earlier save; the shards "
             "are read as they are, but other loaders may follow the index" TSR_FIX
-            "`tonsor convert` writes a fresh one",
-            tsr_join_some(sc, &unlisted));
+            "write a fresh one: tonsor convert %s OUT",
+            tsr_join_some(sc, &unlisted), tsr_shell_word(sc, path));
 
     /* save_pretrained has listed a tied head that it did not write. */
     return !absent.count || (absent.count == 1 && tsr_equal(absent.at[0], "lm_head.weight")) ||

@@ -16,7 +16,8 @@ enum { MAX_SIDE_BYTES = 100 * 1000 * 1000 };
 bool tsr_is_side_file(const char *name)
 {
     return tsr_match_any(name, "config.json params.json generation_config.json adapter_config.json "
-                               "*.index.json " TSR_CHECKLIST " " TSR_TOKENIZER_FILES) &&
+                               "*.index.json *.md LICENSE* .gitattributes " TSR_CHECKLIST
+                               " " TSR_TOKENIZER_FILES) &&
            !tsr_match_any(name, TSR_SAFETENSORS_FILES " " TSR_TORCH_FILES);
 }
 

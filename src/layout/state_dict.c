@@ -84,8 +84,8 @@ static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tenso
 
     tsr_say(sc, model->own_config ? TSR_WARNING : TSR_NOTE, "wrapped-names", model->path,
             "the names carry a wrapper's prefix, which other loaders do not expect: %s is read as "
-            "%s" TSR_FIX "`tonsor convert` writes them without it",
-            tensors->at[changed].name, names[changed]);
+            "%s" TSR_FIX "write them without it: tonsor convert %s OUT",
+            tensors->at[changed].name, names[changed], tsr_shell_word(sc, model->path));
     *plain = (tsr_table){0};
     for (size_t i = 0; i < tensors->count; i++)
         if (!tsr_table_add(sc, plain, names[i], tensors->at[i].tensor))
@@ -150,7 +150,8 @@ bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
     model->own_config = config != NULL;
     if (!tensors->count)
         return tsr_fail(sc, "no-model", model->path, "there are no tensors in this file");
-    if ((!config && !tsr_foundry_read(sc, model, &carried)) ||
+    if (!tsr_adapter_rule_out(sc, model, tensors) ||
+        (!config && !tsr_foundry_read(sc, model, &carried)) ||
         !unwrap(sc, model, tensors, carried != NULL, &plain))
         return false;
 

@@ -48,6 +48,18 @@ typedef struct {
     bool varies;    /* those that disagree also disagree among themselves */
 } testimony;
 
+/* Without a head_dim, a wrong head count shows only in the width of the keys and values, and other
+ * KV heads would make the shapes fit a different model. The head count that fits, or 0. */
+static uint64_t heads_that_fit(const tsr_model *model, tsr_axis axis, uint64_t width)
+{
+    const tsr_dims *d = &model->dims;
+    uint64_t size = width % d->kv_heads ? 0 : width / d->kv_heads;
+    bool fits = axis == TSR_AXIS_KV && !tsr_config_get(model, "head_dim") && size &&
+                tsr_config_get(model, "num_key_value_heads") && d->hidden % size == 0 &&
+                tsr_model_survey(model).widths[TSR_AXIS_HIDDEN] == d->hidden;
+    return fits ? d->hidden / size : 0;
+}
+
 static void explain_axis(tsr_scope *sc, const tsr_model *model, tsr_axis axis, testimony t)
 {
     const tsr_dims *d = &model->dims;
@@ -64,6 +76,14 @@ static void explain_axis(tsr_scope *sc, const tsr_model *model, tsr_axis axis, t
     const char *found = tsr_format(sc, "tensor %s has shape %s", t.disagrees->name,
                                    tsr_shape_text(sc, t.disagrees->tensor->shape));
 
+    uint64_t heads = heads_that_fit(model, axis, t.width);
+    const char *or_heads =
+        heads ? tsr_format(sc,
+                           "; or, if it is num_attention_heads (%" PRIu64 ") that is wrong, "
+                           "pass --set num_attention_heads=%" PRIu64,
+                           d->heads, heads)
+              : "";
+
     if (t.agrees || t.varies)
         tsr_fail(sc, "shape-mismatch", model->path,
                  "the widths differ between tensors: the config's %s, but %s, and not all others "
@@ -74,19 +94,19 @@ static void explain_axis(tsr_scope *sc, const tsr_model *model, tsr_axis axis, t
     else if (key && t.width % unit == 0)
         tsr_fail(sc, "config-mismatch", model->path,
                  "the config's %s, but the tensors say %" PRIu64 ": %s" TSR_FIX
-                 "use the config that belongs to these weights, or pass --set %s=%" PRIu64,
-                 said, t.width / unit, found, key, t.width / unit);
+                 "use the config that belongs to these weights, or pass --set %s=%" PRIu64 "%s",
+                 said, t.width / unit, found, key, t.width / unit, or_heads);
     else
         tsr_fail(sc, "config-mismatch", model->path,
                  "the config's %s, but %s" TSR_FIX
-                 "use the config that belongs to these weights, or correct it with --set",
-                 said, found);
+                 "use the config that belongs to these weights, or correct it with --set%s",
+                 said, found, or_heads);
 }
 
 static bool check_shapes(tsr_scope *sc, const tsr_model *model)
 {
     testimony axes_seen[TSR_AXIS_COUNT] = {0};
-    bool ok = true;
+    bool ok = true, quantized = tsr_model_is_packed(model);
     TSR_EACH(const tsr_entry, entry, &model->tensors) {
         tsr_place place = tsr_model_place(model, entry->name);
         tsr_axis axes[TSR_COUNT(place.row->axes)];
@@ -96,7 +116,7 @@ static bool check_shapes(tsr_scope *sc, const tsr_model *model)
             ok = tsr_fail(sc, "shape-mismatch", model->path,
                           "tensor %s should have %zu axes, and has shape %s", entry->name, rank,
                           tsr_shape_text(sc, shape));
-        else if (!rank && tsr_equal(place.suffix, "weight") && !tsr_model_quantization(model))
+        else if (!rank && tsr_equal(place.suffix, "weight") && !quantized)
             ok = tsr_fail(sc, "shape-mismatch", model->path,
                           "tensor %s holds %s, not floats, and the config names no quantisation",
                           entry->name, tsr_dtypes[entry->tensor->dtype].name);
@@ -126,6 +146,7 @@ typedef struct {
     const tsr_model *model;
     tsr_strings missing;
     const tsr_row *stray_bias;
+    bool quantized;
 } roll_call;
 
 static bool has(tsr_scope *sc, const tsr_model *model, tsr_place place, const char *suffix)
@@ -139,7 +160,7 @@ static void call_row(roll_call *r, tsr_scope *brief, tsr_place place)
     const tsr_model *model = r->model;
     const tsr_row *row = place.row;
     bool packed =
-        tsr_model_quantization(model) &&
+        r->quantized &&
         (has(brief, model, place, "qweight") || has(brief, model, place, "weight_packed") ||
          has(brief, model, place, "W_q") || has(brief, model, place, "codes"));
     bool wants_bias = tsr_row_has_bias(model, row);
@@ -172,7 +193,7 @@ static void call_group(roll_call *r, tsr_group group, uint64_t layer)
 
 static bool check_presence(tsr_scope *sc, const tsr_model *model, uint64_t layers)
 {
-    roll_call r = {.sc = sc, .model = model};
+    roll_call r = {.sc = sc, .model = model, .quantized = tsr_model_is_packed(model)};
     call_group(&r, TSR_GROUP_OUTER, 0);
     for (uint64_t layer = 0; layer < layers; layer++) {
         tsr_group groups[TSR_GROUP_COUNT];
@@ -261,18 +282,20 @@ static bool check_config(tsr_scope *sc, const tsr_model *model)
 
 /* ---- Any model ------------------------------------------------------------------------------ */
 
-static bool check_layer_lists(tsr_scope *sc, const tsr_model *model)
+static bool check_layer_lists(tsr_scope *sc, const tsr_model *model, const tsr_json *config,
+                              uint64_t layers)
 {
-    uint64_t layers = tsr_config_count(model, "num_hidden_layers", 0);
     bool ok = true;
-    TSR_EACH_MEMBER(member, model->config)
+    TSR_EACH_MEMBER(member, config)
         if (layers && member.value && tsr_is_one_of(member.key, "layer_types mlp_layer_types") &&
             tsr_json_count(member.value) != layers)
             ok = tsr_fail(
                 sc, "config-mismatch", model->path,
                 "the config's %s has %zu entries, but num_hidden_layers is %" PRIu64 TSR_FIX
-                "keep the entries of the layers that remain, in the config or with --set %s=[...]",
-                member.key, tsr_json_count(member.value), layers, member.key);
+                "keep the entries of the layers that remain, in the config or with --set "
+                "%s%s=[...]",
+                member.key, tsr_json_count(member.value), layers,
+                config == model->config ? "" : "text_config.", member.key);
     return ok;
 }
 
@@ -300,7 +323,10 @@ bool tsr_model_check(tsr_scope *sc, tsr_model *model)
 {
     if (!check_not_placeholders(sc, model))
         return false;
-    bool ok = check_layer_lists(sc, model);
+    const tsr_json *text = tsr_json_get(model->config, "text_config");
+    bool ok = check_layer_lists(sc, model, model->config,
+                                tsr_config_count(model, "num_hidden_layers", 0));
+    ok &= check_layer_lists(sc, model, text, tsr_json_get_count(text, "num_hidden_layers", 0));
     if (model->lack)
         return ok;
     if (!model->family)

@@ -61,10 +61,17 @@ bool tsr_has_quantized_tensors(const tsr_model *model)
     return tsr_has_fp8(model) || first_packed(model);
 }
 
+bool tsr_model_is_packed(const tsr_model *model)
+{
+    return tsr_model_quantization(model) || first_packed(model);
+}
+
 bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose)
 {
     const tsr_entry *packed = first_packed(model);
     const char *scheme = tsr_model_quantization(model);
+    if (!scheme && packed && tsr_match_any(packed->name, "*.absmax *.SCB"))
+        scheme = "bitsandbytes";
     return !packed ||
            tsr_fail(sc, "quantized", model->path,
                     "cannot %s: the weights are quantised with %s (see tensor %s), which Tonsor "

@@ -17,6 +17,10 @@ bool tsr_is_scale(const char *name);
 bool tsr_has_fp8(const tsr_model *model);
 bool tsr_has_quantized_tensors(const tsr_model *model);
 
+/* Whether weights may be packed integers: the config names a scheme or, as in older saves that keep
+ * its settings in a file of their own, the tensors' names give one away. */
+bool tsr_model_is_packed(const tsr_model *model);
+
 /* Fails, naming the scheme, if the model's weights are packed integers (GPTQ, AWQ, ...). `purpose`
  * completes "cannot ...". */
 bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose);

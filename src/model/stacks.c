@@ -102,11 +102,15 @@ static const char *count_key(const tsr_model *model, const stack *s)
 static bool check_count(tsr_scope *sc, const tsr_model *model, const stack *s, const char *key)
 {
     uint64_t said = tsr_json_get_count(model->config, key, 0);
-    bool has_spares = false; /* layers that predict further tokens follow the counted ones */
-    TSR_EACH_MEMBER(other, model->config)
-        has_spares |= tsr_match_any(other.key, "*nextn* *mtp*");
-    if (said == s->layers || (has_spares && said < s->layers))
+    if (said == s->layers)
         return true;
+    /* Layers that predict further tokens follow the counted ones, and some configs count twice. */
+    TSR_EACH_MEMBER(other, model->config)
+        if (!is_uniform(model) &&
+            ((said < s->layers && tsr_match_any(other.key, "*nextn* *mtp*")) ||
+             (tsr_equal(other.key, "num_layers") &&
+              tsr_json_get_count(model->config, other.key, 0) == s->layers)))
+            return true;
     tsr_say(sc, is_uniform(model) ? TSR_ERROR : TSR_WARNING, "config-mismatch", model->path,
             "the config's %s is %" PRIu64 ", but the tensors under %s have %" PRIu64
             " layers; other loaders would %s" TSR_FIX
@@ -245,7 +249,7 @@ static bool check_head(tsr_scope *sc, const tsr_model *model)
 bool tsr_model_check_stacks(tsr_scope *parent, const tsr_model *model)
 {
     /* Quantisers treat layers unequally, and so does dropping. */
-    if (!model->own_config || tsr_model_quantization(model) || tsr_has_quantized_tensors(model) ||
+    if (!model->own_config || tsr_model_is_packed(model) || tsr_has_fp8(model) ||
         tsr_json_count(tsr_json_get(model->config, "drop_attn_list")) ||
         tsr_json_count(tsr_json_get(model->config, "drop_mlp_list")))
         return true;
