@@ -41,6 +41,21 @@ static parser start(tsr_scope *sc, const char *path, tsr_bytes text)
     return p;
 }
 
+/* What editors, chat windows and servers most often leave in place of JSON. */
+static const char *likely_cure(const parser *p)
+{
+    size_t before = p->at < p->text.size ? p->at : p->text.size;
+    uint8_t here = before < p->text.size ? p->text.at[before] : 0;
+    while (before && p->text.at[before - 1] <= ' ')
+        before--;
+    if (before && p->text.at[before - 1] == ',' && (here == '}' || here == ']'))
+        return "remove the comma after the last item";
+    if (here == '/' || here == '#' || here == '`')
+        return "remove the comment or the code fence; JSON has neither";
+    return before ? "correct the file, or download it again"
+                  : "the file is empty, a web page or a pointer: download it again";
+}
+
 static bool malformed(const parser *p, const char *reason)
 {
     size_t line = 1, column = 1;
@@ -48,8 +63,9 @@ static bool malformed(const parser *p, const char *reason)
         line += p->text.at[i] == '\n';
         column = p->text.at[i] == '\n' ? 1 : column + 1;
     }
-    return tsr_fail(p->sc, "bad-json", p->path, "not valid JSON at line %zu, column %zu: %s", line,
-                    column, reason);
+    return tsr_fail(p->sc, "bad-json", p->path,
+                    "not valid JSON at line %zu, column %zu: %s" TSR_FIX "%s", line, column, reason,
+                    likely_cure(p));
 }
 
 /* The next byte that is not white space, or -1 at the end. */

@@ -51,9 +51,9 @@ const char *tsr_without_wrappers(tsr_scope *sc, const char *name)
 }
 
 /* DDP adds "module."; llm-foundry and Lightning hold a whole Hugging Face model as "model.". */
-static const char *common_wrapper(const char **names, size_t count, bool wrapped)
+static const char *common_wrapper(const char **names, size_t count, bool wrapped, bool may_be)
 {
-    bool module = count, model = count;
+    bool module = count, model = count && may_be;
     for (size_t i = 0; i < count; i++) {
         module &= tsr_after(names[i], "module.") != NULL;
         model &= tsr_after(names[i], "model.") != NULL;
@@ -64,13 +64,16 @@ static const char *common_wrapper(const char **names, size_t count, bool wrapped
     return module ? "module." : model && wrapped ? "model." : NULL;
 }
 
-static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors, bool wrapped,
-                   tsr_table *plain)
+static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors,
+                   const tsr_json *config, bool wrapped, tsr_table *plain)
 {
+    /* Some classes of transformers hold a whole model as "model." themselves. */
+    const char *type = tsr_json_get_text(config, "model_type");
+    bool may_be = !type || tsr_family_named(type) || !tsr_is_one_of(model->layout, "hf hf-bin");
     const char **names = TSR_ARRAY(sc, const char *, tensors->count), *prefix;
     for (size_t i = 0; i < tensors->count; i++)
         names[i] = tsr_without_wrappers(sc, tensors->at[i].name);
-    while ((prefix = common_wrapper(names, tensors->count, wrapped))) {
+    while ((prefix = common_wrapper(names, tensors->count, wrapped, may_be))) {
         wrapped &= !tsr_equal(prefix, "model.");
         for (size_t i = 0; i < tensors->count; i++)
             names[i] += strlen(prefix);
@@ -152,7 +155,7 @@ bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
         return tsr_fail(sc, "no-model", model->path, "there are no tensors in this file");
     if (!tsr_adapter_rule_out(sc, model, tensors) ||
         (!config && !tsr_foundry_read(sc, model, &carried)) ||
-        !unwrap(sc, model, tensors, carried != NULL, &plain))
+        !unwrap(sc, model, tensors, config, carried != NULL, &plain))
         return false;
 
     /* Under other names, a config.json can only be a lender's. */

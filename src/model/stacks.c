@@ -81,6 +81,15 @@ static void add(tsr_scope *sc, stacks *all, const tsr_entry *entry)
 
 /* ---- Judging -------------------------------------------------------------------------------- */
 
+/* A model made of others gives each a config of its own, and the outer one counts only its own. */
+static bool is_anothers(const tsr_model *model, const stack *s)
+{
+    bool has_parts = false;
+    TSR_EACH_MEMBER(part, model->config)
+        has_parts |= tsr_json_has(part.value, "num_hidden_layers");
+    return has_parts && !tsr_is_one_of(s->prefix, PLAIN_STACKS);
+}
+
 static const char *count_key(const tsr_model *model, const stack *s)
 {
     static const struct {
@@ -260,7 +269,7 @@ bool tsr_model_check_stacks(tsr_scope *parent, const tsr_model *model)
             add(sc, &all, entry);
     bool ok = !is_uniform(model) || check_sizes(sc, model);
     TSR_EACH(const stack, s, &all) {
-        const char *key = count_key(model, s);
+        const char *key = is_anothers(model, s) ? NULL : count_key(model, s);
         ok &= !key || check_widths(sc, model, s);
         if (key && !model->incomplete) {
             ok &= check_count(sc, model, s, key);

@@ -357,6 +357,27 @@ def test_a_config_that_disagrees(broken, folder, change, says):
     broken(folder, "config-mismatch", *says)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "code", "says"),
+    [
+        ('"\n}', '",\n}', "bad-json", "comma"),
+        ("{", "// mine\n{", "bad-json", "comment"),
+        ("{", "<html>", "bad-json", "web page"),
+        ("false", '"false"', "bad-config", "without quotes"),
+        (": 48", ': "48"', "bad-config", "hidden_size"),
+    ],
+)
+def test_a_config_edited_by_hand(broken, folder, old, new, code, says):
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace(old, new))
+    broken(folder, code, says)
+
+
+def test_a_class_that_holds_a_whole_model_keeps_its_names(opens, llama, tmp_path):
+    llama.config["model_type"] = "shieldgemma2"
+    llama.tensors = {f"model.{name}": tensor for name, tensor in llama.tensors.items()}
+    assert codes(opens(llama.save(tmp_path / "shield")), "warning") == []
+
+
 def test_widths_that_differ_by_layer(broken, llama, tmp_path):
     llama.tensors[UP] = llama.tensors[UP].rows(range(40))
     broken(llama.save(tmp_path / "llama"), "shape-mismatch", "intermediate_size is 56", UP, 40)
