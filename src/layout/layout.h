@@ -79,6 +79,9 @@ const tsr_container *tsr_model_open_file(tsr_scope *sc, tsr_model *model, const 
 /* Adds a part's tensors to the whole. Fails if a name is there already. */
 bool tsr_parts_join(tsr_scope *sc, tsr_table *whole, const tsr_container *part);
 
+/* A name without components such as "_orig_mod.", wherever they are. */
+const char *tsr_without_wrappers(tsr_scope *sc, const char *name);
+
 /* Makes a model of tensors under whatever names they have: strips the prefixes of wrappers, tells
  * Hugging Face's, Composer's and Meta's names apart, and settles the config. `config` is the
  * source's own config.json, or NULL. */
@@ -89,6 +92,9 @@ bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
  * files to the model's. */
 bool tsr_hints_from_embedded(tsr_scope *sc, tsr_model *model, const tsr_table *embedded,
                              tsr_hints *hints);
+
+/* Fails, or for a lone file warns, if the tensors are a LoRA adapter's (adapter.c). */
+bool tsr_adapter_rule_out(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors);
 
 /* Reads the one file at source->path, with whatever config and tokenizer it carries (plain.c). */
 bool tsr_file_model_read(tsr_scope *sc, const tsr_source *source, const tsr_hints *hints,

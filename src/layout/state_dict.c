@@ -34,7 +34,7 @@ bool tsr_parts_join(tsr_scope *sc, tsr_table *whole, const tsr_container *part)
 /* ---- Wrappers ------------------------------------------------------------------------------- */
 
 /* torch.compile, FSDP and activation checkpointing put these wherever they wrap a module. */
-static const char *without_wrappers(tsr_scope *sc, const char *name)
+const char *tsr_without_wrappers(tsr_scope *sc, const char *name)
 {
     if (*name != '_' && !strstr(name, "._"))
         return name;
@@ -51,9 +51,9 @@ static const char *without_wrappers(tsr_scope *sc, const char *name)
 }
 
 /* DDP adds "module."; llm-foundry and Lightning hold a whole Hugging Face model as "model.". */
-static const char *common_wrapper(const char **names, size_t count, bool wrapped)
+static const char *common_wrapper(const char **names, size_t count, bool wrapped, bool may_be)
 {
-    bool module = count, model = count;
+    bool module = count, model = count && may_be;
     for (size_t i = 0; i < count; i++) {
         module &= tsr_after(names[i], "module.") != NULL;
         model &= tsr_after(names[i], "model.") != NULL;
@@ -64,13 +64,16 @@ static const char *common_wrapper(const char **names, size_t count, bool wrapped
     return module ? "module." : model && wrapped ? "model." : NULL;
 }
 
-static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors, bool wrapped,
-                   tsr_table *plain)
+static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors,
+                   const tsr_json *config, bool wrapped, tsr_table *plain)
 {
+    /* Some classes of transformers hold a whole model as "model." themselves. */
+    const char *type = tsr_json_get_text(config, "model_type");
+    bool may_be = !type || tsr_family_named(type) || !tsr_is_one_of(model->layout, "hf hf-bin");
     const char **names = TSR_ARRAY(sc, const char *, tensors->count), *prefix;
     for (size_t i = 0; i < tensors->count; i++)
-        names[i] = without_wrappers(sc, tensors->at[i].name);
-    while ((prefix = common_wrapper(names, tensors->count, wrapped))) {
+        names[i] = tsr_without_wrappers(sc, tensors->at[i].name);
+    while ((prefix = common_wrapper(names, tensors->count, wrapped, may_be))) {
         wrapped &= !tsr_equal(prefix, "model.");
         for (size_t i = 0; i < tensors->count; i++)
             names[i] += strlen(prefix);
@@ -84,8 +87,8 @@ static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tenso
 
     tsr_say(sc, model->own_config ? TSR_WARNING : TSR_NOTE, "wrapped-names", model->path,
             "the names carry a wrapper's prefix, which other loaders do not expect: %s is read as "
-            "%s" TSR_FIX "`tonsor convert` writes them without it",
-            tensors->at[changed].name, names[changed]);
+            "%s" TSR_FIX "write them without it: tonsor convert %s OUT",
+            tensors->at[changed].name, names[changed], tsr_shell_word(sc, model->path));
     *plain = (tsr_table){0};
     for (size_t i = 0; i < tensors->count; i++)
         if (!tsr_table_add(sc, plain, names[i], tensors->at[i].tensor))
@@ -150,8 +153,9 @@ bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
     model->own_config = config != NULL;
     if (!tensors->count)
         return tsr_fail(sc, "no-model", model->path, "there are no tensors in this file");
-    if ((!config && !tsr_foundry_read(sc, model, &carried)) ||
-        !unwrap(sc, model, tensors, carried != NULL, &plain))
+    if (!tsr_adapter_rule_out(sc, model, tensors) ||
+        (!config && !tsr_foundry_read(sc, model, &carried)) ||
+        !unwrap(sc, model, tensors, config, carried != NULL, &plain))
         return false;
 
     /* Under other names, a config.json can only be a lender's. */

@@ -81,6 +81,15 @@ static void add(tsr_scope *sc, stacks *all, const tsr_entry *entry)
 
 /* ---- Judging -------------------------------------------------------------------------------- */
 
+/* A model made of others gives each a config of its own, and the outer one counts only its own. */
+static bool is_anothers(const tsr_model *model, const stack *s)
+{
+    bool has_parts = false;
+    TSR_EACH_MEMBER(part, model->config)
+        has_parts |= tsr_json_has(part.value, "num_hidden_layers");
+    return has_parts && !tsr_is_one_of(s->prefix, PLAIN_STACKS);
+}
+
 static const char *count_key(const tsr_model *model, const stack *s)
 {
     static const struct {
@@ -102,11 +111,15 @@ static const char *count_key(const tsr_model *model, const stack *s)
 static bool check_count(tsr_scope *sc, const tsr_model *model, const stack *s, const char *key)
 {
     uint64_t said = tsr_json_get_count(model->config, key, 0);
-    bool has_spares = false; /* layers that predict further tokens follow the counted ones */
-    TSR_EACH_MEMBER(other, model->config)
-        has_spares |= tsr_match_any(other.key, "*nextn* *mtp*");
-    if (said == s->layers || (has_spares && said < s->layers))
+    if (said == s->layers)
         return true;
+    /* Layers that predict further tokens follow the counted ones, and some configs count twice. */
+    TSR_EACH_MEMBER(other, model->config)
+        if (!is_uniform(model) &&
+            ((said < s->layers && tsr_match_any(other.key, "*nextn* *mtp*")) ||
+             (tsr_equal(other.key, "num_layers") &&
+              tsr_json_get_count(model->config, other.key, 0) == s->layers)))
+            return true;
     tsr_say(sc, is_uniform(model) ? TSR_ERROR : TSR_WARNING, "config-mismatch", model->path,
             "the config's %s is %" PRIu64 ", but the tensors under %s have %" PRIu64
             " layers; other loaders would %s" TSR_FIX
@@ -245,7 +258,7 @@ static bool check_head(tsr_scope *sc, const tsr_model *model)
 bool tsr_model_check_stacks(tsr_scope *parent, const tsr_model *model)
 {
     /* Quantisers treat layers unequally, and so does dropping. */
-    if (!model->own_config || tsr_model_quantization(model) || tsr_has_quantized_tensors(model) ||
+    if (!model->own_config || tsr_model_is_packed(model) || tsr_has_fp8(model) ||
         tsr_json_count(tsr_json_get(model->config, "drop_attn_list")) ||
         tsr_json_count(tsr_json_get(model->config, "drop_mlp_list")))
         return true;
@@ -256,7 +269,7 @@ bool tsr_model_check_stacks(tsr_scope *parent, const tsr_model *model)
             add(sc, &all, entry);
     bool ok = !is_uniform(model) || check_sizes(sc, model);
     TSR_EACH(const stack, s, &all) {
-        const char *key = count_key(model, s);
+        const char *key = is_anothers(model, s) ? NULL : count_key(model, s);
         ok &= !key || check_widths(sc, model, s);
         if (key && !model->incomplete) {
             ok &= check_count(sc, model, s, key);
