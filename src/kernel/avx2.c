@@ -93,5 +93,6 @@ AVX2 static bool to_bf16(void *out, const float *in, size_t count)
     return all_fit(least_excess, TSR_BF16_TOO_LARGE) && tsr_scalar.to_bf16(codes, in, count);
 }
 
-const tsr_kernels tsr_avx2 = {"avx2", from_f16, from_bf16, from_f8_e4m3, to_f16, to_bf16};
+const tsr_kernels tsr_avx2 = {"avx2", from_f16, from_bf16,     from_f8_e4m3,
+                              to_f16, to_bf16,  &tsr_math_avx2};
 #endif

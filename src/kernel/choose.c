@@ -19,7 +19,7 @@ static size_t usable_sets(void)
 {
 #if defined(__x86_64__)
     /* F16C is older than AVX2 and comes with it; not every compiler can ask for it by name. */
-    if (!__builtin_cpu_supports("avx2"))
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return 1;
     if (!__builtin_cpu_supports("avx512f"))
         return 2;

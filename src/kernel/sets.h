@@ -6,9 +6,15 @@
 #define TSR_KERNEL_SETS_H
 
 #include "kernel/kernel.h"
+#include "kernel/math.h"
 
 /* A set exists only on its own architecture. */
 extern const tsr_kernels tsr_scalar, tsr_avx2, tsr_avx512, tsr_neon;
+extern const tsr_math tsr_math_scalar, tsr_math_avx2, tsr_math_avx512, tsr_math_neon;
+
+/* GELU's tanh form has tanh(slope * (x + cubic * x^3)). */
+#define TSR_GELU_SLOPE 0.7978845608F
+#define TSR_GELU_CUBIC 0.044715F
 
 /* Bits of a float. Magnitudes are ordered as their bits are. */
 enum {

@@ -1,0 +1,12 @@
+/* The arithmetic with NEON: 24 sums in 32 registers. */
+#include "kernel/sets.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+enum { LANES = 4, COLUMNS = 4 };
+#define TARGET
+#define FMA(a, b, c) ((vec)vfmaq_f32((float32x4_t)(c), (float32x4_t)(a), (float32x4_t)(b)))
+#define MATH tsr_math_neon
+#include "kernel/math_vector.h"
+#endif
