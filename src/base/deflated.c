@@ -10,7 +10,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "base/str.h"
+#include "base/path.h"
 
 enum { CHUNK_BYTES = 256 << 10 };
 
@@ -33,9 +33,7 @@ static void release(void *resource)
 const tsr_file *tsr_file_deflated(tsr_scope *sc, const tsr_file *packed, uint64_t offset,
                                   uint64_t packed_size, uint64_t size)
 {
-    /* /var/tmp, because /tmp is often memory. */
-    const char *folder = getenv("TMPDIR");
-    folder = folder && *folder ? folder : "/var/tmp";
+    const char *folder = tsr_temporary_folder();
     struct tsr_deflated *deflated = TSR_NEW(sc, struct tsr_deflated);
     *deflated = (struct tsr_deflated){.packed = packed,
                                       .offset = offset,

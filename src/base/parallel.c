@@ -7,53 +7,140 @@
 #include "base/checked.h"
 #include "base/context.h"
 
-/* The work is bound by storage long before this, and each worker holds buffers. */
-enum { MAX_WORKERS = 12, STACK_BYTES = 1 << 20 };
+/* Work on files is bound by storage long before this, and each worker holds buffers. */
+enum { FILE_WORKERS = 12, STACK_BYTES = 1 << 20 };
+
+/* The engine's runs follow each other within microseconds, sooner than a sleeper can be woken. */
+enum { LOOKS_BEFORE_SLEEP = 200 * 1000 };
 
 typedef struct {
-    tsr_context *context;
-    tsr_task_fn *task;
+    tsr_pool *pool;
+    tsr_scope *sc;
+    pthread_t thread;
+} worker;
+
+struct tsr_pool {
+    worker *workers; /* the first is the caller */
+    size_t size;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    atomic_size_t started, finished; /* runs; and helpers' turns in them */
+
+    tsr_task_fn *task; /* NULL: the helpers are to end */
     void *arg;
     size_t count;
     atomic_size_t next;
     atomic_bool failed;
-} run;
+};
+
+static void advance(tsr_pool *pool, atomic_size_t *counter)
+{
+    pthread_mutex_lock(&pool->lock);
+    atomic_fetch_add(counter, 1);
+    pthread_cond_broadcast(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void await(tsr_pool *pool, atomic_size_t *counter, size_t value)
+{
+    for (int look = 0; look < LOOKS_BEFORE_SLEEP; look++)
+        if (atomic_load(counter) >= value)
+            return;
+    pthread_mutex_lock(&pool->lock);
+    while (atomic_load(counter) < value)
+        pthread_cond_wait(&pool->changed, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
+}
 
 static bool take_tasks(tsr_scope *sc, void *arg)
 {
-    run *r = arg;
-    for (size_t i; !atomic_load(&r->failed) && (i = atomic_fetch_add(&r->next, 1)) < r->count;)
-        if (!tsr_keep_going(sc) || !r->task(sc, r->arg, i))
+    tsr_pool *pool = arg;
+    for (size_t i;
+         !atomic_load(&pool->failed) && (i = atomic_fetch_add(&pool->next, 1)) < pool->count;)
+        if (!tsr_keep_going(sc) || !pool->task(sc, pool->arg, i))
             return false;
     return true;
 }
 
-static void *work(void *arg)
+static void work(const worker *w)
 {
-    run *r = arg;
-    tsr_scope *sc = tsr_scope_new(r->context);
-    if (!sc || !tsr_scope_run(sc, take_tasks, r))
-        atomic_store(&r->failed, true);
-    tsr_scope_free(sc);
-    return NULL;
+    if (!tsr_scope_run(w->sc, take_tasks, w->pool))
+        atomic_store(&w->pool->failed, true);
 }
 
-bool tsr_parallel(tsr_scope *sc, size_t count, tsr_task_fn *task, void *arg)
+static void *help(void *arg)
 {
-    run r = {.context = tsr_scope_context(sc), .task = task, .arg = arg, .count = count};
-    size_t workers = tsr_min(tsr_min((size_t)tsr_thread_count(sc), MAX_WORKERS), count);
+    const worker *w = arg;
+    for (size_t run = 1;; run++) {
+        await(w->pool, &w->pool->started, run);
+        if (!w->pool->task)
+            return NULL;
+        work(w);
+        advance(w->pool, &w->pool->finished);
+    }
+}
+
+static void dismiss(void *resource)
+{
+    tsr_pool *pool = resource;
+    pool->task = NULL;
+    advance(pool, &pool->started);
+    for (size_t i = 1; i < pool->size; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+    pthread_cond_destroy(&pool->changed);
+    pthread_mutex_destroy(&pool->lock);
+}
+
+static void free_scope(void *sc)
+{
+    tsr_scope_free(sc);
+}
+
+tsr_pool *tsr_pool_new(tsr_scope *sc, size_t most)
+{
+    size_t wanted = tsr_max(1, tsr_min((size_t)tsr_thread_count(sc), most));
+    tsr_pool *pool = TSR_NEW(sc, tsr_pool);
+    pool->workers = TSR_ARRAY(sc, worker, wanted);
+    for (size_t i = 0; i < wanted; i++)
+        pool->workers[i] = (worker){
+            .pool = pool, .sc = tsr_defer(sc, free_scope, tsr_scope_new(tsr_scope_context(sc)))};
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->changed, NULL);
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    pthread_t helpers[MAX_WORKERS];
-    size_t started = 0;
-    while (started + 1 < workers && pthread_create(&helpers[started], &attributes, work, &r) == 0)
-        started++;
+    for (pool->size = 1; pool->size < wanted; pool->size++)
+        if (pthread_create(&pool->workers[pool->size].thread, &attributes, help,
+                           &pool->workers[pool->size]) != 0)
+            break;
     pthread_attr_destroy(&attributes);
+    return tsr_defer(sc, dismiss, pool);
+}
 
-    work(&r);
-    while (started)
-        pthread_join(helpers[--started], NULL);
-    return !atomic_load(&r.failed);
+size_t tsr_pool_size(const tsr_pool *pool)
+{
+    return pool->size;
+}
+
+bool tsr_pool_run(tsr_pool *pool, size_t count, tsr_task_fn *task, void *arg)
+{
+    pool->task = task;
+    pool->arg = arg;
+    pool->count = count;
+    atomic_store(&pool->next, 0);
+    atomic_store(&pool->failed, false);
+    if (count > 1)
+        advance(pool, &pool->started);
+    work(&pool->workers[0]);
+    await(pool, &pool->finished, atomic_load(&pool->started) * (pool->size - 1));
+    return !atomic_load(&pool->failed);
+}
+
+bool tsr_parallel(tsr_scope *sc, size_t count, tsr_task_fn *task, void *arg)
+{
+    tsr_scope *brief = tsr_scope_child(sc);
+    bool ok = tsr_pool_run(tsr_pool_new(brief, tsr_min(count, FILE_WORKERS)), count, task, arg);
+    tsr_scope_free(brief);
+    return ok;
 }

@@ -106,6 +106,12 @@ bool tsr_folder_list(tsr_scope *sc, const char *folder, tsr_strings *names)
     return ok;
 }
 
+const char *tsr_temporary_folder(void)
+{
+    const char *folder = getenv("TMPDIR");
+    return folder && *folder ? folder : "/var/tmp";
+}
+
 bool tsr_folder_make(tsr_scope *sc, const char *folder)
 {
     if (tsr_path_is_folder(folder))

@@ -32,6 +32,9 @@ int64_t tsr_path_modified(const char *path);
 /* The names in a folder, hidden ones included, sorted by tsr_sort. */
 bool tsr_folder_list(tsr_scope *sc, const char *folder, tsr_strings *names);
 
+/* $TMPDIR, or else /var/tmp, because /tmp is often memory. */
+const char *tsr_temporary_folder(void);
+
 /* Like `mkdir -p`. */
 bool tsr_folder_make(tsr_scope *sc, const char *folder);
 
