@@ -243,9 +243,7 @@ static bool follow(const renumbering *r, tsr_json *config, const char *key, bool
 static void spell_out_patterns(tsr_scope *sc, tsr_model *model)
 {
     tsr_json *types = tsr_config_layer_types(sc, model), *dense = tsr_json_array(sc);
-    bool by_period = !tsr_json_has(model->defaults, "max_window_layers") &&
-                     tsr_json_has(model->defaults, "query_pre_attn_scalar");
-    if (by_period)
+    if (model->family->gemma)
         tsr_config_set(sc, model, "layer_types", types);
     if (tsr_json_has(model->defaults, "max_window_layers") && tsr_config_window(model))
         tsr_config_set(sc, model, "max_window_layers", tsr_config_get(model, "max_window_layers"));

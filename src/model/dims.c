@@ -37,8 +37,13 @@ bool tsr_dims_read(tsr_scope *sc, tsr_model *model)
 
     uint64_t usual_ffn = tsr_json_has(model->defaults, "intermediate_size") ? 4 * d->hidden : 0;
     ok &= read_size(sc, model, "intermediate_size", usual_ffn, MAX_WIDTH, &d->ffn);
-    ok &= read_size(sc, model, "num_key_value_heads", d->heads, MAX_WIDTH, &d->kv_heads);
-    ok &= read_size(sc, model, "head_dim", d->hidden / d->heads, MAX_WIDTH, &d->head_dim);
+    d->kv_heads = d->heads;
+    d->head_dim = d->hidden / d->heads;
+    /* GPT-2's and GPT-NeoX's code reads neither key. */
+    if (!d->head_dim || !(model->family->transposed || model->family->qkv_by_head)) {
+        ok &= read_size(sc, model, "num_key_value_heads", d->heads, MAX_WIDTH, &d->kv_heads);
+        ok &= read_size(sc, model, "head_dim", d->head_dim, MAX_WIDTH, &d->head_dim);
+    }
     d->positions = tsr_config_count(model, "max_position_embeddings", 0);
     const tsr_row *expert = tsr_family_row(model->family, TSR_EXPERT_GATE, NULL);
     if (expert)

@@ -79,8 +79,10 @@ typedef struct {
     const tsr_row *rows[TSR_GROUP_COUNT]; /* each ends with TSR_NO_ROLE */
     bool plain_llama;                     /* computes what Composer's and Meta's Llama do */
     bool transposed;                      /* block matrices are [in, out] */
-    const char *defaults;                 /* JSON: transformers' values for the keys that matter */
-    const char *const *spellings;         /* pairs of our key and the family's own; NULL ends it */
+    bool qkv_by_head; /* the fused matrix has a head's query, key and value, then the next head's */
+    bool gemma; /* norm gains are stored less one, and embeddings are scaled by sqrt(hidden) */
+    const char *defaults;         /* JSON: transformers' values for the keys that matter */
+    const char *const *spellings; /* pairs of our key and the family's own; NULL ends it */
 } tsr_family;
 
 /* NULL past the last, and for an unknown type. */

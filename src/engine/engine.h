@@ -1,0 +1,127 @@
+/* The forward pass, in f32, one block at a time.
+ *
+ * An engine holds the weights of one block, unless it is given room to keep more. Its callers own
+ * the residual stream and the KV caches, and decide the order: evaluation takes every window
+ * through one block before the next, and generation takes one token through all. Everything outside
+ * this folder goes through these block-level calls, which is where another back end would fit. */
+#ifndef TSR_ENGINE_ENGINE_H
+#define TSR_ENGINE_ENGINE_H
+
+#include "engine/rope.h"
+#include "engine/weights.h"
+
+enum {
+    TSR_BATCH_ROWS = 512, /* tokens that a block takes at once, at most */
+    TSR_HEAD_ROWS = 4096, /* logits of a token that are computed at once */
+};
+
+/* The places in a block's weights. Queries, keys and values are one matrix, as are gate and up.
+ * The last two repeat for each expert. Those of a dropped sublayer have no source. */
+enum {
+    TSR_W_ATTN_NORM,
+    TSR_W_QKV,
+    TSR_W_Q_NORM,
+    TSR_W_K_NORM,
+    TSR_W_ATTN_OUT,
+    TSR_W_ATTN_OUT_NORM,
+    TSR_W_MLP_NORM,
+    TSR_W_MLP_OUT_NORM,
+    TSR_W_ROUTER,
+    TSR_W_MLP_IN,
+    TSR_W_MLP_OUT,
+};
+
+typedef struct {
+    tsr_weights weights;
+    size_t window; /* how far back attention sees, or 0 for all the way */
+    float query_scale;
+} tsr_block;
+
+/* Consecutive tokens of one sequence, as rows of a batch. */
+typedef struct {
+    size_t first_row, rows;
+    size_t position; /* of the first; the cache has all before it */
+    float *cache;    /* the sequence's, for this block: tsr_cache_floats of them */
+} tsr_span;
+
+typedef struct {
+    const tsr_model *model;
+    tsr_dims dims;
+    size_t positions; /* that a sequence may have */
+
+    /* The family's arithmetic. */
+    tsr_activation activation;
+    float epsilon, embedding_scale, attention_cap, logit_cap; /* a cap of 0 is none */
+    bool centers_norms, parallel_residual, normalizes_routing;
+    size_t experts_per_token;
+
+    const tsr_tensor *embedding, *position_embedding;
+    tsr_block *blocks; /* [dims.layers] */
+    tsr_weights final_norm;
+    tsr_weights *head; /* [head_parts], each of up to TSR_HEAD_ROWS rows */
+    size_t head_parts;
+
+    /* From tsr_engine_start on. */
+    tsr_pool *pool;
+    const tsr_math *math;
+    tsr_rope rope, local_rope;
+    float *shared_room;
+    tsr_rows normed, wide, attended, update, held, routed, routes; /* each [TSR_BATCH_ROWS] */
+} tsr_engine;
+
+/* ---- Setting up (describe.c, engine.c) ------------------------------------------------------ */
+
+/* Fails, saying why, unless the model has a family, a whole config and weights that we can decode.
+ */
+bool tsr_model_is_runnable(tsr_scope *sc, const tsr_model *model);
+
+/* Works out how to run the model on sequences of up to `positions` tokens, or says why it cannot.
+ * Reads and allocates next to nothing. */
+tsr_engine *tsr_engine_new(tsr_scope *sc, const tsr_model *model, size_t positions);
+
+/* What tsr_engine_start will take, with what that many workers need to load weights. */
+uint64_t tsr_engine_bytes(const tsr_engine *e, size_t workers);
+size_t tsr_cache_floats(const tsr_engine *e);
+
+/* Up to `spare_bytes` go to keeping weights loaded. `first_length` is for tsr_rope_make. */
+bool tsr_engine_start(tsr_scope *sc, tsr_engine *e, tsr_pool *pool, size_t first_length,
+                      uint64_t spare_bytes);
+
+/* What is left of the caller's memory budget (0: half of what this process may use) after `needed`
+ * and an allowance for the program itself. Fails, saying the least that would do, if that is less
+ * than nothing. */
+bool tsr_budget_spare(tsr_scope *sc, uint64_t budget, uint64_t needed, uint64_t *spare);
+
+/* ---- Running. `x` is the residual stream of up to TSR_BATCH_ROWS tokens. -------------------- */
+
+/* Must come before a block or a part of the head is run, and may unload the last. */
+bool tsr_engine_load(tsr_engine *e, tsr_weights *weights);
+
+bool tsr_engine_embed(tsr_engine *e, tsr_rows x, const uint32_t *tokens, const tsr_span *spans,
+                      size_t span_count);
+bool tsr_engine_block(tsr_engine *e, size_t layer, tsr_rows x, const tsr_span *spans,
+                      size_t span_count);
+
+/* Applies the final norm in place. */
+bool tsr_engine_finish(tsr_engine *e, tsr_rows x, size_t count);
+
+/* The logits of finished rows for the tokens from part * TSR_HEAD_ROWS on. */
+bool tsr_engine_logits(tsr_engine *e, size_t part, tsr_rows x, size_t count, tsr_rows logits);
+
+/* ---- Between the engine's own files --------------------------------------------------------- */
+
+/* Calls `visit` for each of `count` rows, on all workers. */
+typedef void tsr_row_fn(const tsr_engine *e, const void *arg, size_t row);
+bool tsr_each_row(const tsr_engine *e, size_t count, tsr_row_fn *visit, const void *arg);
+
+/* Leaves a row as it is if there is no such norm. `out` may be `x`. */
+void tsr_norm_row(const tsr_engine *e, float *out, const float *x, const tsr_weight *norm);
+
+/* From queries, keys and values in e->wide to e->attended (attention.c). */
+bool tsr_attend(const tsr_engine *e, const tsr_block *block, const tsr_span *spans,
+                size_t span_count);
+
+/* From e->normed to e->update (mlp.c). */
+bool tsr_feed_forward(const tsr_engine *e, const tsr_block *block, size_t count);
+
+#endif

@@ -1,0 +1,33 @@
+/* Running a model over windows of tokens, alone or side by side with a base. */
+#ifndef TSR_ENGINE_EVALUATE_H
+#define TSR_ENGINE_EVALUATE_H
+
+#include "model/model.h"
+
+typedef struct {
+    const tsr_model *model, *base; /* `base` may be NULL */
+    const uint32_t *tokens;        /* [windows, length] */
+    size_t windows, length;
+    uint64_t memory_bytes; /* 0: the default */
+    const char *scratch;   /* NULL: the default */
+} tsr_evaluation;
+
+/* The largest difference from the base, and the base's largest magnitude. */
+typedef struct {
+    float gap, magnitude;
+} tsr_gap;
+
+/* Means are over the length - 1 predictions of every window. */
+typedef struct {
+    double loss, base_loss, divergence, agreement;
+    tsr_gap logits;
+
+    /* The residual stream after the embedding and after each block, as far as the two models'
+     * shapes allow a comparison. */
+    tsr_gap *stages;
+    size_t stage_count;
+} tsr_verdict;
+
+bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict);
+
+#endif

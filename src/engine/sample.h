@@ -1,0 +1,25 @@
+/* Generating tokens, for several sequences at once. */
+#ifndef TSR_ENGINE_SAMPLE_H
+#define TSR_ENGINE_SAMPLE_H
+
+#include "model/model.h"
+#include "text/tokenizer.h"
+
+/* Hears of each new token. Returns whether the sequence goes on. */
+typedef bool tsr_token_fn(void *arg, size_t sequence, uint32_t token);
+
+typedef struct {
+    const tsr_model *model;
+    tsr_tokens *sequences; /* their prompts, none empty, to which the new tokens are added */
+    size_t count;          /* at most TSR_BATCH_ROWS */
+    size_t new_tokens;     /* for each, at most */
+    double temperature;    /* 0: always the likeliest */
+    uint64_t seed;         /* a sequence's tokens depend on this and on its own index alone */
+    uint64_t memory_bytes;
+    tsr_token_fn *on_token; /* may be NULL */
+    void *arg;
+} tsr_sampling;
+
+bool tsr_sample(tsr_scope *sc, const tsr_sampling *job);
+
+#endif
