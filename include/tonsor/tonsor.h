@@ -58,8 +58,10 @@ typedef struct {
 
 /* Callbacks may run on any of the call's threads, but never two at once. */
 typedef void tsr_finding_fn(void *user, const tsr_finding *finding);
-typedef void tsr_progress_fn(void *user, const char *task, uint64_t done_bytes,
-                             uint64_t total_bytes);
+typedef void tsr_progress_fn(void *user, const char *task, uint64_t done, uint64_t total);
+
+/* Progress counts bytes, except in this task, which counts tokens. */
+#define TSR_TASK_RUNNING "running"
 
 /* Returns NULL when memory is short. */
 TSR_API tsr_context *tsr_context_new(void);
@@ -115,12 +117,45 @@ typedef struct {
     bool deep; /* read every byte, for checksums, NaN, infinity and dead tensors */
 } tsr_doctor_options;
 
+/* For whatever runs a model. */
+typedef struct {
+    size_t size;
+    const char *data;      /* a file of text, JSON or JSON Lines, perhaps gzipped */
+    int64_t window_tokens; /* default: 512 */
+    int64_t samples;       /* how many windows; default: all */
+    uint64_t seed;
+    uint64_t memory_bytes; /* default: half of what this process may use */
+    const char *scratch;   /* a folder for activations that do not fit; default: $TMPDIR */
+} tsr_engine_options;
+
+typedef struct {
+    size_t size;
+    const char *against; /* a source to measure KL divergence and top-1 agreement against */
+} tsr_eval_options;
+
+typedef struct {
+    size_t size;
+    const char *prompt;
+    int64_t max_tokens; /* new ones; default: 128 */
+    double temperature; /* 0: always the likeliest token */
+
+    /* Called on the calling thread with each new piece of text, in whole UTF-8 characters. */
+    void (*on_text)(void *user, const char *text);
+    void *user;
+} tsr_generate_options;
+
 /* Two values agree when |a - b| <= atol + rtol * |b|. */
 typedef struct {
     size_t size;
     double atol, rtol;
     const char *save_update; /* write the update with which tsr_patch makes B of A to this file */
     bool force;              /* replace that file if it is there */
+
+    /* Compare what the models compute, not their tensors. |b| is then B's largest logit, and where
+     * both tolerances are zero, rtol is 1e-4. Without `engine->data`, the input is random tokens.
+     */
+    bool logits;
+    const tsr_engine_options *engine;
 } tsr_diff_options;
 
 typedef struct {
@@ -166,6 +201,13 @@ TSR_API tsr_status tsr_diff(tsr_context *context, const char *a, const char *b,
 TSR_API tsr_status tsr_patch(tsr_context *context, const char *source, const char *destination,
                              const tsr_read_options *read, const tsr_write_options *write,
                              const tsr_patch_options *options);
+
+TSR_API tsr_status tsr_eval(tsr_context *context, const char *source, const tsr_read_options *read,
+                            const tsr_engine_options *engine, const tsr_eval_options *options);
+
+TSR_API tsr_status tsr_generate(tsr_context *context, const char *source,
+                                const tsr_read_options *read, const tsr_engine_options *engine,
+                                const tsr_generate_options *options);
 
 TSR_API tsr_status tsr_drop(tsr_context *context, const char *source, const char *destination,
                             const tsr_read_options *read, const tsr_write_options *write,

@@ -23,6 +23,9 @@ typedef struct {
     tsr_doctor_options doctor;
     tsr_diff_options diff;
     tsr_patch_options patch;
+    tsr_engine_options engine;
+    tsr_eval_options eval;
+    tsr_generate_options generate;
     tsr_drop_options drop;
     tsr_shear_options shear;
 } request;
@@ -35,6 +38,10 @@ typedef enum {
     FOR_DOCTOR = 1 << 3,
     FOR_DROP = 1 << 4,
     FOR_SHEAR = 1 << 5,
+    FOR_EVAL = 1 << 6,
+    FOR_GENERATE = 1 << 7,
+    FOR_WINDOWS = 1 << 11, /* of tokens */
+    FOR_ENGINE = 1 << 12,
     FOR_WRITERS = 1 << 13,
     FOR_READERS = 1 << 14,
     FOR_ALL = 1 << 15,
@@ -57,7 +64,7 @@ const command *command_at(size_t index);
 
 /* ---- options.c ------------------------------------------------------------------------------ */
 
-typedef enum { FLAG, TEXT, POSITIVE, SIZE, REAL, SETTING } option_kind;
+typedef enum { FLAG, TEXT, POSITIVE, NATURAL, SIZE, REAL, SETTING } option_kind;
 
 typedef struct {
     option_group group;
@@ -98,6 +105,15 @@ void show_patch(json_object *report);
 void show_sparsity(json_object *report);
 void show_saved_update(json_object *update);
 
+/* ---- show_run.c ----------------------------------------------------------------------------- */
+
+void show_eval(json_object *report);
+void show_logits(json_object *report);
+
+/* Prints the prompt that `user` points to, the first time, and then each piece of text. */
+void stream_text(void *user, const char *text);
+void show_generated(json_object *report);
+
 /* ---- terminal.c ----------------------------------------------------------------------------- */
 
 typedef struct {
@@ -109,6 +125,7 @@ short_text count_text(uint64_t count); /* "1,100,048,384" */
 
 /* Prints text that came from a file, with its control characters spelt out. Returns its width. */
 int print_safely(FILE *out, const char *text);
+void print_prose(FILE *out, const char *text); /* the same, but for line breaks and tabs */
 void print_finding(FILE *out, const tsr_finding *finding);
 
 /* A usage error: on stderr and, for --json, as the report. Returns false. */

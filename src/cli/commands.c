@@ -26,6 +26,20 @@ static tsr_status run_patch(tsr_context *context, const request *r)
     return tsr_patch(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->patch);
 }
 
+static tsr_status run_eval(tsr_context *context, const request *r)
+{
+    return tsr_eval(context, r->operands[0], &r->read, &r->engine, &r->eval);
+}
+
+static tsr_status run_generate(tsr_context *context, const request *r)
+{
+    const char *unprinted = r->generate.prompt;
+    tsr_generate_options options = r->generate;
+    options.on_text = r->json ? NULL : stream_text;
+    options.user = &unprinted;
+    return tsr_generate(context, r->operands[0], &r->read, &r->engine, &options);
+}
+
 static tsr_status run_drop(tsr_context *context, const request *r)
 {
     return tsr_drop(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->drop);
@@ -88,8 +102,9 @@ static const command commands[] = {
                        "with 1 if they\n"
                        "differ. Two values agree when |a - b| <= atol + rtol * |b|.",
         .examples = "tonsor diff llama/ state_dict.pt\n"
+                    "tonsor diff original/ padded/ --logits\n"
                     "tonsor diff model-f32/ model-bf16/ --rtol 0.004",
-        .groups = FOR_DIFF,
+        .groups = FOR_DIFF | FOR_WINDOWS | FOR_ENGINE,
         .run = run_diff,
         .show = show_diff,
     },
@@ -104,6 +119,29 @@ static const command commands[] = {
         .groups = FOR_PATCH | FOR_WRITERS,
         .run = run_patch,
         .show = show_patch,
+    },
+    {
+        .name = "eval",
+        .operands = {"SRC"},
+        .summary = "measure perplexity, and how far a model is from its base",
+        .description =
+            "Runs in f32 on the CPU, one block at a time, so the model need not fit in memory.",
+        .examples = "tonsor eval llama/ --data wikitext-2-test.txt --samples 24\n"
+                    "tonsor eval pruned/ --data c4.jsonl.gz --against llama/ --memory 4GB",
+        .groups = FOR_EVAL | FOR_WINDOWS | FOR_ENGINE,
+        .run = run_eval,
+        .show = show_eval,
+    },
+    {
+        .name = "generate",
+        .operands = {"SRC"},
+        .summary = "continue a prompt",
+        .description = "Prints the prompt, then the text as it comes. No chat template is applied.",
+        .examples = "tonsor generate pruned/ --prompt 'Once upon a time'\n"
+                    "tonsor generate llama/ --max-tokens 200 --temperature 0.8 --seed 7",
+        .groups = FOR_GENERATE | FOR_ENGINE,
+        .run = run_generate,
+        .show = show_generated,
     },
     {
         .name = "drop",

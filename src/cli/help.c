@@ -56,10 +56,11 @@ void show_help(const command *c)
     const char *heading = NULL;
     const option_row *option;
     for (size_t i = 0; (option = option_at(c, i)); i++) {
-        const char *own = option->group == FOR_WRITERS   ? "Writing"
-                          : option->group == FOR_READERS ? "Reading"
-                          : option->group == FOR_ALL     ? "General"
-                                                         : "Options";
+        const char *own = option->group == FOR_WRITERS                 ? "Writing"
+                          : option->group & (FOR_WINDOWS | FOR_ENGINE) ? "Running"
+                          : option->group == FOR_READERS               ? "Reading"
+                          : option->group == FOR_ALL                   ? "General"
+                                                                       : "Options";
         if (!heading || strcmp(heading, own) != 0)
             printf("\n%s:\n", heading = own);
         int width = printf("  --%s %s", option->name, option->value ? option->value : "");

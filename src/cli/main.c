@@ -132,16 +132,19 @@ int main(int argc, char **argv)
 {
     request r = {.settings = calloc((size_t)argc + 1, sizeof *r.settings),
                  .read = {.size = sizeof r.read},
-                 .drop = {.size = sizeof r.drop},
-                 .shear = {.size = sizeof r.shear},
                  .write = {.size = sizeof r.write},
                  .inspect = {.size = sizeof r.inspect},
-                 .patch = {.size = sizeof r.patch},
                  .doctor = {.size = sizeof r.doctor},
-                 .diff = {.size = sizeof r.diff}};
+                 .diff = {.size = sizeof r.diff, .engine = &r.engine},
+                 .patch = {.size = sizeof r.patch},
+                 .engine = {.size = sizeof r.engine},
+                 .eval = {.size = sizeof r.eval},
+                 .generate = {.size = sizeof r.generate},
+                 .drop = {.size = sizeof r.drop},
+                 .shear = {.size = sizeof r.shear}};
     r.read.settings = r.settings;
-    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0;
-         i++) /* even a usage error is then JSON */
+    /* Found early, so that even a usage error is JSON. */
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
         r.json |= strcmp(argv[i], "--json") == 0;
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
 

@@ -18,10 +18,17 @@ static const option_row options[] = {
 
     {FOR_DIFF, "atol", "X", REAL, AT(diff.atol), "absolute tolerance (default: 0)"},
     {FOR_DIFF, "rtol", "X", REAL, AT(diff.rtol), "relative tolerance (default: 0)"},
+    {FOR_DIFF, "logits", NULL, FLAG, AT(diff.logits), "compare what they compute (default: --rtol 1e-4)"},
     {FOR_DIFF, "save-update", "FILE", TEXT, AT(diff.save_update), "write the tensors with which `patch` makes B of A"},
     {FOR_DIFF, "force", NULL, FLAG, AT(diff.force), "replace that file if it is there"},
 
     {FOR_PATCH, "update", "SOURCE", TEXT, AT(patch.update), "an update_state_dict.pt, any checkpoint, or a LoRA adapter"},
+
+    {FOR_EVAL, "against", "BASE", TEXT, AT(eval.against), "also measure KL divergence and top-1 agreement"},
+
+    {FOR_GENERATE, "prompt", "TEXT", TEXT, AT(generate.prompt), "the text to continue (default: none)"},
+    {FOR_GENERATE, "max-tokens", "N", POSITIVE, AT(generate.max_tokens), "new tokens at most (default: 128)"},
+    {FOR_GENERATE, "temperature", "T", REAL, AT(generate.temperature), "sample; 0, the default, takes the likeliest token"},
 
     {FOR_DROP, "blocks", "LIST", TEXT, AT(drop.blocks), "remove these blocks and renumber the rest"},
     {FOR_DROP, "attn", "LIST", TEXT, AT(drop.attn), "drop the attention of these blocks"},
@@ -36,6 +43,13 @@ static const option_row options[] = {
     {FOR_SHEAR, "heads", "N", POSITIVE, AT(shear.heads), "attention heads to keep"},
     {FOR_SHEAR, "ffn", "N", POSITIVE, AT(shear.ffn), "MLP channels to keep"},
     {FOR_SHEAR, "hidden", "N", POSITIVE, AT(shear.hidden), "hidden channels to keep"},
+
+    {FOR_WINDOWS, "data", "FILE", TEXT, AT(engine.data), "text, or JSON or JSON Lines with a text field; may be gzipped"},
+    {FOR_WINDOWS, "seq-len", "N", POSITIVE, AT(engine.window_tokens), "tokens in a window (default: 512)"},
+    {FOR_WINDOWS, "samples", "N", POSITIVE, AT(engine.samples), "take the first N windows (default: all)"},
+    {FOR_ENGINE, "seed", "N", NATURAL, AT(engine.seed), "for whatever is random (default: 0)"},
+    {FOR_ENGINE, "memory", "SIZE", SIZE, AT(engine.memory_bytes), "such as 8GB (default: half of what is allowed)"},
+    {FOR_ENGINE, "scratch", "DIR", TEXT, AT(engine.scratch), "for activations that do not fit (default: $TMPDIR)"},
 
     {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, safetensors, torch"},
     {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16 or fp8 (default: the source's)"},
@@ -111,6 +125,10 @@ static bool take_value(const option_row *option, const char *text, request *r)
         expected = *end || *(int64_t *)field < 1 || *(int64_t *)field > INT32_MAX
                        ? "a whole number from 1 up"
                        : NULL;
+        break;
+    case NATURAL:
+        *(uint64_t *)field = strtoull(text, &end, 10);
+        expected = !*text || text[strspn(text, "0123456789")] ? "a whole number from 0 up" : NULL;
         break;
     case REAL:
         *(double *)field = strtod(text, &end);

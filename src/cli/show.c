@@ -143,6 +143,10 @@ void show_written(json_object *report)
 
 void show_diff(json_object *report)
 {
+    if (member(report, "top1_agreement")) {
+        show_logits(report);
+        return;
+    }
     json_object *differences = member(report, "differences");
     size_t count = length_of(differences),
            listed = count < LISTED_DIFFERENCES ? count : LISTED_DIFFERENCES;

@@ -54,12 +54,12 @@ static size_t control_length(const unsigned char *s)
     return reorders ? 3 : 0;
 }
 
-int print_safely(FILE *out, const char *text)
+static int print_escaped(FILE *out, const char *text, const char *harmless)
 {
     int width = 0;
     size_t escaping = 0;
     for (const unsigned char *s = (const unsigned char *)text; *s; s++) {
-        escaping = escaping ? escaping : control_length(s);
+        escaping = escaping || strchr(harmless, *s) ? escaping : control_length(s);
         if (escaping) {
             width += fprintf(out, "\\x%02x", *s);
             escaping--;
@@ -69,6 +69,16 @@ int print_safely(FILE *out, const char *text)
         }
     }
     return width;
+}
+
+int print_safely(FILE *out, const char *text)
+{
+    return print_escaped(out, text, "");
+}
+
+void print_prose(FILE *out, const char *text)
+{
+    print_escaped(out, text, "\n\t");
 }
 
 static bool wants_colour(FILE *out)
@@ -147,25 +157,27 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-void on_progress(void *user, const char *task, uint64_t done_bytes, uint64_t total_bytes)
+void on_progress(void *user, const char *task, uint64_t done, uint64_t total)
 {
     progress_bar *bar = user;
     double time = now();
-    if (done_bytes == 0)
+    if (done == 0)
         bar->started = time;
     if (time - bar->started < QUIET_SECONDS || time - bar->last_drawn < REDRAW_SECONDS ||
-        done_bytes > total_bytes)
+        done > total)
         return;
     bar->last_drawn = time;
     bar->drawn = true;
 
-    double share = (double)done_bytes / (double)total_bytes,
-           rate = (double)done_bytes / (time - bar->started);
-    unsigned long left = (unsigned long)((double)(total_bytes - done_bytes) / rate + 0.5);
+    double share = (double)done / (double)total, rate = (double)done / (time - bar->started);
+    unsigned long left = (unsigned long)((double)(total - done) / rate + 0.5);
     char cells[BAR_CELLS + 1] = "";
     memset(cells, '-', BAR_CELLS);
     memset(cells, '#', (size_t)(share * BAR_CELLS));
-    fprintf(stderr, "\r%s [%s] %3.0f%% of %s  %s/s  %lu:%02lu left\033[K", task, cells, 100 * share,
-            size_text(total_bytes).text, size_text((uint64_t)rate).text, left / 60, left % 60);
+    bool tokens = strcmp(task, TSR_TASK_RUNNING) == 0;
+    short_text (*amount)(uint64_t) = tokens ? count_text : size_text;
+    fprintf(stderr, "\r%s [%s] %3.0f%% of %s%s  %s/s  %lu:%02lu left\033[K", task, cells,
+            100 * share, amount(total).text, tokens ? " tokens" : "", amount((uint64_t)rate).text,
+            left / 60, left % 60);
     fflush(stderr);
 }

@@ -2,6 +2,7 @@
 #include "base/context.h"
 #include "base/path.h"
 #include "compress/update.h"
+#include "job/diff_logits.h"
 #include "job/job.h"
 #include "layout/find.h"
 #include "layout/naming.h"
@@ -43,6 +44,11 @@ static tsr_status diff(tsr_scope *sc, void *arg, tsr_json *report)
         tsr_fail(sc, "usage", NULL, "a tolerance cannot be negative");
         return TSR_FAILED;
     }
+    if (options.logits && options.save_update) {
+        tsr_fail(sc, "usage", NULL,
+                 "--save-update compares tensors, so it does not go with --logits");
+        return TSR_FAILED;
+    }
 
     tsr_model *models[2];
     for (size_t i = 0; i < 2; i++) {
@@ -55,6 +61,9 @@ static tsr_status diff(tsr_scope *sc, void *arg, tsr_json *report)
         if (!models[i])
             return TSR_FAILED;
     }
+    if (options.logits)
+        return tsr_diff_logits(sc, models[0], models[1], &options, report);
+
     /* Against bare tensors there are no roles to go by, only the names as they are stored. */
     for (size_t i = 0; i < 2; i++) {
         if (models[i]->naming && !models[1 - i]->family) {

@@ -1,4 +1,5 @@
-/* Between text and token ids. A tokenizer that cannot be run exactly is refused when it is opened. */
+/* Between text and token ids. A tokenizer that cannot be run exactly is refused when it is opened.
+ */
 #ifndef TSR_TEXT_TOKENIZER_H
 #define TSR_TEXT_TOKENIZER_H
 

@@ -1,0 +1,67 @@
+/* Whether two models compute the same function, and if not, where they part. */
+#include "job/diff_logits.h"
+
+#include <math.h>
+
+#include "engine/engine.h"
+#include "job/windows.h"
+#include "model/difference.h"
+
+/* Far above what a change in the order of f32 sums does, and far below any change of weights. */
+#define DEFAULT_RTOL 1e-4
+
+static bool within(tsr_gap g, double atol, double rtol)
+{
+    return isfinite(g.gap) && g.gap <= atol + rtol * g.magnitude;
+}
+
+static tsr_json *number_or_null(tsr_scope *sc, double value)
+{
+    return isfinite(value) ? tsr_json_real(sc, value) : NULL;
+}
+
+/* The residual streams are held to the same relative tolerance as the logits. */
+static const char *where_they_part(tsr_scope *sc, const tsr_evaluation *job, const tsr_verdict *v,
+                                   double rtol, tsr_json *report)
+{
+    size_t stage = 0;
+    while (stage < v->stage_count && within(v->stages[stage], 0, rtol))
+        stage++;
+    if (!v->stage_count)
+        return "their hidden sizes differ, so their blocks cannot be compared";
+    if (stage == 0)
+        return "they part in the embedding";
+    if (stage == v->stage_count && job->model->dims.layers == job->base->dims.layers)
+        return "they part after the last block, in the final norm or the head";
+    tsr_json_set_count(sc, report, "first_block", stage - 1);
+    return tsr_format(sc, "they part in block %zu", stage - 1);
+}
+
+tsr_status tsr_diff_logits(tsr_scope *sc, const tsr_model *a, const tsr_model *b,
+                           const tsr_diff_options *options, tsr_json *report)
+{
+    tsr_engine_options engine;
+    tsr_evaluation job = {.model = a, .base = b};
+    tsr_verdict v;
+    if (!tsr_engine_options_take(sc, &engine, options->engine) || !tsr_model_is_runnable(sc, a) ||
+        !tsr_model_is_runnable(sc, b) || !tsr_windows_choose(sc, &engine, &job) ||
+        !tsr_evaluate(sc, &job, &v))
+        return TSR_FAILED;
+
+    double rtol = options->atol == 0 && options->rtol == 0 ? DEFAULT_RTOL : options->rtol;
+    bool equal = within(v.logits, options->atol, rtol);
+    tsr_json_set_bool(sc, report, "equal", equal);
+    tsr_json_set_count(sc, report, "tokens", job.windows * job.length);
+    tsr_json_set(sc, report, "max_abs_difference", number_or_null(sc, v.logits.gap));
+    tsr_json_set(sc, report, "largest_logit", number_or_null(sc, v.logits.magnitude));
+    tsr_json_set(sc, report, "kl_divergence",
+                 number_or_null(sc, v.divergence < 0 ? 0 : v.divergence));
+    tsr_json_set_real(sc, report, "top1_agreement", v.agreement);
+    tsr_json_set(sc, report, "first_block", NULL);
+    tsr_json *differences = tsr_json_set(sc, report, "differences", tsr_json_array(sc));
+    if (!equal)
+        tsr_difference_add(
+            sc, differences, "logits", "logits",
+            where_they_part(sc, &job, &v, rtol + options->atol / v.logits.magnitude, report));
+    return equal ? TSR_OK : TSR_NO;
+}

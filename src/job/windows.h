@@ -1,0 +1,21 @@
+/* The tokens that the engine's jobs run on. */
+#ifndef TSR_JOB_WINDOWS_H
+#define TSR_JOB_WINDOWS_H
+
+#include "engine/evaluate.h"
+
+/* TSR_TAKE for the engine's options, with their checks. */
+bool tsr_engine_options_take(tsr_scope *sc, tsr_engine_options *ours,
+                             const tsr_engine_options *theirs);
+
+/* Fills in all of the evaluation but its models, which must be set. The windows come from the data
+ * file, cut by the model's tokenizer; without one, they are a few of random tokens. */
+bool tsr_windows_choose(tsr_scope *sc, const tsr_engine_options *options, tsr_evaluation *job);
+
+/* The tokens that end a text, by the model's configs; as a JSON array. */
+tsr_json *tsr_stop_tokens(tsr_scope *sc, const tsr_model *model);
+
+/* For rates. */
+double tsr_seconds(void);
+
+#endif
