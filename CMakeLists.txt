@@ -38,7 +38,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(JSON REQUIRED IMPORTED_TARGET json-c>=0.15)
-pkg_check_modules(SYSTEM REQUIRED IMPORTED_TARGET libcrypto libcurl zlib)
+pkg_check_modules(SYSTEM REQUIRED IMPORTED_TARGET libcrypto libcurl libpcre2-8 libutf8proc zlib)
 find_library(DEFLATE deflate REQUIRED)
 
 # The loader that `drop --compact` writes is compiled in as a list of characters.
@@ -60,6 +60,11 @@ target_link_libraries(libtonsor PRIVATE PkgConfig::JSON PkgConfig::SYSTEM ${DEFL
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tonsor ${command_sources})
 target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
+
+# For tests/interop, which looks for it beside the program.
+add_executable(token_ids EXCLUDE_FROM_ALL tests/interop/token_ids.c)
+target_include_directories(token_ids PRIVATE src)
+target_link_libraries(token_ids PRIVATE libtonsor PkgConfig::JSON)
 
 if(TONSOR_FUZZ)
   add_executable(fuzzer fuzz/targets.c)

@@ -47,6 +47,7 @@ test:
 
 test-interop: all
 	@scripts/install-packages.sh test
+	cmake --build $(BUILD) --target token_ids
 	$(WITH_JUDGES) -m pytest -q tests/interop $(ARGS)
 
 sanitize:

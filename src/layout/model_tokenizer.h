@@ -8,4 +8,8 @@
 /* Fails, with the flag that would help, if there is none or it is not supported. */
 const tsr_tokenizer *tsr_model_tokenizer(tsr_scope *sc, const tsr_model *model);
 
+/* The same for side files without their model. `path` is for messages. */
+const tsr_tokenizer *tsr_tokenizer_of_files(tsr_scope *sc, const char *path, const tsr_table *files,
+                                            const char *model_type, tsr_generation generation);
+
 #endif

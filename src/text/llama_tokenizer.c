@@ -168,6 +168,18 @@ static bool open_any(tsr_scope *sc, const char *path, tsr_bytes file, tsr_tokeni
                                   : open_tiktoken(sc, path, text, style, t);
 }
 
+bool tsr_meta_vocabulary(tsr_scope *sc, const char *path, tsr_bytes meta_file,
+                         tsr_generation generation, tsr_vocabulary *vocabulary, size_t *bos,
+                         size_t *eos)
+{
+    tokenizer t = {0};
+    bool ok = open_any(sc, path, meta_file, (tsr_tokenizer_style){.generation = generation}, &t);
+    *vocabulary = t.vocabulary;
+    *bos = t.bos;
+    *eos = t.eos;
+    return ok;
+}
+
 static void set_token(tsr_scope *sc, tsr_json *config, const char *key, const tokenizer *t,
                       size_t id)
 {

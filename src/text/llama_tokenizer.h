@@ -33,6 +33,13 @@ typedef struct {
 bool tsr_tokenizer_to_hf(tsr_scope *sc, const char *path, tsr_bytes meta_file,
                          tsr_tokenizer_style style, tsr_hf_tokenizer *out);
 
+struct tsr_vocabulary;
+
+/* Reads the same files, with their special tokens. The vocabulary may borrow from the file. */
+bool tsr_meta_vocabulary(tsr_scope *sc, const char *path, tsr_bytes meta_file,
+                         tsr_generation generation, struct tsr_vocabulary *vocabulary, size_t *bos,
+                         size_t *eos);
+
 /* The tokenizer.model (tiktoken or SentencePiece) that gives the same ids as a tokenizer.json in
  * Meta's code. Fails, with the reason, where there is none; docs/tokenizers.md lists the small
  * differences that draw only a warning. */

@@ -169,7 +169,7 @@ static void rank_pieces(tsr_scope *sc, finder *f)
     tsr_scope_free(temporary);
 }
 
-bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
+bool tsr_vocabulary_list_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
 {
     tsr_scope *temporary = tsr_scope_child(sc);
     finder *f = new_finder(temporary, vocabulary);
@@ -181,5 +181,11 @@ bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary 
     for (size_t i = 0; ok && i < f->count; i++)
         ok = f->merges[i].joined == NO_ID || keep_merge(sc, path, vocabulary, f->merges[i]);
     tsr_scope_free(temporary);
-    return ok && tsr_vocabulary_check_ties(sc, path, vocabulary);
+    return ok;
+}
+
+bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
+{
+    return tsr_vocabulary_list_merges(sc, path, vocabulary) &&
+           tsr_vocabulary_check_ties(sc, path, vocabulary);
 }

@@ -1,4 +1,5 @@
-/* Between text and token ids. A tokenizer that cannot be run exactly is refused when it is opened. */
+/* Between text and token ids. A tokenizer that cannot be run exactly is refused when it is opened.
+ */
 #ifndef TSR_TEXT_TOKENIZER_H
 #define TSR_TEXT_TOKENIZER_H
 
@@ -8,6 +9,20 @@
 
 typedef struct tsr_tokenizer tsr_tokenizer;
 typedef TSR_VEC(uint32_t) tsr_tokens;
+
+/* A tokenizer borrows from its files and from `config`, the tokenizer_config.json, which may be
+ * NULL. `path` is for messages. Once open, it may be used by several threads at a time. */
+const tsr_tokenizer *tsr_tokenizer_open_json(tsr_scope *sc, const char *path, tsr_bytes file,
+                                             const tsr_json *config);
+
+/* A SentencePiece BPE model, a tiktoken file or a tekken.json. */
+const tsr_tokenizer *tsr_tokenizer_open_meta(tsr_scope *sc, const char *path, tsr_bytes file,
+                                             tsr_generation generation, const tsr_json *config);
+
+/* These two files leave the rest to the config's class or, failing that, to the model's type. */
+const tsr_tokenizer *tsr_tokenizer_open_pair(tsr_scope *sc, const char *path, tsr_bytes vocab_json,
+                                             tsr_bytes merges_txt, const char *model_type,
+                                             const tsr_json *config);
 
 /* What the tokenizer itself puts before a text (its BOS, if it adds one), and its end of text. */
 const tsr_tokens *tsr_tokenizer_prefix(const tsr_tokenizer *tokenizer);

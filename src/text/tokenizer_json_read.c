@@ -1,13 +1,10 @@
-/* Reading a tokenizer.json that SentencePiece or tiktoken could stand in for.
- *
- *     {"added_tokens": [{"id": 0, "content": "<unk>", "special": true}, ...],
- *      "normalizer": ..., "pre_tokenizer": ...,
- *      "model": {"type": "BPE", "vocab": {"a": 3, ...}, "merges": ["a b" or ["a", "b"], ...]}} */
+/* Reading a tokenizer.json that SentencePiece or tiktoken could stand in for. */
 #include "base/context.h"
 #include "base/limits.h"
 #include "text/json_walk.h"
 #include "text/pipeline.h"
 #include "text/tokenizer_files.h"
+#include "text/tokenizer_json.h"
 
 /* Below the score of any merge. A float holds every whole number down to here. */
 #define NO_MERGE_SCORE (-(float)TSR_MAX_TOKENS)
@@ -17,65 +14,12 @@ typedef struct {
     const char *path;
     tsr_vocabulary *vocabulary;
     tsr_buffer text; /* of the current token or merge */
-
-    /* The file's parts, as JSON text. */
-    tsr_bytes added_tokens, normalizer, pre_tokenizer;
-    tsr_bytes type, dropout, prefix, suffix, unk_token, fuse_unk, byte_fallback, ignore_merges;
-    tsr_bytes vocab, merges;
+    tsr_json_parts parts;
 } reader;
 
 static bool malformed(const reader *r, const char *part)
 {
-    return tsr_fail(r->sc, "bad-tokenizer", r->path,
-                    "not a whole tokenizer.json: %s is missing or malformed", part);
-}
-
-static bool find_parts(reader *r, tsr_bytes file)
-{
-    tsr_bytes model;
-    tsr_wanted outer[] = {{"added_tokens", &r->added_tokens},
-                          {"normalizer", &r->normalizer},
-                          {"pre_tokenizer", &r->pre_tokenizer},
-                          {"model", &model},
-                          {0}};
-    tsr_wanted inner[] = {{"type", &r->type},
-                          {"dropout", &r->dropout},
-                          {"continuing_subword_prefix", &r->prefix},
-                          {"end_of_word_suffix", &r->suffix},
-                          {"unk_token", &r->unk_token},
-                          {"fuse_unk", &r->fuse_unk},
-                          {"byte_fallback", &r->byte_fallback},
-                          {"ignore_merges", &r->ignore_merges},
-                          {"vocab", &r->vocab},
-                          {"merges", &r->merges},
-                          {0}};
-    return (tsr_walk_pick(file, outer) || malformed(r, "some of its JSON")) &&
-           (tsr_walk_pick(model, inner) || malformed(r, "\"model\""));
-}
-
-static bool is_unset(tsr_bytes value)
-{
-    return tsr_bytes_are(value, "null") || tsr_bytes_are(value, "\"\"") ||
-           tsr_bytes_are(value, "0.0");
-}
-
-static bool check_model(const reader *r)
-{
-    tsr_bytes type;
-    if (!tsr_walk_text(r->sc, r->type, &type)) /* Old files state none. */
-        type = tsr_bytes_of(is_unset(r->merges) ? "Unigram or WordPiece" : "BPE");
-    if (!tsr_bytes_are(type, "BPE"))
-        return tsr_fail(r->sc, "unsupported-tokenizer", r->path, "its model is %s, not BPE",
-                        tsr_substring(r->sc, type.at, type.size));
-    return (is_unset(r->dropout) && is_unset(r->prefix) && is_unset(r->suffix)) ||
-           tsr_fail(r->sc, "unsupported-tokenizer", r->path,
-                    "its BPE has dropout, a subword prefix or a word suffix");
-}
-
-static bool parse_step(const reader *r, tsr_bytes text, const tsr_json **step)
-{
-    *step = is_unset(text) ? NULL : tsr_json_parse(r->sc, r->path, text, json_type_object);
-    return *step || is_unset(text);
+    return tsr_json_part_fail(r->sc, r->path, part);
 }
 
 /* ---- Pieces --------------------------------------------------------------------------------- */
@@ -91,8 +35,8 @@ static bool put_token(reader *r, tsr_bytes spelt)
 
 static bool read_added_tokens(reader *r)
 {
-    tsr_walk walk =
-        tsr_walk_array(is_unset(r->added_tokens) ? tsr_bytes_of("[]") : r->added_tokens);
+    tsr_walk walk = tsr_walk_array(
+        tsr_bytes_are(r->parts.added_tokens, "null") ? tsr_bytes_of("[]") : r->parts.added_tokens);
     while (tsr_walk_next(&walk)) {
         tsr_bytes digits, content, special;
         tsr_wanted wanted[] = {{"id", &digits}, {"content", &content}, {"special", &special}, {0}};
@@ -138,7 +82,7 @@ static bool read_token(reader *r, uint64_t id, tsr_bytes spelt)
 
 static bool read_vocab(reader *r)
 {
-    tsr_walk walk = tsr_walk_object(r->vocab);
+    tsr_walk walk = tsr_walk_object(r->parts.vocab);
     while (tsr_walk_next(&walk)) {
         tsr_bytes spelt;
         uint64_t id;
@@ -154,7 +98,7 @@ static bool read_vocab(reader *r)
 static void mark_unknown(const reader *r)
 {
     tsr_bytes text;
-    const char *name = tsr_walk_text(r->sc, r->unk_token, &text)
+    const char *name = tsr_walk_text(r->sc, r->parts.unk_token, &text)
                            ? tsr_substring(r->sc, text.at, text.size)
                            : "<unk>";
     TSR_EACH(tsr_piece, piece, &r->vocabulary->pieces)
@@ -167,7 +111,7 @@ static bool mark_user_defined(const reader *r, const tsr_strings *texts)
     TSR_EACH(const char *const, text, texts) {
         size_t id = tsr_vocabulary_id(r->vocabulary, *text);
         if (id == TSR_ABSENT || r->vocabulary->pieces.at[id].kind != TSR_PIECE_NORMAL ||
-            !tsr_bytes_are(r->ignore_merges, "true"))
+            !tsr_bytes_are(r->parts.ignore_merges, "true"))
             return tsr_fail(r->sc, "unsupported-tokenizer", r->path,
                             "it splits text at '%s', but does not make that one token", *text);
         r->vocabulary->pieces.at[id].kind = TSR_PIECE_USER_DEFINED;
@@ -177,22 +121,6 @@ static bool mark_user_defined(const reader *r, const tsr_strings *texts)
 
 /* ---- Merges --------------------------------------------------------------------------------- */
 
-static bool halves_of(tsr_scope *sc, tsr_bytes merge, tsr_bytes *left, tsr_bytes *right)
-{
-    tsr_bytes both;
-    if (tsr_walk_text(sc, merge, &both)) {
-        const uint8_t *space = memchr(both.at, ' ', both.size);
-        if (!space)
-            return false;
-        *left = (tsr_bytes){both.at, (size_t)(space - both.at)};
-        *right = (tsr_bytes){space + 1, both.size - left->size - 1};
-        return true;
-    }
-    tsr_walk pair = tsr_walk_array(merge);
-    return tsr_walk_next(&pair) && tsr_walk_text(sc, pair.value, left) && tsr_walk_next(&pair) &&
-           tsr_walk_text(sc, pair.value, right) && !tsr_walk_next(&pair) && !pair.broken;
-}
-
 /* Steps to the next merge: the piece that it makes, and the size of its left half. */
 static bool next_merge(reader *r, tsr_walk *walk, size_t *joined, size_t *left_size)
 {
@@ -200,7 +128,7 @@ static bool next_merge(reader *r, tsr_walk *walk, size_t *joined, size_t *left_s
     if (!tsr_walk_next(walk))
         return false;
     r->text.count = 0;
-    bool ok = halves_of(r->sc, walk->value, &left, &right) && put_token(r, left);
+    bool ok = tsr_merge_halves(r->sc, walk->value, &left, &right) && put_token(r, left);
     *left_size = r->text.count;
     ok = ok && put_token(r, right);
     *joined = ok ? tsr_vocabulary_find(r->vocabulary, tsr_buffer_bytes(&r->text)) : TSR_ABSENT;
@@ -211,7 +139,7 @@ static bool next_merge(reader *r, tsr_walk *walk, size_t *joined, size_t *left_s
 /* A tiktoken token's score is tied to its id. A SentencePiece one's is ours to choose. */
 static bool score_by_merges(reader *r)
 {
-    tsr_walk walk = tsr_walk_array(r->merges);
+    tsr_walk walk = tsr_walk_array(r->parts.merges);
     float score = 0;
     for (size_t joined, left_size; next_merge(r, &walk, &joined, &left_size);)
         if (r->vocabulary->pieces.at[joined].score == NO_MERGE_SCORE)
@@ -225,7 +153,7 @@ static bool check_merges(reader *r)
 {
     const tsr_piece *pieces = r->vocabulary->pieces.at;
     const tsr_merge *needed = r->vocabulary->merges.at, *end = needed + r->vocabulary->merges.count;
-    tsr_walk walk = tsr_walk_array(r->merges);
+    tsr_walk walk = tsr_walk_array(r->parts.merges);
     for (size_t joined, left_size; needed < end && next_merge(r, &walk, &joined, &left_size);) {
         if (joined == needed->joined && left_size == pieces[needed->left].text.size)
             needed++;
@@ -256,7 +184,7 @@ static void compare_with_tiktoken(const reader *r)
 {
     const tsr_vocabulary *vocabulary = r->vocabulary;
     size_t unreachable = count_kind(vocabulary, TSR_PIECE_NORMAL) - 256 - vocabulary->merges.count;
-    if (unreachable && !tsr_bytes_are(r->ignore_merges, "true"))
+    if (unreachable && !tsr_bytes_are(r->parts.ignore_merges, "true"))
         tsr_warn(r->sc, "tokenizer-differs", r->path,
                  "tiktoken will use %zu tokens that this tokenizer never gives, as no merges lead "
                  "to them and \"ignore_merges\" is off",
@@ -270,7 +198,7 @@ static void compare_with_sentencepiece(const reader *r, size_t split_off)
         tsr_warn(r->sc, "tokenizer-differs", r->path,
                  "SentencePiece may treat the spaces around added tokens that are not special "
                  "differently");
-    if (!vocabulary->byte_fallback && !tsr_bytes_are(r->fuse_unk, "true"))
+    if (!vocabulary->byte_fallback && !tsr_bytes_are(r->parts.fuse_unk, "true"))
         tsr_warn(r->sc, "tokenizer-differs", r->path,
                  "SentencePiece will give one token for a run of unknown characters, where this "
                  "tokenizer gives one for each");
@@ -280,14 +208,16 @@ bool tsr_tokenizer_json_read(tsr_scope *sc, const char *path, tsr_bytes file,
                              tsr_vocabulary *vocabulary)
 {
     reader r = {.sc = sc, .path = path, .vocabulary = vocabulary};
-    const tsr_json *normalizer, *pre_tokenizer;
+    tsr_json *normalizer, *pre_tokenizer;
     tsr_strings user_defined = {0};
-    if (!find_parts(&r, file) || !check_model(&r) || !parse_step(&r, r.normalizer, &normalizer) ||
-        !parse_step(&r, r.pre_tokenizer, &pre_tokenizer) ||
+    if (!tsr_json_parts_find(sc, path, file, &r.parts) ||
+        !tsr_json_part_parse(sc, path, r.parts.normalizer, json_type_object, &normalizer) ||
+        !tsr_json_part_parse(sc, path, r.parts.pre_tokenizer, json_type_object, &pre_tokenizer) ||
         !tsr_pipeline_read(sc, path, normalizer, pre_tokenizer, vocabulary, &user_defined))
         return false;
 
-    vocabulary->byte_fallback = !vocabulary->pattern && tsr_bytes_are(r.byte_fallback, "true");
+    vocabulary->byte_fallback =
+        !vocabulary->pattern && tsr_bytes_are(r.parts.byte_fallback, "true");
     if (!read_added_tokens(&r) || !read_vocab(&r))
         return false;
     mark_unknown(&r);

@@ -31,7 +31,7 @@ typedef struct {
 } tsr_merge;
 
 /* A zeroed vocabulary is empty. */
-typedef struct {
+typedef struct tsr_vocabulary {
     TSR_VEC(tsr_piece) pieces; /* by id */
     TSR_VEC(tsr_merge) merges; /* best first, from tsr_vocabulary_find_merges */
 
@@ -79,6 +79,9 @@ static inline bool tsr_piece_is_special(const tsr_piece *piece)
 
 /* Lists the pairs that give the same ids as the scores do, or fails where no list can. */
 bool tsr_vocabulary_find_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary);
+
+/* Its first step, which is enough where merges of equal score can share a rank. */
+bool tsr_vocabulary_list_merges(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary);
 
 /* Its last step. Fails where equal scores make the list wrong, and warns where they might. */
 bool tsr_vocabulary_check_ties(tsr_scope *sc, const char *path, const tsr_vocabulary *vocabulary);

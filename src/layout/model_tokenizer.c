@@ -1,0 +1,89 @@
+/* Choosing among a model's tokenizer files, in the order that transformers does. */
+#include "layout/model_tokenizer.h"
+
+#include "base/context.h"
+#include "layout/meta.h"
+#include "layout/side_files.h"
+#include "layout/tokenizer.h"
+
+/* Before "added_tokens_decoder", two more files held what it holds. */
+static bool add_old_files(tsr_scope *sc, const tsr_table *files, tsr_json *config)
+{
+    tsr_json *specials, *ids;
+    if (!tsr_side_json(sc, files, "special_tokens_map.json", &specials) ||
+        !tsr_side_json(sc, files, "added_tokens.json", &ids))
+        return false;
+    TSR_EACH_MEMBER(member, specials)
+        tsr_json_set(sc, config, member.key, member.value);
+    if (tsr_table_get(files, "tokenizer.json"))
+        return true;
+    tsr_json *by_id = tsr_json_set(sc, config, "added_tokens_decoder", tsr_json_object(sc));
+    TSR_EACH_MEMBER(member, ids)
+        tsr_json_set_text(sc, by_id, tsr_json_dump(sc, member.value, 0), member.key);
+    return true;
+}
+
+static tsr_json *read_config(tsr_scope *sc, const tsr_table *files)
+{
+    tsr_json *config;
+    if (!tsr_side_json(sc, files, "tokenizer_config.json", &config))
+        return NULL;
+    config = config ? config : tsr_json_object(sc);
+    return tsr_json_has(config, "added_tokens_decoder") || add_old_files(sc, files, config) ? config
+                                                                                            : NULL;
+}
+
+/* GPT-2's files name no special token, since its class and its heirs know it. */
+static void assume_end_of_text(tsr_scope *sc, const char *model_type, tsr_json *config)
+{
+    static const char *const keys[] = {"bos_token", "eos_token"};
+    const char *class = tsr_json_get_text(config, "tokenizer_class");
+    if (!tsr_match_any(class ? class : model_type,
+                       "GPT2Tokenizer* GPTNeoXTokenizer* gpt2 gpt_neox"))
+        return;
+    for (size_t i = 0; i < TSR_COUNT(keys); i++)
+        if (!tsr_json_has(config, keys[i]))
+            tsr_json_set_text(sc, config, keys[i], "<|endoftext|>");
+}
+
+/* The last file whose name matches, or NULL. */
+static const tsr_entry *find(const tsr_table *files, const char *patterns)
+{
+    const tsr_entry *found = NULL;
+    TSR_EACH(const tsr_entry, file, files)
+        found = tsr_match_any(file->name, patterns) ? file : found;
+    return found;
+}
+
+const tsr_tokenizer *tsr_tokenizer_of_files(tsr_scope *sc, const char *path, const tsr_table *files,
+                                            const char *model_type, tsr_generation generation)
+{
+    const tsr_entry *json = find(files, "tokenizer.json"), *meta = find(files, TSR_META_TOKENIZERS);
+    const tsr_entry *merges = find(files, "merges.txt");
+    const tsr_entry *file = json ? json : meta ? meta : merges ? find(files, "vocab.json") : NULL;
+    if (!file) {
+        tsr_say(sc, TSR_ERROR, "no-tokenizer", path,
+                "there is no tokenizer.json, tokenizer.model, or vocab.json with merges.txt" TSR_FIX
+                "pass --tokenizer PATH or --like MODEL");
+        return NULL;
+    }
+    tsr_json *config = read_config(sc, files);
+    tsr_bytes bytes, merge_lines;
+    if (!config || !tsr_tensor_load(sc, file->tensor, &bytes))
+        return NULL;
+    assume_end_of_text(sc, model_type, config);
+    path = file->tensor->file ? file->tensor->file->path : file->name;
+    if (json)
+        return tsr_tokenizer_open_json(sc, path, bytes, config);
+    if (meta)
+        return tsr_tokenizer_open_meta(sc, path, bytes, generation, config);
+    return tsr_tensor_load(sc, merges->tensor, &merge_lines)
+               ? tsr_tokenizer_open_pair(sc, path, bytes, merge_lines, model_type, config)
+               : NULL;
+}
+
+const tsr_tokenizer *tsr_model_tokenizer(tsr_scope *sc, const tsr_model *model)
+{
+    return tsr_tokenizer_of_files(sc, model->path, &model->files, tsr_model_type(model),
+                                  model->family ? tsr_model_generation(sc, model) : TSR_LLAMA_3);
+}
