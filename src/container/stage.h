@@ -14,9 +14,10 @@
 #include "base/str.h"
 
 #define TSR_STAGE_SUFFIX ".tonsor-partial"
+#define TSR_STAGE_NAMES TSR_STAGE_SUFFIX "* .*" TSR_STAGE_SUFFIX "*"
 
 /* What may lie in a folder without being part of its content. */
-#define TSR_FURNITURE "lost+found " TSR_STAGE_SUFFIX "* .*" TSR_STAGE_SUFFIX "*"
+#define TSR_FURNITURE "lost+found " TSR_STAGE_NAMES
 
 typedef struct {
     const char *destination;

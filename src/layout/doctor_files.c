@@ -245,10 +245,11 @@ void tsr_doctor_files(tsr_scope *sc, const tsr_source *source, const tsr_model *
 
 static void warn_of_stage(tsr_scope *sc, const char *stage)
 {
-    if (tsr_path_exists(tsr_path_join(sc, stage, "old")))
+    if (tsr_path_exists(tsr_path_join(sc, stage, "old")) ||
+        tsr_path_exists(tsr_path_join(sc, stage, "leaving")))
         tsr_warn(sc, "leftovers", stage,
                  "a run of Tonsor was stopped while it replaced a model, and the old one is in "
-                 "here" TSR_FIX "run the same command again; it first puts the old model back");
+                 "here" TSR_FIX "run the same command again; it first makes the destination whole");
     else
         tsr_warn(sc, "leftovers", stage,
                  "this is the unfinished output of a run of Tonsor that was interrupted, or is "
@@ -258,13 +259,13 @@ static void warn_of_stage(tsr_scope *sc, const char *stage)
 
 void tsr_doctor_leftovers(tsr_scope *sc, const char *path)
 {
-    const tsr_stage *own = tsr_stage_locate(sc, path);
-    if (!own->inside && tsr_path_exists(own->folder))
+    const tsr_stage *own = tsr_stage_locate(tsr_scope_muted(sc), path);
+    if (own && own->home != own->destination && tsr_path_exists(own->folder))
         warn_of_stage(sc, own->folder);
     tsr_listing folder = {.path = path};
     if (!tsr_path_is_folder(path) || !tsr_folder_list(tsr_scope_muted(sc), path, &folder.names))
         return;
-    tsr_strings stages = tsr_listing_match(sc, &folder, ".*" TSR_STAGE_SUFFIX "*"),
+    tsr_strings stages = tsr_listing_match(sc, &folder, TSR_STAGE_NAMES),
                 partial = tsr_listing_match(sc, &folder, TSR_PARTIAL_FILES);
     TSR_EACH(const char *, name, &stages)
         warn_of_stage(sc, tsr_path_join(sc, path, *name));
