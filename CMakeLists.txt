@@ -61,10 +61,12 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tonsor ${command_sources})
 target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
 
-# For tests/interop, which looks for it beside the program.
-add_executable(token_ids EXCLUDE_FROM_ALL tests/interop/token_ids.c)
-target_include_directories(token_ids PRIVATE src)
-target_link_libraries(token_ids PRIVATE libtonsor PkgConfig::JSON)
+# For tests/interop, which looks for them beside the program.
+foreach(driver logits token_ids)
+  add_executable(${driver} EXCLUDE_FROM_ALL tests/interop/${driver}.c)
+  target_include_directories(${driver} PRIVATE src)
+  target_link_libraries(${driver} PRIVATE libtonsor PkgConfig::JSON)
+endforeach()
 
 if(TONSOR_FUZZ)
   add_executable(fuzzer fuzz/targets.c)

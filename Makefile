@@ -9,6 +9,7 @@
 #   make fuzz          fuzz each parser for FUZZ_SECONDS, under the same sanitizers
 #   make lint          format, static analysis and the order of src/'s folders
 #   make bench         time conversions against cp
+#   make bench-engine  time eval against sgemm, transformers and llama.cpp
 #
 # ARGS goes to pytest, the fuzzer or the benchmark: make test ARGS='-k composer'
 
@@ -24,7 +25,7 @@ export CMAKE_GENERATOR ?= Ninja
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 
-.PHONY: all demo test test-interop sanitize races fuzz lint bench clean
+.PHONY: all demo test test-interop sanitize races fuzz lint bench bench-engine clean
 .NOTPARALLEL:
 
 all:
@@ -48,7 +49,7 @@ test:
 
 test-interop: all
 	@scripts/install-packages.sh test
-	cmake --build $(BUILD) --target token_ids
+	cmake --build $(BUILD) --target token_ids logits
 	$(WITH_JUDGES) -m pytest -q tests/interop $(ARGS)
 
 sanitize:
@@ -81,6 +82,12 @@ lint:
 bench: all
 	@scripts/install-packages.sh test
 	export PYTHONPATH=tests && $(WITH_JUDGES) bench/run.py $(ARGS)
+
+bench-engine: all
+	@scripts/install-packages.sh test
+	[ -d $(BUILD)/peers ] || { $(WITH_JUDGES) -m pip install --quiet --root-user-action ignore \
+	    --no-deps --target $(BUILD)/peers --requirement bench/requirements.txt; }
+	export PYTHONPATH=tests:$(BUILD)/peers && $(WITH_JUDGES) bench/engine.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-races $(BUILD)-fuzz

@@ -21,6 +21,15 @@ TINYLLAMA: dict[str, Any] = CONFIG | {
     "max_position_embeddings": 2048,
     "torch_dtype": "bfloat16",
 }
+SMOLLM2: dict[str, Any] = TINYLLAMA | {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
 # Both wider and deeper, so that memory can follow neither the size nor the number of tensors.
 TEN_TIMES: dict[str, Any] = TINYLLAMA | {
     "hidden_size": 4096,

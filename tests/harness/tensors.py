@@ -123,7 +123,7 @@ def write_sparse_safetensors(path, layout) -> Path:
     return path
 
 
-def read_safetensors_header(path):
+def read_safetensors_header(path) -> tuple[dict, int]:
     """The header, and the offset of the data."""
     with Path(path).open("rb") as file:
         (size,) = struct.unpack("<Q", file.read(8))

@@ -1,0 +1,158 @@
+"""Times `tonsor eval` against sgemm, transformers and llama.cpp, and prints the results as Markdown.
+
+The models are random and stored in bf16; all contenders compute in float32 on every core. Tonsor's
+time includes reading and widening the weights, and the others' does not. llama-bench computes
+logits for a window's last token alone, so its GFLOP/s leave the head out. Attention is counted as
+causal, at half the square.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from harness.llama import shapes
+from harness.tensors import read_safetensors_header
+from harness.text import write_byte_tokenizer, write_random_text
+from measure import Words, remove
+from models import SMOLLM2, TINYLLAMA, Model
+from run import describe_machine, print_table
+
+LENGTH = 512
+CORES = len(os.sched_getaffinity(0))
+PEER: Words = [sys.executable, Path(__file__).with_name("engine_peer.py")]
+BF16_ONE = b"\x80\x3f"
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict[str, Any]
+    windows: int
+
+
+CASES = {"135m": Case(SMOLLM2, 16), "1.1b": Case(TINYLLAMA, 4)}
+
+
+def ask(words: Words) -> tuple[Any, float]:
+    """The JSON that a command prints, and its peak memory in MiB."""
+    # These would keep OpenBLAS from choosing its best kernel.
+    unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
+    os.sync()
+    with tempfile.NamedTemporaryFile("r") as log:
+        timed: Words = ["time", "-f", "%M", "-o", log.name, *words]
+        done = subprocess.run(timed, env=env, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(f"{' '.join(map(str, words))} failed:\n{done.stderr}{done.stdout}")
+        return json.loads(done.stdout), int(log.read()) / 1024
+
+
+def flops_per_token(config: dict[str, Any], head: bool) -> int:
+    hidden = config["hidden_size"]
+    weights = sum(
+        math.prod(shape) for name, shape in shapes(config).items() if "_proj." in name
+    ) + (config["vocab_size"] * hidden if head else 0)
+    return int(2 * weights + 2 * config["num_hidden_layers"] * hidden * LENGTH)
+
+
+def set_gains_to_one(path: Path) -> None:
+    """Gains as small as the other weights would give every token the same loss."""
+    header, offset = read_safetensors_header(path)
+    with path.open("r+b") as file:
+        for name, entry in header.items():
+            if "norm" in name:
+                file.seek(offset + entry["data_offsets"][0])
+                file.write(BF16_ONE * entry["shape"][0])
+
+
+def write_gguf(path: Path, config: dict[str, Any]) -> None:
+    """The same shapes in f32, with no vocabulary."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    largest = max(map(math.prod, shapes(config).values()))
+    noise = 0.02 * np.random.default_rng(0).standard_normal(largest, np.float32)
+    for name, shape in shapes(config).items():
+        values = noise[: math.prod(shape)] if len(shape) == 2 else np.ones(shape, np.float32)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.reshape(shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def race(model: Model, windows: int, sgemm: float, llama_bench: Path | None) -> Iterator[list[str]]:
+    folder = write_byte_tokenizer(model.stored_as("hf"))
+    set_gains_to_one(folder / "model.safetensors")
+    text = write_random_text(model.folder / "text.txt", windows * LENGTH)
+    ours, peak_mib = ask([model.tonsor, "eval", folder, "--data", text, "--json"])
+
+    def row(name: str, rate: float, peak_mib: float, head: bool = True) -> list[str]:
+        flops = rate * flops_per_token(model.config, head)
+        figures = [f"{rate:.1f}", f"{flops / 1e9:.0f}", f"{flops / sgemm:.0%}", f"{peak_mib:.0f}"]
+        return [name, *figures, f"{ours['tokens_per_second'] / rate:.2f}"]
+
+    yield row("Tonsor", ours["tokens_per_second"], peak_mib)
+    theirs, peak_mib = ask([*PEER, "transformers", folder, text, str(LENGTH)])
+    if abs(ours["loss"] - theirs["loss"]) > 1e-4:  # a fast wrong answer is worth nothing
+        sys.exit(f"Tonsor's loss is {ours['loss']}, and transformers' {theirs['loss']}")
+    yield row("transformers", theirs["tokens_per_second"], peak_mib)
+    remove(folder)
+    if llama_bench:
+        write_gguf(file := model.folder / "model.gguf", model.config)
+        options = f"-p {LENGTH} -n 0 -r {windows // 2} -t {CORES} -fa 1 -o json"
+        (theirs,), peak_mib = ask([llama_bench, "-m", file, *options.split()])
+        yield row("llama.cpp, flash attention", theirs["avg_ts"], peak_mib, head=False)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(CASES)}; default: all")
+    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's, built for this machine")
+    parser.add_argument("--layers", type=int, help="shrink the models, for a quick try")
+    parser.add_argument("--scratch", type=Path, help="needs 5 GB; default: beside the program")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CASES):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(CASES)}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    tonsor = Path(os.environ.get("TONSOR", "build/tonsor")).resolve()
+    depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+    with tempfile.TemporaryDirectory(dir=arguments.scratch or tonsor.parent) as scratch:
+        print(describe_machine(tonsor, Path(scratch)))
+        rates = {name: ask([*PEER, "sgemm", name])[0]["flops"] for name in ("torch", "numpy")}
+        print_table(["sgemm", "GFLOP/s"], ([name, f"{rates[name] / 1e9:.0f}"] for name in rates))
+        for name in arguments.names or CASES:
+            case = CASES[name]
+            model = Model(tonsor, Path(scratch, name), case.config | depth)
+            title = f"{name.upper()}, {case.windows} windows of {LENGTH}"
+            print_table(
+                [title, "Tokens/s", "GFLOP/s", "Of sgemm", "Peak MiB", "Tonsor's lead"],
+                race(model, case.windows, max(rates.values()), arguments.llama_bench),
+            )
+            remove(model.folder)
+
+
+if __name__ == "__main__":
+    main()
