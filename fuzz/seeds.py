@@ -1,6 +1,7 @@
 """Small, valid inputs for each fuzz target to start from, and words to splice into them."""
 
 import base64
+import gzip
 import io
 import json
 import random
@@ -150,7 +151,7 @@ def tekken():
     tokens = [
         {"rank": n, "token_bytes": base64.b64encode(t).decode()} for n, t in enumerate(RANKED)
     ]
-    document = {"config": {"pattern": r"\w+|\W", "version": "v3", **sizes}, "vocab": tokens}
+    document = {"config": {"pattern": r"\p{L}+|\s+|.", "version": "v3", **sizes}, "vocab": tokens}
     yield json.dumps(document, separators=",:").encode()
     document["special_tokens"] = [{"rank": n, "token_str": t} for n, t in enumerate(SPECIALS)]
     yield json.dumps(document, separators=",:").encode()
@@ -182,6 +183,21 @@ def tokenizer_json():
     ]
     normalizer = {"type": "Sequence", "normalizers": steps}
     yield document(tokens, SPECIALS, [*map(" ".join, MERGES)], unknown, normalizer=normalizer)
+    steps = [{"type": name} for name in ("NFKC", "Lowercase", "Strip")]
+    yield document(
+        tokens,
+        SPECIALS,
+        MERGES,
+        unknown,
+        normalizer={"type": "Sequence", "normalizers": steps},
+        pre_tokenizer={"type": "Split", "pattern": {"Regex": "b*"}, "behavior": "MergedWithNext"},
+        post_processor={
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {}}],
+            "special_tokens": {"<s>": {"ids": [1]}},
+        },
+        decoder={"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]},
+    )
 
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     letters = [*map(chr, shown), *map(chr, range(256, 512 - len(shown)))]
@@ -243,6 +259,14 @@ def meta_folder():
     yield folder_of(save, write_safetensors, "consolidated.safetensors", **mistral)
 
 
+def data_files():
+    records = [{"text": "ab\n😀", "meta": {"id": "}"}}, {"text": ["a", ""]}, "b"]
+    for text in ("ab\r\n\r\né😀", json.dumps(records), "\n".join(map(json.dumps, records))):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+            yield text.encode(encoding)
+        yield gzip.compress(text.encode(), mtime=0)
+
+
 SEEDS = {
     "safetensors": safetensors,
     "torch-zip": torch_zip,
@@ -257,4 +281,5 @@ SEEDS = {
     "tokenizer-json": tokenizer_json,
     "hf-folder": hf_folder,
     "meta-folder": meta_folder,
+    "data": data_files,
 }

@@ -15,7 +15,7 @@
 #include "container/torch.h"
 #include "container/zero.h"
 #include "layout/open.h"
-#include "text/llama_tokenizer.h"
+#include "text/data.h"
 
 /* In the input of a target that takes a folder, this starts each file; a line with the name
  * follows, then the content. */
@@ -133,16 +133,28 @@ static bool json(tsr_scope *sc, tsr_bytes input)
     return true;
 }
 
+static void encode_and_spell(tsr_scope *sc, const tsr_tokenizer *tokenizer)
+{
+    static const char text[] = " ab  a<s>b</s> <x>AB's 1234\r\n\te\xCC\x81 ﬁ 日本😀 abab ";
+    tsr_tokens ids = {0};
+    tsr_buffer spelt = {0};
+    if (tokenizer && tsr_tokenizer_encode(sc, tokenizer, tsr_bytes_of(text), &ids))
+        TSR_EACH(const uint32_t, id, &ids)
+            tsr_tokenizer_spell(sc, tokenizer, *id, !spelt.count, &spelt);
+}
+
 static bool meta_tokenizer(tsr_scope *sc, tsr_bytes input)
 {
     tsr_tokenizer_style style = {(tsr_generation)(input.size % 5), input.size % 2, 128};
     tsr_hf_tokenizer converted;
+    encode_and_spell(sc, tsr_tokenizer_open_meta(sc, "input", input, style.generation, NULL));
     return tsr_tokenizer_to_hf(sc, "input", input, style, &converted);
 }
 
 static bool hf_tokenizer(tsr_scope *sc, tsr_bytes input)
 {
     tsr_bytes converted;
+    encode_and_spell(sc, tsr_tokenizer_open_json(sc, "input", input, NULL));
     return tsr_tokenizer_to_meta(sc, "input", input, &converted);
 }
 
@@ -160,6 +172,23 @@ static bool model(tsr_scope *sc, tsr_bytes input)
     const tsr_model *opened = tsr_model_open(sc, folder, &(tsr_read_options){0});
     return opened && read_tensors(sc, &opened->tensors) &&
            tsr_convert(context, folder, tsr_path_join(sc, folder, "out"), NULL, &write) == TSR_OK;
+}
+
+static bool data(tsr_scope *sc, tsr_bytes input)
+{
+    static const char small[] = "{\"model\": {\"unk_token\": \"?\", \"merges\": [\"a b\"], "
+                                "\"vocab\": {\"?\": 0, \"a\": 1, \"b\": 2, \"ab\": 3}}}";
+    const tsr_tokenizer *tokenizer =
+        tsr_tokenizer_open_json(sc, "small", tsr_bytes_of(small), NULL);
+    const char *path = write_file(sc, input.size % 2 ? "data" : "data.json", input);
+    tsr_tokens all = {0}, some = {0};
+    if (!tsr_data_read(sc, path, tokenizer, 4, UINT64_MAX, &all))
+        return false;
+    require(tsr_data_read(sc, path, tokenizer, 4, 3, &some) && some.count <= all.count &&
+                some.count >= tsr_min(all.count, 3) &&
+                memcmp(some.at, all.at, some.count * sizeof *some.at) == 0,
+            "a short reading is the start of a full one");
+    return true;
 }
 
 /* Formats that share a function are told apart by their bytes, and so by their seeds. */
@@ -180,6 +209,7 @@ static const struct target {
     {"tokenizer-json", hf_tokenizer},
     {"hf-folder", model},
     {"meta-folder", model},
+    {"data", data},
 };
 
 /* ---- Running one ---------------------------------------------------------------------------- */

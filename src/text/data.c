@@ -153,14 +153,19 @@ static bool find_record(reader *r, tsr_bytes *record)
 
 /* ---- Documents ------------------------------------------------------------------------------ */
 
+static bool is_no_string(const reader *r, tsr_bytes value)
+{
+    return tsr_fail(r->sc, "bad-data", r->path,
+                    "the \"text\" of the record at line %" PRIu64 " is %s, not a string", r->line,
+                    tsr_substring(r->sc, value.at, tsr_min(value.size, 20)));
+}
+
 static bool add_document(reader *r, tsr_bytes value)
 {
     tsr_bytes text;
     tsr_tokens ids = {0};
-    if (value.at[0] != '"')
-        return tsr_fail(r->sc, "bad-data", r->path,
-                        "the \"text\" of the record at line %" PRIu64 " is %s, not a string",
-                        r->line, tsr_substring(r->sc, value.at, tsr_min(value.size, 20)));
+    if (!tsr_bytes_start_with(value, "\"", 1))
+        return is_no_string(r, value);
     if (!tsr_walk_text(r->scratch, value, &text))
         return malformed(r, "the text has a bad escape, or half of a surrogate pair");
     if (!tsr_tokenizer_encode(r->scratch, r->tokenizer, text, &ids))
@@ -172,11 +177,15 @@ static bool add_document(reader *r, tsr_bytes value)
     return true;
 }
 
+/* For a record whose "text" is absent or null. */
 static bool lacks_text(const reader *r, tsr_bytes record)
 {
     tsr_strings keys = {0};
-    for (tsr_walk walk = tsr_walk_object(record); tsr_walk_next(&walk);)
+    for (tsr_walk walk = tsr_walk_object(record); tsr_walk_next(&walk);) {
+        if (tsr_bytes_are(walk.key, "\"text\""))
+            return is_no_string(r, walk.value);
         TSR_PUSH(r->sc, &keys, tsr_substring(r->sc, walk.key.at, tsr_min(walk.key.size, 40)));
+    }
     return tsr_fail(r->sc, "bad-data", r->path,
                     "the record at line %" PRIu64 " has no \"text\"; its fields are: %s" TSR_FIX
                     "put each document in a field named \"text\"",
@@ -186,11 +195,12 @@ static bool lacks_text(const reader *r, tsr_bytes record)
 static bool add_documents(reader *r, tsr_bytes record)
 {
     tsr_bytes text = record;
-    if (record.at[0] == '{' && !tsr_walk_pick(record, (tsr_wanted[]){{"text", &text}, {0}}))
+    if (tsr_bytes_start_with(record, "{", 1) &&
+        !tsr_walk_pick(record, (tsr_wanted[]){{"text", &text}, {0}}))
         return malformed(r, "the record that starts there is malformed");
     if (tsr_bytes_are(text, "null"))
         return lacks_text(r, record);
-    if (text.at[0] != '[')
+    if (!tsr_bytes_start_with(text, "[", 1))
         return add_document(r, text);
     tsr_walk walk = tsr_walk_array(text);
     while (r->wanted && tsr_walk_next(&walk))

@@ -2,6 +2,8 @@
  * only one buffer, and the words of a text are never all in memory. */
 #include "text/steps.h"
 
+#include <assert.h>
+
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/limits.h"
@@ -74,6 +76,7 @@ static bool cut_out_added(run *r, size_t index, stretch s)
 {
     const tsr_added_set *set = r->steps->at[index].added;
     size_t done = 0;
+    assert(r->ids);
     for (size_t at = 0, end; at < s.text.size; at = end) {
         const tsr_added_token *token =
             set->starts[s.text.at[at]] ? longest_token(set, rest_of(s, at).text) : NULL;
