@@ -138,7 +138,9 @@ static void describe_blocks(reader *r, tsr_engine *e)
 {
     const tsr_model *model = r->model;
     const tsr_json *types = tsr_config_layer_types(r->sc, model);
-    bool by_type = model->family->gemma || tsr_json_has(model->defaults, "max_window_layers");
+    /* transformers takes a Mistral that lists its layers' types for a Ministral. */
+    bool by_type = model->family->gemma || tsr_json_has(model->defaults, "max_window_layers") ||
+                   tsr_equal(model->family->model_type, "mistral");
     double scale =
         1 / sqrt(model->family->gemma ? tsr_config_real(model, "query_pre_attn_scalar", 1)
                                       : (double)e->dims.head_dim);

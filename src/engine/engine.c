@@ -109,12 +109,16 @@ bool tsr_engine_start(tsr_scope *sc, tsr_engine *e, tsr_pool *pool, size_t first
             spare_bytes -= floats * sizeof(float);
         }
     }
+    return tsr_engine_make_ropes(sc, e, first_length) && tsr_engine_load(e, &e->final_norm);
+}
+
+bool tsr_engine_make_ropes(tsr_scope *sc, tsr_engine *e, size_t first_length)
+{
     if (!tsr_rope_make(sc, e->model, false, e->positions, first_length, &e->rope))
         return false;
     e->local_rope = e->rope;
-    return (!tsr_json_has(e->model->defaults, "rope_local_base_freq") ||
-            tsr_rope_make(sc, e->model, true, e->positions, first_length, &e->local_rope)) &&
-           tsr_engine_load(e, &e->final_norm);
+    return !tsr_json_has(e->model->defaults, "rope_local_base_freq") ||
+           tsr_rope_make(sc, e->model, true, e->positions, first_length, &e->local_rope);
 }
 
 bool tsr_engine_load(tsr_engine *e, tsr_weights *weights)

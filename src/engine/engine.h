@@ -87,6 +87,9 @@ size_t tsr_cache_floats(const tsr_engine *e);
 bool tsr_engine_start(tsr_scope *sc, tsr_engine *e, tsr_pool *pool, size_t first_length,
                       uint64_t spare_bytes);
 
+/* Makes the tables again, for sequences that have outgrown e->rope.limit. Caches are then stale. */
+bool tsr_engine_make_ropes(tsr_scope *sc, tsr_engine *e, size_t first_length);
+
 /* What is left of the caller's memory budget (0: half of what this process may use) after `needed`
  * and an allowance for the program itself. Fails, saying the least that would do, if that is less
  * than nothing. */

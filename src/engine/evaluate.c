@@ -3,6 +3,8 @@
  * and no larger, so that memory does not grow with the text either. */
 #include "engine/evaluate.h"
 
+#include <math.h>
+
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
@@ -75,6 +77,17 @@ static bool advance(const run *r, lane *l, size_t stage, batch *b)
                 : tsr_engine_embed(l->engine, l->x, r->tokens + b->first, b->spans, b->span_count));
 }
 
+static void measure_drift(const run *r, size_t rows, float *drift)
+{
+    for (size_t row = 0; row < rows; row++) {
+        tsr_gap g = {0};
+        tsr_widest_gap(tsr_row_at(r->lanes[0].x, row), tsr_row_at(r->lanes[1].x, row),
+                       r->lanes[0].engine->dims.hidden, &g.gap, &g.magnitude);
+        if (g.gap > 0)
+            *drift = fmaxf(*drift, isfinite(g.gap) ? g.gap / g.magnitude : INFINITY);
+    }
+}
+
 static bool run_stage(run *r, size_t stage)
 {
     lane *active[2];
@@ -91,10 +104,8 @@ static bool run_stage(run *r, size_t stage)
         for (size_t i = 0; i < count; i++)
             if (!advance(r, active[i], stage, &b))
                 return false;
-        for (size_t row = 0; stage < r->verdict->stage_count && row < b.rows; row++)
-            tsr_widest_gap(tsr_row_at(r->lanes[0].x, row), tsr_row_at(r->lanes[1].x, row),
-                           r->lanes[0].engine->dims.hidden, &r->verdict->stages[stage].gap,
-                           &r->verdict->stages[stage].magnitude);
+        if (stage < r->verdict->stage_count)
+            measure_drift(r, b.rows, &r->verdict->drifts[stage]);
         for (size_t i = 0; i < count; i++)
             if ((stage == active[i]->engine->dims.layers &&
                  !tsr_engine_finish(active[i]->engine, active[i]->x, b.rows)) ||
@@ -228,7 +239,7 @@ bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict
                         "this model has %" PRIu64 " tokens and the other %" PRIu64
                         ", so their logits cannot be compared",
                         base->dims.vocab, model->dims.vocab);
-    *verdict = (tsr_verdict){.stages = TSR_ARRAY(sc, tsr_gap, r.stages)};
+    *verdict = (tsr_verdict){.drifts = TSR_ARRAY(sc, float, r.stages)};
     if (job->base && model->dims.hidden == base->dims.hidden)
         verdict->stage_count = tsr_min(model->dims.layers, base->dims.layers) + 1;
 

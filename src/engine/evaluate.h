@@ -22,9 +22,11 @@ typedef struct {
     double loss, base_loss, divergence, agreement;
     tsr_gap logits;
 
-    /* The residual stream after the embedding and after each block, as far as the two models'
-     * shapes allow a comparison. */
-    tsr_gap *stages;
+    /* How far apart the residual streams are after the embedding and after each block, as far as
+     * the two models' shapes allow a comparison. Each token's gap is taken relative to its own
+     * magnitude, since a few tokens of a trained model are thousands of times larger than the rest.
+     */
+    float *drifts;
     size_t stage_count;
 } tsr_verdict;
 

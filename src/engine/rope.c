@@ -11,6 +11,7 @@
 typedef struct {
     const tsr_json *scaling;
     size_t half;
+    double channels; /* that are turned: twice `half`, or one less */
     double base, factor;
     double longest, original; /* the context now, and in training */
 } settings;
@@ -26,7 +27,7 @@ static double field(const settings *s, const char *key, double fallback)
 
 static double with_base(const settings *s, double base, size_t i)
 {
-    return 1 / powf((float)base, (float)i / (float)s->half);
+    return 1 / powf((float)base, (float)(2 * i) / (float)s->channels);
 }
 
 static double plain(const settings *s, size_t i, double length)
@@ -43,7 +44,7 @@ static double linear(const settings *s, size_t i, double length)
 static double dynamic(const settings *s, size_t i, double length)
 {
     double stretch = s->factor * fmax(length, s->longest) / s->longest - (s->factor - 1);
-    return with_base(s, s->base * pow(stretch, (double)s->half / ((double)s->half - 1)), i);
+    return with_base(s, s->base * pow(stretch, s->channels / (s->channels - 2)), i);
 }
 
 /* From the frequency as it is, at a share of 0, to slowed by the whole factor, at 1. */
@@ -63,7 +64,7 @@ static double llama3(const settings *s, size_t i, double length)
 /* Which frequency makes that many turns over the original context. */
 static double index_for_turns(const settings *s, double turns)
 {
-    return (double)s->half * log(s->original / (2 * M_PI * turns)) / log(s->base);
+    return s->channels / 2 * log(s->original / (2 * M_PI * turns)) / log(s->base);
 }
 
 static double yarn(const settings *s, size_t i, double length)
@@ -73,7 +74,7 @@ static double yarn(const settings *s, size_t i, double length)
            high = index_for_turns(s, field(s, "beta_slow", 1));
     bool truncate = tsr_json_get_bool(s->scaling, "truncate", true);
     low = fmax(truncate ? floor(low) : low, 0);
-    high = fmin(truncate ? ceil(high) : high, 2 * (double)s->half - 1);
+    high = fmin(truncate ? ceil(high) : high, s->channels - 1);
     return slowed(s, i, ((double)i - low) / (high == low ? 0.001 : high - low));
 }
 
@@ -104,9 +105,9 @@ static frequency_fn *scaling_named(const char *type, const tsr_json *scaling)
     static const struct {
         const char *type;
         frequency_fn *frequency;
-    } scalings[] = {{NULL, plain},      {"linear", linear}, {"dynamic", dynamic},
-                    {"llama3", llama3}, {"yarn", yarn},     {"longrope", longrope},
-                    {"su", longrope}};
+    } scalings[] = {{NULL, plain},          {"default", plain}, {"linear", linear},
+                    {"dynamic", dynamic},   {"llama3", llama3}, {"yarn", yarn},
+                    {"longrope", longrope}, {"su", longrope}};
     if (tsr_json_has(scaling, "long_factor")) /* early Phi-3 configs call it yarn */
         return longrope;
     for (size_t i = 0; i < TSR_COUNT(scalings); i++)
@@ -115,28 +116,61 @@ static frequency_fn *scaling_named(const char *type, const tsr_json *scaling)
     return NULL;
 }
 
-bool tsr_rope_make(tsr_scope *sc, const tsr_model *model, bool local, size_t positions,
-                   size_t first_length, tsr_rope *rope)
+/* A setting that the scaling cannot do without, and lacks; or NULL. */
+static const char *lacking(const settings *s, frequency_fn *frequency)
 {
-    *rope = (tsr_rope){0};
-    if (!tsr_json_has(model->defaults, "rope_theta"))
-        return true;
+    if (frequency == plain)
+        return NULL;
+    if (frequency != linear && !(s->original > 0))
+        return "max_position_embeddings";
+    if (frequency == longrope)
+        return tsr_json_count(tsr_json_get(s->scaling, "short_factor")) == s->half &&
+                       tsr_json_count(tsr_json_get(s->scaling, "long_factor")) == s->half
+                   ? NULL
+                   : "a short_factor and a long_factor for each pair of channels";
+    bool derived = frequency == yarn && tsr_json_has(s->scaling, "factor"); /* from a null */
+    return derived || field(s, "factor", 0) > 0 ? NULL : "a positive factor";
+}
+
+static settings read_settings(tsr_scope *sc, const tsr_model *model, bool local)
+{
     double share = tsr_json_has(model->defaults, "partial_rotary_factor")
                        ? tsr_config_real(model, "partial_rotary_factor", 1)
                        : 1;
-    settings s = {.scaling = local ? NULL : tsr_config_rope_scaling(sc, model),
-                  .half = (size_t)((double)model->dims.head_dim * fmin(fmax(share, 0), 1)) / 2,
+    const tsr_json *by_type = tsr_json_get(model->config, "rope_parameters");
+    settings s = {.scaling = local ? tsr_json_get(by_type, "sliding_attention")
+                                   : tsr_config_rope_scaling(sc, model),
+                  .channels = floor((double)model->dims.head_dim * fmin(fmax(share, 0), 1)),
                   .base = tsr_config_real(model, local ? "rope_local_base_freq" : "rope_theta", 0),
                   .longest = (double)model->dims.positions};
+    s.half = tsr_min(tsr_ceil_div((size_t)s.channels, 2), model->dims.head_dim / 2);
     s.original = tsr_config_real(model, "original_max_position_embeddings",
                                  field(&s, "original_max_position_embeddings", s.longest));
     s.factor = field(&s, "factor", s.longest / s.original);
+    return s;
+}
+
+bool tsr_rope_make(tsr_scope *sc, const tsr_model *model, bool local, size_t positions,
+                   size_t first_length, tsr_rope *rope)
+{
+    *rope = (tsr_rope){.limit = SIZE_MAX};
+    if (!tsr_json_has(model->defaults, "rope_theta"))
+        return true;
+    settings s = read_settings(sc, model, local);
     const char *type = tsr_json_get_text(s.scaling, "rope_type");
     frequency_fn *frequency = scaling_named(type, s.scaling);
     if (!frequency)
         return tsr_fail(sc, "unsupported", model->path, "Tonsor cannot run %s RoPE scaling", type);
+    if (lacking(&s, frequency))
+        return tsr_fail(sc, "bad-config", model->path,
+                        "%s RoPE scaling needs %s" TSR_FIX "correct the config, or use --set", type,
+                        lacking(&s, frequency));
 
-    *rope = (tsr_rope){s.half, TSR_ARRAY(sc, float, tsr_mul(positions, 2 * s.half))};
+    rope->half = s.half;
+    rope->table = TSR_ARRAY(sc, float, tsr_mul(positions, 2 * s.half));
+    if (frequency == longrope && (double)first_length <= s.original &&
+        s.original < (double)positions)
+        rope->limit = (size_t)s.original;
     float scale = (float)amplitude(&s, frequency);
     for (size_t i = 0; i < s.half; i++) {
         float turn = 0;

@@ -33,7 +33,7 @@ static bool gather_batch(run *r)
     for (size_t i = 0; i < r->job->count && rows < TSR_BATCH_ROWS; i++) {
         const tsr_tokens *sequence = &r->job->sequences[i];
         progress *p = &r->progress[i];
-        if (sequence->count >= p->end)
+        if (sequence->count >= p->end || sequence->count > r->engine->rope.limit)
             continue;
         size_t taken = tsr_min(sequence->count - p->cached, TSR_BATCH_ROWS - rows);
         memcpy(r->tokens + rows, sequence->at + p->cached, taken * sizeof *r->tokens);
@@ -114,12 +114,31 @@ static bool extend(run *r)
     return true;
 }
 
+static bool run_to_limit(run *r)
+{
+    while (gather_batch(r))
+        if (!forward(r) || !extend(r))
+            return false;
+    return true;
+}
+
+/* LongRoPE turns every position differently once a sequence is long. Those that get so far wait for
+ * the rest, and are then cached again from their start. */
+static bool run_past_limit(tsr_scope *brief, run *r)
+{
+    for (size_t i = 0; i < r->job->count; i++)
+        r->progress[i].cached = 0;
+    return tsr_engine_make_ropes(brief, r->engine, r->engine->rope.limit + 1) && run_to_limit(r);
+}
+
 static bool start(tsr_scope *brief, run *r)
 {
     const tsr_sampling *job = r->job;
-    size_t longest = 0;
-    for (size_t i = 0; i < job->count; i++)
+    size_t shortest = SIZE_MAX, longest = 0;
+    for (size_t i = 0; i < job->count; i++) {
+        shortest = tsr_min(shortest, job->sequences[i].count);
         longest = tsr_max(longest, job->sequences[i].count);
+    }
     tsr_engine *e = r->engine = tsr_engine_new(brief, job->model, longest + job->new_tokens - 1);
     if (!e)
         return false;
@@ -130,7 +149,7 @@ static bool start(tsr_scope *brief, run *r)
     needed = tsr_add(needed, tsr_rows_bytes(e->dims.hidden, TSR_BATCH_ROWS) +
                                  tsr_rows_bytes(e->dims.vocab, job->count));
     if (!tsr_budget_spare(brief, job->memory_bytes, needed, &spare) ||
-        !tsr_engine_start(brief, e, pool, longest, spare))
+        !tsr_engine_start(brief, e, pool, shortest, spare))
         return false;
     if (!e->blocks[e->dims.layers - 1].weights.own_room)
         tsr_note(
@@ -153,9 +172,8 @@ bool tsr_sample(tsr_scope *sc, const tsr_sampling *job)
     run *r = TSR_NEW(brief, run);
     r->sc = sc;
     r->job = job;
-    bool ok = start(brief, r);
-    while (ok && gather_batch(r))
-        ok = forward(r) && extend(r);
+    bool ok = start(brief, r) && run_to_limit(r) &&
+              (r->engine->rope.limit == SIZE_MAX || run_past_limit(brief, r));
     tsr_scope_free(brief);
     return ok;
 }

@@ -20,6 +20,9 @@ typedef struct {
     void *arg;
 } tsr_sampling;
 
+/* The one way in which a sequence can depend on the others: dynamic RoPE scaling takes a prompt
+ * that is longer than both the model's context and the shortest prompt as if it had come token by
+ * token. */
 bool tsr_sample(tsr_scope *sc, const tsr_sampling *job);
 
 #endif

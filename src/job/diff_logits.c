@@ -25,7 +25,7 @@ static const char *where_they_part(tsr_scope *sc, const tsr_evaluation *job, con
                                    double rtol, tsr_json *report)
 {
     size_t stage = 0;
-    while (stage < v->stage_count && within(v->stages[stage], 0, rtol))
+    while (stage < v->stage_count && v->drifts[stage] <= rtol)
         stage++;
     if (!v->stage_count)
         return "their hidden sizes differ, so their blocks cannot be compared";
@@ -62,6 +62,8 @@ tsr_status tsr_diff_logits(tsr_scope *sc, const tsr_model *a, const tsr_model *b
     if (!equal)
         tsr_difference_add(
             sc, differences, "logits", "logits",
-            where_they_part(sc, &job, &v, rtol + options->atol / v.logits.magnitude, report));
+            where_they_part(sc, &job, &v,
+                            rtol + (options->atol > 0 ? options->atol / v.logits.magnitude : 0),
+                            report));
     return equal ? TSR_OK : TSR_NO;
 }
