@@ -4,6 +4,7 @@
 #   make demo          take a small real model from the hub to Composer's layout and back
 #   make test          unit and command-line tests: quick, offline, no PyTorch
 #   make test-interop  have the real PyTorch and transformers judge the outputs
+#   make test-neon     the NEON arithmetic against the scalar, on any machine, under qemu-user
 #   make sanitize      `make test` under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make races         the parallel paths under ThreadSanitizer
 #   make fuzz          fuzz each parser for FUZZ_SECONDS, under the same sanitizers
@@ -25,7 +26,7 @@ export CMAKE_GENERATOR ?= Ninja
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 
-.PHONY: all demo test test-interop sanitize races fuzz lint bench bench-engine clean
+.PHONY: all demo test test-interop test-neon sanitize races fuzz lint bench bench-engine clean
 .NOTPARALLEL:
 
 all:
@@ -52,6 +53,14 @@ test-interop: all
 	cmake --build $(BUILD) --target token_ids logits
 	$(WITH_JUDGES) -m pytest -q tests/interop $(ARGS)
 
+test-neon:
+	@scripts/install-packages.sh neon
+	@mkdir -p $(BUILD)
+	aarch64-linux-gnu-gcc -std=c11 -O2 -ffp-contract=off -D_GNU_SOURCE -Wall -Wextra -Werror -static \
+	    -Iinclude -Isrc -ffunction-sections -Wl,--gc-sections -o $(BUILD)/test_math_neon \
+	    tests/unit/test_math.c src/kernel/*.c src/base/str.c -lm
+	qemu-aarch64 $(BUILD)/test_math_neon
+
 sanitize:
 	$(MAKE) test BUILD=$(BUILD)-sanitize \
 	    CMAKE_FLAGS='$(CMAKE_FLAGS) -DTONSOR_SANITIZE=address,undefined'
@@ -65,7 +74,8 @@ races:
 	cmake --build $(BUILD)-races --target tonsor test_api
 	fixed=$$(setarch -R true 2>/dev/null && echo setarch -R); \
 	    $$fixed $(BUILD)-races/tests/test_api && \
-	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_threads.py $(ARGS)
+	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_threads.py $(ARGS) && \
+	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_engine.py -k change_no
 
 fuzz:
 	@scripts/install-packages.sh build test fuzz

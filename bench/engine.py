@@ -1,4 +1,4 @@
-"""Times `tonsor eval` against sgemm, transformers and llama.cpp, and prints the results as Markdown.
+"""Times `tonsor eval` against sgemm, transformers and llama.cpp, and prints Markdown tables.
 
 The models are random and stored in bf16; all contenders compute in float32 on every core. Tonsor's
 time includes reading and widening the weights, and the others' does not. llama-bench computes

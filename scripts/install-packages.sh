@@ -11,6 +11,7 @@ packages_for() {
     test) echo libcmocka-dev python3-pytest time ;;
     fuzz) echo clang libclang-rt-dev ;;
     lint) echo clang-format clang-tidy python3-venv shellcheck ;;
+    neon) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user ;;
     venv) echo python3-venv ;;
     make) echo make ;;
     *) echo "$0: no job is called $1" >&2 && exit 2 ;;

@@ -32,3 +32,16 @@ def assert_logits(transformers4):
             torch.testing.assert_close(version.logits(folder, kind), wanted, atol=2e-4, rtol=1e-4)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """Not every mirror of the hub has this one. It is the judge that says so, not Tonsor."""
+    from transformers.utils import cached_file
+
+    from judge import SMOLLM2
+
+    try:
+        cached_file(SMOLLM2, "config.json")
+    except OSError as error:
+        pytest.skip(f"transformers cannot fetch {SMOLLM2}: {error}")

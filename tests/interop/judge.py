@@ -16,7 +16,26 @@ import transformers
 
 from harness.llama import CONFIG
 
+GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [[1, 17, 42, 5, 88, 23, 61, 9, 30, 74, 3, 56]]
+
+# Settings that bring out what is peculiar to each family, in a model of five layers.
+WINDOW = {"sliding_window": 4}  # shorter than the input, so that a wrong layer type shows
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": WINDOW,
+    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 3},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "gemma2": WINDOW | {"head_dim": 16},
+    "gemma3_text": WINDOW | {"head_dim": 16, "sliding_window_pattern": 3},
+    "phi3": {"pad_token_id": 0},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "gpt_neox": {"num_key_value_heads": 6},
+    "gpt2": {"num_key_value_heads": 6, "n_inner": 56, "tie_word_embeddings": True},
+}
 
 
 def randomized(model, seed=0):
@@ -36,11 +55,39 @@ def random_model(model_type="llama", dtype=torch.float32, seed=0, **settings):
     return randomized(transformers.AutoModelForCausalLM.from_config(config), seed).to(dtype)
 
 
+def child(block, names):
+    return next(getattr(block, name) for name in names if hasattr(block, name))
+
+
+def skipping(model, blocks=(), attn=(), mlp=()):
+    """Makes the original skip these parts, under its own numbering."""
+
+    def replaced(output, value):
+        return (value, *output[1:]) if isinstance(output, tuple) else value
+
+    def silence(_module, _inputs, output):
+        first = output[0] if isinstance(output, tuple) else output
+        return replaced(output, torch.zeros_like(first))
+
+    stack = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    for index in blocks:
+        stack[index].register_forward_hook(lambda _, inputs, output: replaced(output, inputs[0]))
+    for index in attn:
+        child(stack[index], ["self_attn", "attention", "attn"]).register_forward_hook(silence)
+    for index in mlp:
+        stack[index].mlp.register_forward_hook(silence)
+    return model
+
+
 def load(folder, kind="AutoModelForCausalLM", dtype="auto"):
     """The model, provided that transformers misses nothing and finds nothing left over."""
     compact = Path(folder, "modeling_dropped.py").exists()
     model, info = getattr(transformers, kind).from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, local_files_only=True, trust_remote_code=compact
+        folder,
+        dtype=dtype,
+        output_loading_info=True,
+        local_files_only=True,
+        trust_remote_code=compact,
     )
     assert not any(info.values()), info
     return model.eval()

@@ -8,52 +8,14 @@ import torch
 import transformers
 
 import judge
+from judge import FAMILIES, skipping
 
 LAYERS = 5
-WINDOW = {"sliding_window": 4}  # shorter than the input, so that a wrong layer type shows
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": WINDOW,
-    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 3},
-    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
-    "gemma2": WINDOW | {"head_dim": 16},
-    "gemma3_text": WINDOW | {"head_dim": 16, "sliding_window_pattern": 3},
-    "phi3": {"pad_token_id": 0},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": EXPERTS | {"num_experts": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    "gpt_neox": {"num_key_value_heads": 6},
-    "gpt2": {"num_key_value_heads": 6, "n_inner": 56, "tie_word_embeddings": True},
-}
 
 
 def saved(folder, family, **settings):
     model = judge.random_model(family, num_hidden_layers=LAYERS, **settings)
     model.save_pretrained(folder)
-    return model
-
-
-def child(block, names):
-    return next(getattr(block, name) for name in names if hasattr(block, name))
-
-
-def skipping(model, blocks=(), attn=(), mlp=()):
-    """Makes the original skip these parts, under its own numbering."""
-
-    def replaced(output, value):
-        return (value, *output[1:]) if isinstance(output, tuple) else value
-
-    def silence(_module, _inputs, output):
-        first = output[0] if isinstance(output, tuple) else output
-        return replaced(output, torch.zeros_like(first))
-
-    stack = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
-    for index in blocks:
-        stack[index].register_forward_hook(lambda _, inputs, output: replaced(output, inputs[0]))
-    for index in attn:
-        child(stack[index], ["self_attn", "attention", "attn"]).register_forward_hook(silence)
-    for index in mlp:
-        stack[index].mlp.register_forward_hook(silence)
     return model
 
 

@@ -9,19 +9,9 @@ import transformers
 from transformers.utils import cached_file
 
 import judge
+from judge import GPT2, SMOLLM2
 
-GPT2 = "openai-community/gpt2"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Shear the llama, naïvely: 1234 🦙\n"
-
-
-@pytest.fixture(scope="module")
-def smollm2():
-    """Not every mirror of the hub has this one. It is the judge that says so, not Tonsor."""
-    try:
-        cached_file(SMOLLM2, "config.json")
-    except OSError as error:
-        pytest.skip(f"transformers cannot fetch {SMOLLM2}: {error}")
 
 
 def original(name):
