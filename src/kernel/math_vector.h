@@ -5,7 +5,11 @@
  *     COLUMNS   vectors across a tile; TSR_PASS_ROWS times as many sums must fit the registers
  *     TARGET    the attribute that allows its instructions
  *     FMA       a * b + c, in one rounding
+ *     LARGER    of two vectors, lane by lane; the second where the first is NaN
  *     MATH      the name of the set
+ *     SUM_OF    a vector's lanes, and MAX_OF them, of which none is NaN
+ *
+ * and, if it has masked moves, LOAD_PART(at, count, padding) and STORE_PART(at, count, v).
  *
  * A ragged end goes through the same instructions as the rest, in a vector that is padded. */
 #include <math.h>
@@ -24,41 +28,42 @@ INLINE vec splat(float x)
     return x - (vec){0};
 }
 
+#ifndef LOAD_PART
+INLINE vec LOAD_PART(const float *at, size_t count, vec v)
+{
+    for (size_t i = 0; i < count; i++)
+        v[i] = at[i];
+    return v;
+}
+
+INLINE void STORE_PART(float *at, size_t count, vec v)
+{
+    for (size_t i = 0; i < count; i++)
+        at[i] = v[i];
+}
+#endif
+
 /* The first `count` floats, or a whole vector if there are that many; `padding` fills the rest. */
 INLINE vec load(const float *at, size_t count, float padding)
 {
-    vec v = splat(padding);
-    if (count >= LANES)
-        memcpy(&v, at, sizeof v);
-    else
-        for (size_t i = 0; i < count; i++)
-            v[i] = at[i];
+    vec v;
+    if (__builtin_expect(count < LANES, 0))
+        return LOAD_PART(at, count, splat(padding));
+    memcpy(&v, at, sizeof v);
     return v;
 }
 
 INLINE void store(float *at, size_t count, vec v)
 {
-    if (count >= LANES)
-        memcpy(at, &v, sizeof v);
+    if (__builtin_expect(count < LANES, 0))
+        STORE_PART(at, count, v);
     else
-        for (size_t i = 0; i < count; i++)
-            at[i] = v[i];
+        memcpy(at, &v, sizeof v);
 }
 
 INLINE vec choose(ivec condition, vec yes, vec no)
 {
     return (vec)((condition & (ivec)yes) | (~condition & (ivec)no));
-}
-
-INLINE float sum_of(vec v)
-{
-    UNROLLED
-    for (size_t half = LANES / 2; half; half /= 2) {
-        UNROLLED
-        for (size_t i = 0; i < half; i++)
-            v[i] += v[half + i];
-    }
-    return v[0];
 }
 
 /* ---- Products ------------------------------------------------------------------------------- */
@@ -71,6 +76,7 @@ INLINE void multiply_tile(const tsr_product *p, size_t rows, size_t first_row, s
     const float *x = p->x + first_row * p->x_stride, *panel = p->panel + column;
     float *out = p->out + first_row * p->out_stride + column;
     size_t x_stride = p->x_stride, out_stride = p->out_stride;
+    bool accumulate = p->accumulate;
     UNROLLED
     for (size_t r = 0; r < rows; r++) {
         UNROLLED
@@ -96,7 +102,7 @@ INLINE void multiply_tile(const tsr_product *p, size_t rows, size_t first_row, s
         UNROLLED
         for (size_t c = 0; c < COLUMNS; c++) {
             float *at = out + r * out_stride + c * LANES;
-            store(at, LANES, p->accumulate ? load(at, LANES, 0) + sums[r][c] : sums[r][c]);
+            store(at, LANES, accumulate ? load(at, LANES, 0) + sums[r][c] : sums[r][c]);
         }
     }
 }
@@ -128,7 +134,7 @@ TARGET static float dot(const float *a, const float *b, size_t count)
     vec sum = {0};
     for (size_t i = 0; i < count; i += LANES)
         sum = FMA(load(a + i, count - i, 0), load(b + i, count - i, 0), sum);
-    return sum_of(sum);
+    return SUM_OF(sum);
 }
 
 /* ---- Exponentials --------------------------------------------------------------------------- */
@@ -156,13 +162,9 @@ TARGET static float largest(const float *x, size_t count)
     vec most = splat(-INFINITY);
     for (size_t i = 0; i < count; i += LANES) {
         vec v = load(x + i, count - i, -INFINITY);
-        most = choose(v > most, v, most);
+        most = LARGER(v, most);
     }
-    float result = most[0];
-    UNROLLED
-    for (size_t i = 1; i < LANES; i++)
-        result = most[i] > result ? most[i] : result;
-    return result;
+    return MAX_OF(most);
 }
 
 TARGET static float exponentiate(float *out, const float *x, float shift, size_t count)
@@ -173,7 +175,7 @@ TARGET static float exponentiate(float *out, const float *x, float shift, size_t
         store(out + i, count - i, v);
         sum += v;
     }
-    return sum_of(sum);
+    return SUM_OF(sum);
 }
 
 INLINE vec times_sigmoid(vec x, vec argument)
