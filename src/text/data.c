@@ -124,13 +124,25 @@ static bool malformed(const reader *r, const char *what)
                                   "not valid JSON at line %" PRIu64 ": %s", r->line, what);
 }
 
+static const char *instead_of_record(int first)
+{
+    switch (first) {
+    case END: return "the file ends too soon";
+    case ']': return "a comma follows the last record";
+    case ',': return "a comma stands where a record should";
+    case '/':
+    case '#': return "it has a comment";
+    case '`': return "it has a Markdown fence";
+    default: return "expected an object with a \"text\" field";
+    }
+}
+
 /* The object or string at the place. It lasts until the next peek. */
 static bool find_record(reader *r, tsr_bytes *record)
 {
     int first = skip_blanks(r);
     if (first != '{' && first != '"')
-        return malformed(r, first == END ? "the file ends too soon"
-                                         : "expected an object with a \"text\" field");
+        return malformed(r, instead_of_record(first));
     size_t size = 0, depth = 0;
     bool quoted = false;
     do {

@@ -223,6 +223,7 @@ static void refuses_bad_data_with_its_line(tsr_scope *sc)
         {"a.jsonl", "{'text': 'a'}\n{'text': 'a\n{'text': 'a'}", "bad-data", "line 2"},
         {"a.jsonl", "{'text': '\\ud800'}", "bad-data", "surrogate"},
         {"a.json", "[{'text': 'a'},\n{'text': 'a'}", "bad-data", "line 2: expected ',' or ']'"},
+        {"a.json", "[{'text': 'a'},\n]", "bad-data", "line 2: a comma follows the last"},
         {"a.json", "plain words", "bad-data", "line 1"},
         {"a.parquet", "PAR1\x15\x04", "unsupported-data", "Parquet"},
         {"a.jsonl.zst", "\x28\xB5\x2F\xFD", "unsupported-data", "zstd"},
