@@ -71,7 +71,7 @@ static tsr_status out_of_memory(void)
 
 static tsr_status run(const command *c, const request *r)
 {
-    tsr_context *context = running = tsr_context_new();
+    tsr_context *context = tsr_context_new();
     if (!context)
         return out_of_memory();
     progress_bar bar = {.quiet = r->quiet};
@@ -80,6 +80,7 @@ static tsr_status run(const command *c, const request *r)
         tsr_context_on_finding(context, on_finding, &bar);
     if (!r->quiet && isatty(STDERR_FILENO))
         tsr_context_on_progress(context, on_progress, &bar);
+    running = context;
     prepare_process();
 
     tsr_status status = c->run(context, r);
