@@ -93,7 +93,7 @@ static void check_rank_norms(tsr_scope *sc, const tsr_model *model)
                 differ(sc, tsr_table_get(&first, entry->name), entry->tensor, true))
                 TSR_PUSH(sc, &others, entry->name);
         if (others.count)
-            tsr_fail(sc, "ranks-disagree", part->path,
+            tsr_fail(sc, "ranks-differ", part->path,
                      "every rank should hold the same norms, but this one differs from the first "
                      "in %s: the ranks come from different models or steps" TSR_FIX
                      "get one whole set",

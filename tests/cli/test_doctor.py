@@ -518,7 +518,7 @@ def test_norms_that_differ_between_ranks(doctor, meta):
     (meta / "checklist.chk").unlink()
     tensors, name = read_torch(meta / "consolidated.01.pth"), "layers.2.ffn_norm.weight"
     write_torch(meta / "consolidated.01.pth", tensors | {name: tensors[name].with_value(-1, 2.0)})
-    finding(doctor(meta, "--deep"), "error", "ranks-disagree", "consolidated.01.pth", name)
+    finding(doctor(meta, "--deep"), "error", "ranks-differ", "consolidated.01.pth", name)
 
 
 def test_memory_does_not_follow_the_model(tonsor, tmp_path):
