@@ -93,7 +93,7 @@ static bool explain_stranger(tsr_scope *sc, const tsr_file *file, tsr_bytes head
 static bool is_text(tsr_bytes head)
 {
     for (size_t i = 0; i < head.size; i++)
-        if (head.at[i] < ' ' && !memchr("\t\r\n", head.at[i], 3))
+        if (head.at[i] < ' ' && !(head.at[i] && strchr("\t\r\n", head.at[i])))
             return false;
     for (size_t cut = 0; cut < 4; cut++) /* a long file's head may end within a character */
         if ((cut == 0 || head.size > HEAD_BYTES / 2) &&
