@@ -15,17 +15,6 @@
 
 enum { NAME_ROOM = 80 }; /* eCryptfs allows 143 bytes in a name, and a stage's adds up to 44 */
 
-bool tsr_folder_is_empty(tsr_scope *sc, const char *folder)
-{
-    tsr_strings names;
-    if (!tsr_folder_list(sc, folder, &names))
-        return false;
-    TSR_EACH(const char *, name, &names)
-        if (!tsr_match_any(*name, TSR_FURNITURE))
-            return false;
-    return true;
-}
-
 bool tsr_folder_sync(const char *folder)
 {
     /* Some file systems cannot sync a folder, and one that we may not read cannot be opened. */

@@ -36,9 +36,6 @@ tsr_stage *tsr_stage_locate(tsr_scope *sc, const char *destination);
  * left half done. Fails if another run holds it. */
 bool tsr_stage_claim(tsr_scope *sc, tsr_stage *stage);
 
-/* Whether a folder can be listed, and has nothing in it but furniture. */
-bool tsr_folder_is_empty(tsr_scope *sc, const char *folder);
-
 /* Flushes a folder's entries to disk, or sets errno. */
 bool tsr_folder_sync(const char *folder);
 

@@ -118,12 +118,10 @@ static bool plan_has_folder(const tsr_plan *plan, const char *name)
 }
 
 /* A checkpoint has weights under some layout's own names, and no folders but a checkpoint's. */
-static bool is_checkpoint(tsr_scope *sc, const char *path, const tsr_plan *plan)
+static bool is_checkpoint(tsr_scope *sc, tsr_listing folder, const tsr_plan *plan)
 {
-    tsr_listing folder = {.path = path};
+    const char *path = folder.path;
     tsr_sources bids = {0};
-    if (!tsr_folder_list(sc, path, &folder.names))
-        return false;
     for (size_t i = 0; tsr_layout_at(i); i++)
         if (tsr_layout_at(i)->is_folder)
             tsr_layout_at(i)->find(sc, &folder, &bids);
@@ -151,12 +149,17 @@ bool tsr_destination_is_free(tsr_scope *sc, const tsr_stage *stage, const tsr_pl
     bool exists = lstat(path, &status) == 0, is_folder = exists && S_ISDIR(status.st_mode);
     if (!exists && errno != ENOENT)
         return tsr_fail_errno(sc, path, "write there");
-    *replace = exists && !(is_folder && tsr_folder_is_empty(tsr_scope_muted(sc), path));
+    tsr_listing folder = {.path = path};
+    if (is_folder && !tsr_folder_list(sc, path, &folder.names))
+        return false;
+    *replace = exists && !is_folder;
+    TSR_EACH(const char *, name, &folder.names)
+        *replace |= !tsr_match_any(*name, TSR_FURNITURE);
     if (!*replace)
         return true;
     if (!force)
         return tsr_fail(sc, "exists", path,
                         "the destination already exists" TSR_FIX
                         "pass --force to replace it, or choose another");
-    return !is_folder || is_checkpoint(sc, path, plan);
+    return !is_folder || is_checkpoint(sc, folder, plan);
 }
