@@ -20,7 +20,7 @@ void tsr_plan_add_file(tsr_scope *sc, tsr_plan *plan, const char *name, const ts
 
 void tsr_output_append(tsr_scope *sc, tsr_output *out, const tsr_tensor *tensor)
 {
-    TSR_PUSH(sc, &out->pieces, (tsr_piece){.tensor = tensor, .offset = out->size});
+    TSR_PUSH(sc, &out->segments, (tsr_segment){.tensor = tensor, .offset = out->size});
     out->size = tsr_add(out->size, tsr_tensor_bytes(tensor));
 }
 
@@ -51,15 +51,15 @@ tsr_files tsr_plan_inputs(tsr_scope *sc, const tsr_plan *plan)
     tsr_files files = {0};
     tsr_map seen = {0};
     for (size_t i = 0; i < plan->outputs.count; i++)
-        TSR_EACH(const tsr_piece, piece, &plan->outputs.at[i]->pieces)
-            gather_files(sc, piece->tensor, &seen, &files);
+        TSR_EACH(const tsr_segment, segment, &plan->outputs.at[i]->segments)
+            gather_files(sc, segment->tensor, &seen, &files);
     return files;
 }
 
 uint64_t tsr_output_fingerprint(const tsr_output *out)
 {
     uint64_t hash = tsr_hash(out->size, out->name, strlen(out->name));
-    TSR_EACH(const tsr_piece, piece, &out->pieces)
-        hash = tsr_hash(hash, &piece->tensor->identity, sizeof piece->tensor->identity);
+    TSR_EACH(const tsr_segment, segment, &out->segments)
+        hash = tsr_hash(hash, &segment->tensor->identity, sizeof segment->tensor->identity);
     return hash;
 }

@@ -8,14 +8,14 @@
 typedef struct {
     const tsr_tensor *tensor;
     uint64_t offset;
-    uint64_t crc_offsets[2]; /* where the file wants this piece's CRC-32, or 0 */
-} tsr_piece;
+    uint64_t crc_offsets[2]; /* where the file wants this segment's CRC-32, or 0 */
+} tsr_segment;
 
 typedef struct {
     const char *name; /* relative to the destination */
     uint64_t size;
     size_t tensor_count; /* 0 for a side file */
-    TSR_VEC(tsr_piece) pieces;
+    TSR_VEC(tsr_segment) segments;
 } tsr_output;
 
 typedef TSR_VEC(const tsr_file *) tsr_files;

@@ -159,7 +159,8 @@ bool tsr_composer_import(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
                            : "{\"rms_norm_eps\": 1e-05, \"max_position_embeddings\": 4096}",
                  &assumed);
     tsr_config_infer(sc, model, assumed, facts, hints);
-    model->least_kv_heads = hints->like && hints->like_is_source ? hints->like->dims.kv_heads : 1;
+    if (!hints->like_is_source)
+        model->least_kv_heads = 1;
     return true;
 }
 

@@ -218,11 +218,10 @@ static bool compare_with_tensors(tsr_scope *sc, tsr_model *model, const tsr_hint
 
     /* With more ranks than KV heads, neighbouring ranks hold copies of one head. */
     if (d->kv_heads == model->ranks && kv_heads && d->kv_heads % kv_heads == 0) {
-        model->least_kv_heads = tsr_min(kv_heads, REAL_KV_HEADS);
+        if (!hints->like_is_source)
+            model->least_kv_heads = tsr_min(kv_heads, REAL_KV_HEADS);
         kv_heads = d->kv_heads;
     }
-    if (hints->like && hints->like_is_source)
-        model->least_kv_heads = hints->like->dims.kv_heads;
     bool ok = agree(sc, model, TSR_ERROR, "dim", tsr_json_get_count(params, "dim", 0), d->hidden);
     if (!tsr_json_has(hints->settings, "num_hidden_layers"))
         ok &= agree(sc, model, TSR_ERROR, "n_layers", tsr_json_get_count(params, "n_layers", 0),

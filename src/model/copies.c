@@ -106,7 +106,8 @@ static bool settle_kv(tsr_scope *sc, tsr_model *model, bool glance)
             return false;
         if (same) {
             tsr_note(sc, "kv-heads", model->path,
-                     "the %" PRIu64 " KV heads are exact repeats of %" PRIu64 ", which are kept",
+                     "the %" PRIu64 " KV heads are exact repeats of %" PRIu64
+                     ", so the model has that many",
                      stored, groups);
             tsr_model_set_kv_heads(sc, model, groups);
             break;

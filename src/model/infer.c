@@ -250,6 +250,8 @@ void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
         set_heads(sc, model, &survey, head_dim, !like);
     else
         describe_lack(sc, model, &survey);
+    if (like) /* any more than the lender's may be repeats, which the bytes will show */
+        model->least_kv_heads = like->dims.kv_heads;
     set_biases(sc, model);
     set_tie(sc, model, hints);
     if (!tsr_has_quantized_tensors(model)) /* whatever the lender has */

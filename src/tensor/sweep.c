@@ -5,7 +5,9 @@
 #include "base/context.h"
 #include "base/parallel.h"
 
-enum { CHUNK_BYTES = 1 << 20 };
+/* Stays in L2 between a read and a write. Larger writes also make the kernel look for larger runs
+ * of free pages, which a virtual machine may first have to get back from its host. */
+enum { CHUNK_BYTES = 256 << 10 };
 
 typedef struct {
     const tsr_tensors *tensors;

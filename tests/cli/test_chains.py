@@ -105,10 +105,9 @@ def test_a_chain_returns_the_same_bits(tonsor, tmp_path, seed):
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     splits = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
 
-    hints, unfit = [], ()
+    hints = []
     for link in range(1, LINKS + 1):
-        layouts = [each for each in LAYOUTS if each not in unfit]
-        layout, ranks, wide = rng.choice(layouts), rng.choice(splits), rng.choice(HOLDS[dtype])
+        layout, ranks, wide = rng.choice(LAYOUTS), rng.choice(splits), rng.choice(HOLDS[dtype])
         options = ["--to", layout, "--dtype", wide, "--no-sync", *hints]
         options += ["--mp", ranks] if layout == "meta" else []
         options += ["--max-shard-size", rng.randint(1, 40_000)] if "hf" in layout else []
@@ -117,14 +116,6 @@ def test_a_chain_returns_the_same_bits(tonsor, tmp_path, seed):
             tonsor("convert", path, out, *options, "--threads", threads)
         assert snapshot(outputs[0].parent) == snapshot(outputs[1].parent)
         path, hints = outputs[0], ["--like", first] if layout in PLAIN else []
-        # A plain file keeps the copies of KV heads or of a tied head that the link before made. A
-        # torch file's config then calls them distinct, and Meta's repeats leave no trace in either.
-        if layout == "meta" and ranks > kv_heads:
-            unfit = PLAIN
-        elif layout != "safetensors":
-            repeats = layout == "composer" and heads > kv_heads
-            spelled_out = layout in ("meta", "mistral") and config["tie_word_embeddings"]
-            unfit = ("torch",) if repeats or spelled_out else ()
         llama.tensors = {name: tensor.to(wide) for name, tensor in original.items()}
         check_link(llama, path, layout, ranks)
 
