@@ -6,6 +6,7 @@ and the result.
 """
 
 import argparse
+import json
 import os
 import platform
 import shutil
@@ -26,6 +27,7 @@ MAX_INSPECT_MS = 30
 INSPECT_RUNS = 21
 MAX_405B_SECONDS = 2
 MAX_405B_MIB = 128
+COLUMNS = ["Case", "GB", "Tonsor, s", "cp, s", "Ratio", "Peak MiB"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,20 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:.2f}"
 
 
+def against_cp(name: str, ours: Contender, copied: Path, limit: float, rounds: int) -> list[str]:
+    assert ours.output
+    copy = Contender(["cp", "-r", copied, ours.output], ours.output)
+    alternate([ours, copy], rounds)
+    ratio = median(a / b for a, b in zip(ours.seconds, copy.seconds))
+    row = [name, gigabytes(bytes_under(copied)), f"{ours.median:.2f}", f"{copy.median:.2f}"]
+    return [*row, against(ratio, limit, 2), against(ours.peak_mib, MAX_PEAK_MIB)]
+
+
+def cost_of(peer: Contender, rounds: int) -> list[str]:
+    alternate([peer], min(rounds, 3))
+    return [f"{peer.median:.2f}", f"{peer.peak_mib:.0f}"]
+
+
 def race(case: Case, model: Model, scratch: Path, rounds: int) -> list[str]:
     source = model.stored_as(case.source)
     result, output = (scratch / name_for(stem, case.target) for stem in ("result", "output"))
@@ -72,11 +88,7 @@ def race(case: Case, model: Model, scratch: Path, rounds: int) -> list[str]:
     larger = max(source, result, key=bytes_under)
 
     ours = Contender(case.words(model, output), output)
-    copy = Contender(["cp", "-r", larger, output], output)
-    alternate([ours, copy], rounds)
-    ratio = median(a / b for a, b in zip(ours.seconds, copy.seconds))
-    row = [case.name, gigabytes(bytes_under(larger)), f"{ours.median:.2f}", f"{copy.median:.2f}"]
-    row += [against(ratio, case.max_ratio, 2), against(ours.peak_mib, MAX_PEAK_MIB)]
+    row = against_cp(case.name, ours, larger, case.max_ratio, rounds)
     remove(result)
     if not case.peer_suffix:
         return [*row, "", ""]
@@ -84,8 +96,24 @@ def race(case: Case, model: Model, scratch: Path, rounds: int) -> list[str]:
     output = scratch / f"peer{case.peer_suffix}"
     script = Path(__file__).with_name("peer.py")
     peer = Contender([sys.executable, script, source, output, case.dtype or ""], output)
-    alternate([peer], min(rounds, 3))
-    return [*row, f"{peer.median:.2f}", f"{peer.peak_mib:.0f}"]
+    return row + cost_of(peer, rounds)
+
+
+def race_drop(model: Model, scratch: Path, rounds: int, mergekit: Path | None) -> list[str]:
+    """Drops the four blocks before the last."""
+    source, output = model.stored_as("hf"), scratch / "output"
+    layers = model.config["num_hidden_layers"]
+    blocks = f"{layers - 5}-{layers - 2}"
+    words: Words = [model.tonsor, "drop", source, output, "--blocks", blocks, "--no-sync"]
+    row = against_cp("drop", Contender(words, output), source, 1.2, rounds)
+    if not mergekit:
+        return [*row, "", ""]
+    kept = [[0, layers - 5], [layers - 1, layers]]
+    slices = [{"sources": [{"model": str(source), "layer_range": span}]} for span in kept]
+    recipe = scratch / "drop.yml"
+    recipe.write_text(json.dumps({"merge_method": "passthrough", "slices": slices}))
+    words = [mergekit, recipe, output, "--no-copy-tokenizer", "--lazy-unpickle"]
+    return row + cost_of(Contender(words, output), rounds)
 
 
 def memory(case: Case, model: Model, scratch: Path) -> list[str]:
@@ -145,13 +173,14 @@ def describe_machine(tonsor: Path, scratch: Path) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*(case.name for case in CASES), "inspect", "405b", "ten-times"]
+    names = [*(case.name for case in CASES), "drop", "inspect", "405b", "ten-times"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--layers", type=int, help="shrink both models, for a quick try")
     parser.add_argument("--scratch", type=Path, help="needs 35 GB; default: beside the program")
     parser.add_argument("--tokenizer", type=Path, help="Llama 3's tokenizer.model, for 405b")
+    parser.add_argument("--mergekit", type=Path, help="its mergekit-yaml, as the peer for drop")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(names)}")
@@ -169,9 +198,12 @@ def main() -> None:
         model = Model(tonsor, scratch / "tinyllama", TINYLLAMA | depth)
         if cases := [case for case in CASES if case.name in arguments.names]:
             print_table(
-                ["Case", "GB", "Tonsor, s", "cp, s", "Ratio", "Peak MiB", "Python, s", "Its MiB"],
+                [*COLUMNS, "Python, s", "Its MiB"],
                 (race(case, model, scratch, arguments.rounds) for case in cases),
             )
+        if "drop" in arguments.names:
+            row = race_drop(model, scratch, arguments.rounds, arguments.mergekit)
+            print_table([*COLUMNS, "mergekit, s", "Its MiB"], [row])
         if "inspect" in arguments.names:
             print_table(["inspect", "ms"], latencies(model))
         remove(model.folder)
