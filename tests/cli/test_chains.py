@@ -105,11 +105,9 @@ def test_a_chain_returns_the_same_bits(tonsor, tmp_path, seed):
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     splits = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
 
-    hints, has_copies = [], False
+    hints = []
     for link in range(1, LINKS + 1):
-        # A plain file would keep the copies of KV heads, and have nothing to say that they are so.
-        layouts = [each for each in LAYOUTS if not (has_copies and each in PLAIN)]
-        layout, ranks, wide = rng.choice(layouts), rng.choice(splits), rng.choice(HOLDS[dtype])
+        layout, ranks, wide = rng.choice(LAYOUTS), rng.choice(splits), rng.choice(HOLDS[dtype])
         options = ["--to", layout, "--dtype", wide, "--no-sync", *hints]
         options += ["--mp", ranks] if layout == "meta" else []
         options += ["--max-shard-size", rng.randint(1, 40_000)] if "hf" in layout else []
@@ -118,7 +116,6 @@ def test_a_chain_returns_the_same_bits(tonsor, tmp_path, seed):
             tonsor("convert", path, out, *options, "--threads", threads)
         assert snapshot(outputs[0].parent) == snapshot(outputs[1].parent)
         path, hints = outputs[0], ["--like", first] if layout in PLAIN else []
-        has_copies = layout == "meta" and ranks > kv_heads
         llama.tensors = {name: tensor.to(wide) for name, tensor in original.items()}
         check_link(llama, path, layout, ranks)
 
