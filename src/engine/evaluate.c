@@ -3,6 +3,7 @@
  * and no larger, so that memory does not grow with the text either. */
 #include "engine/evaluate.h"
 
+#include <assert.h>
 #include <math.h>
 
 #include "base/checked.h"
@@ -58,6 +59,7 @@ static bool next_batch(const run *r, batch *b)
 /* Progress counts whole tokens' worth of work. */
 static bool passed_stage(run *r, size_t tokens)
 {
+    assert(r->stages > 0);
     r->passes += tokens;
     uint64_t whole = r->passes / r->stages;
     r->passes %= r->stages;
