@@ -74,8 +74,7 @@ races:
 	cmake --build $(BUILD)-races --target tonsor test_api
 	fixed=$$(setarch -R true 2>/dev/null && echo setarch -R); \
 	    $$fixed $(BUILD)-races/tests/test_api && \
-	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_threads.py $(ARGS) && \
-	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_engine.py -k change_no
+	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_threads.py $(ARGS)
 
 fuzz:
 	@scripts/install-packages.sh build test fuzz

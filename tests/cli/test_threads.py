@@ -7,10 +7,11 @@ import zipfile
 
 import pytest
 
-from harness.llama import CONFIG, read_weights, shapes, write_weights
+from harness.llama import CONFIG, Llama, read_weights, shapes, write_weights
 from harness.program import snapshot
 from harness.shards import Dcp, Zero
 from harness.tensors import Tensor, read_safetensors, write_safetensors
+from harness.text import write_byte_tokenizer, write_random_text
 from harness.torchfile import write_torch
 
 LARGE = CONFIG | {"vocab_size": 12_002, "torch_dtype": "float32"}  # a little over two chunks
@@ -73,6 +74,17 @@ def test_sources_that_are_pieced_together(tonsor, tensors, tmp_path, kind):
 def test_a_deep_check(tonsor, large):
     one, many = (tonsor.json("doctor", large, "--deep", "--threads", n) for n in (1, 7))
     assert one == many
+
+
+def test_the_engine(tonsor, tmp_path):
+    folder = write_byte_tokenizer(Llama(vocab_size=256, num_hidden_layers=1).save(tmp_path / "in"))
+    text = write_random_text(tmp_path / "text", 100)
+    for field, words in {
+        "loss": ["eval", folder, "--against", folder, "--data", text, "--seq-len", 50],
+        "tokens": ["generate", folder, "--prompt", "a" * 50, "--max-tokens", 3],
+    }.items():
+        one, many = (tonsor.json(*words, "--threads", n)[field] for n in (1, 3))
+        assert one == many
 
 
 def test_workers_that_all_fail(tonsor, tmp_path):
