@@ -158,7 +158,8 @@ bool tsr_composer_import(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
                              "\"use_parallel_residual\": true}"
                            : "{\"rms_norm_eps\": 1e-05, \"max_position_embeddings\": 4096}",
                  &assumed);
-    tsr_config_infer(sc, model, assumed, facts, hints);
+    if (!tsr_config_infer(sc, model, assumed, facts, hints))
+        return false;
     if (!hints->like_is_source)
         model->least_kv_heads = 1;
     return true;

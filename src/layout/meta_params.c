@@ -252,7 +252,8 @@ bool tsr_params_to_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
     tsr_json_set_real(sc, assumed, "rms_norm_eps", 1e-5);
     if (!hints->like)
         add_generation(sc, model, facts, assumed);
-    tsr_config_infer(sc, model, assumed, facts, hints);
+    if (!tsr_config_infer(sc, model, assumed, facts, hints))
+        return false;
     if (model->lack)
         model->lack_fix = tsr_format(sc, "put the model's params.json beside the weights, or %s",
                                      model->lack_fix);

@@ -78,6 +78,12 @@ static const tsr_model *open_lender(tsr_scope *sc, const char *source)
     return !like->family || tsr_dims_read(sc, like) ? like : NULL;
 }
 
+static bool embeds_config(const tsr_model *model)
+{
+    return model->containers.count &&
+           tsr_table_get(&model->containers.at[0]->embedded, "config.json");
+}
+
 static void borrow_files(tsr_scope *sc, tsr_model *model, const tsr_model *like)
 {
     bool has_tokenizer = tsr_has_tokenizer(&model->files);
@@ -144,6 +150,10 @@ static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_o
     if (!source->layout->read(sc, source, &hints, model))
         return false;
     describe_files(sc, model);
+    if (hints.like && (model->own_config || embeds_config(model)))
+        tsr_note(sc, "skipped", hints.like->path,
+                 "this config is not used, because the source has its own" TSR_FIX
+                 "to change that one, pass --set KEY=VALUE");
     if (hints.like) {
         borrow_files(sc, model, hints.like);
         TSR_PUSH(sc, &model->inputs, hints.like->path);

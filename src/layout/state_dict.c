@@ -128,6 +128,7 @@ static bool infer_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
     if (!family || (!guess && hints->like_is_source)) {
         if (hints->like)
             model->config = tsr_json_copy(sc, hints->like->config);
+        model->lent_config = hints->like && !hints->like_is_source;
         tsr_config_apply(sc, model, hints->settings);
         return true;
     }
@@ -139,10 +140,8 @@ static bool infer_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
                 member.key,
                 "*_eps* rope_* *_factor sliding_window *_scalar *_per_tok max_position_embeddings"))
             tsr_json_set(sc, assumed, member.key, member.value);
-    if (!tsr_facts_from_rotary(sc, model, hints, facts))
-        return false;
-    tsr_config_infer(sc, model, assumed, facts, hints);
-    return true;
+    return tsr_facts_from_rotary(sc, model, hints, facts) &&
+           tsr_config_infer(sc, model, assumed, facts, hints);
 }
 
 bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tensors,

@@ -35,6 +35,11 @@ static bool read_side_files(tsr_scope *sc, tsr_model *model, tsr_json **config)
             tsr_side_files_add(sc, &model->files, folders[1], TSR_TOKENIZER_FILES));
 }
 
+static bool names_dtype(const tsr_json *config)
+{
+    return tsr_json_has(config, "dtype") || tsr_json_has(config, "torch_dtype");
+}
+
 static bool read_shards(tsr_scope *sc, const tsr_container *shards, const tsr_hints *hints,
                         tsr_model *model)
 {
@@ -43,8 +48,15 @@ static bool read_shards(tsr_scope *sc, const tsr_container *shards, const tsr_hi
     model->path = shards->path;
     TSR_PUSH(sc, &model->containers, shards);
     tsr_json *config = NULL;
-    return (hints->like || read_side_files(sc, model, &config)) &&
-           tsr_state_dict_read(sc, model, &shards->tensors, config, hints);
+    if (!(hints->like || read_side_files(sc, model, &config)) ||
+        !tsr_state_dict_read(sc, model, &shards->tensors, config, hints))
+        return false;
+
+    /* The config names the dtype of the forward pass, to which loaders would round master weights.
+     */
+    if (config && !names_dtype(hints->settings) && names_dtype(config))
+        tsr_config_set_dtype(sc, model, tsr_model_dtype(model));
+    return true;
 }
 
 static void bid(tsr_scope *sc, tsr_sources *found, const tsr_layout *layout,

@@ -272,11 +272,13 @@ static bool check_config(tsr_scope *sc, const tsr_model *model)
                       "the head size is %" PRIu64 ", but RoPE needs an even one", d->head_dim);
     TSR_EACH_MEMBER(member, model->config) /* to Python, any such text is true */
         if (tsr_json_as_text(member.value) &&
-            tsr_is_one_of(tsr_json_as_text(member.value), "false False"))
+            (tsr_is_one_of(tsr_json_as_text(member.value), "false False") ||
+             tsr_match_any(member.key, "tie_word_embeddings attention_bias mlp_bias") ||
+             json_object_is_type(tsr_json_get(model->defaults, member.key), json_type_boolean)))
             ok = tsr_fail(
                 sc, "bad-config", model->path,
                 "the config has the text %s for %s, which other loaders take as true" TSR_FIX
-                "write false, in lower case and without quotes",
+                "write true or false, in lower case and without quotes",
                 tsr_json_dump(sc, member.value, 0), member.key);
     TSR_EACH_MEMBER(member, model->defaults) {
         const tsr_json *value = tsr_config_get(model, member.key);

@@ -204,7 +204,10 @@ void tsr_config_apply(tsr_scope *sc, tsr_model *model, const tsr_json *settings)
         tsr_json *value = setting.value;
         if (dot) {
             key = tsr_substring(sc, key, (size_t)(dot - key));
-            value = tsr_json_copy(sc, tsr_config_get(model, key));
+            value = tsr_config_get(model, key);
+            /* A base that came along from rope_parameters would outrank rope_theta. */
+            value = tsr_equal(key, "rope_scaling") ? scaling_alone(sc, value)
+                                                   : tsr_json_copy(sc, value);
             value = json_object_is_type(value, json_type_object) ? value : tsr_json_object(sc);
             tsr_json_set(sc, value, dot + 1, setting.value);
         }

@@ -76,7 +76,7 @@ void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const t
 /* Builds the config of a source that has none. From weakest to strongest: `assumed`, which is
  * warned of where it is used; the lender's config; the `facts` that the source carries; the shapes;
  * the settings. Sets model->lack if that is not enough. The family must be set. */
-void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
+bool tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
                       const tsr_json *facts, const tsr_hints *hints);
 
 /* The family whose rows claim the most tensors, the first of equals; NULL unless it claims an

@@ -15,6 +15,10 @@ void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const t
     model->own_config = true;
     tsr_model_set_family(sc, model,
                          tsr_family_named(type ? type : tsr_json_get_text(config, "model_type")));
+    if (type && !model->family && tsr_family_named(tsr_json_get_text(config, "model_type")))
+        tsr_warn(sc, "unknown-key", model->path,
+                 "%s is not a model_type that Tonsor knows; it is set, but may be a typing error",
+                 type);
     tsr_config_apply(sc, model, hints->settings);
 }
 
@@ -125,7 +129,9 @@ static uint64_t head_size_in(const tsr_json *values, uint64_t q_width)
 
 static uint64_t head_size(const tsr_survey *s, const tsr_json *facts, const tsr_hints *hints)
 {
-    uint64_t sources[] = {s->widths[TSR_AXIS_HEAD], tsr_json_get_count(facts, "head_dim", 0),
+    uint64_t sources[] = {s->widths[TSR_AXIS_HEAD],
+                          tsr_json_get_count(facts, "head_dim", 0),
+                          hints->like_is_source ? hints->like->dims.head_dim : 0,
                           head_size_in(hints->settings, s->widths[TSR_AXIS_Q]),
                           head_size_in(facts, s->widths[TSR_AXIS_Q]),
                           hints->like ? hints->like->dims.head_dim : 0};
@@ -133,6 +139,30 @@ static uint64_t head_size(const tsr_survey *s, const tsr_json *facts, const tsr_
         if (sources[i])
             return sources[i];
     return 0;
+}
+
+/* Several head counts fit the same matrices, so the shapes alone would not show a wrong one. */
+static bool check_head_size(tsr_scope *sc, const tsr_model *model, const tsr_survey *s,
+                            uint64_t head_dim, const tsr_hints *hints)
+{
+    uint64_t q = s->widths[TSR_AXIS_Q], kv = s->widths[TSR_AXIS_KV];
+    uint64_t asked = head_size_in(hints->settings, q);
+    if (asked && asked != head_dim && !tsr_json_has(hints->settings, "head_dim"))
+        return tsr_fail(sc, "config-mismatch", model->path,
+                        "num_attention_heads is set to make heads of size %" PRIu64
+                        ", but the files say that there are %" PRIu64
+                        " heads of size %" PRIu64 TSR_FIX
+                        "leave the setting out or, if the files are wrong, set head_dim as well",
+                        asked, q / head_dim, head_dim);
+    if (!asked && hints->like && head_dim == hints->like->dims.head_dim &&
+        (q % head_dim || kv % head_dim))
+        return tsr_fail(
+            sc, "config-mismatch", model->path,
+            "the heads of %s have size %" PRIu64 ", which does not divide the %" PRIu64
+            " channels of this model's attention" TSR_FIX
+            "give --like the model that this one came from, or pass --set num_attention_heads=N",
+            hints->like->path, head_dim, q % head_dim ? q : kv);
+    return true;
 }
 
 static void set_heads(tsr_scope *sc, tsr_model *model, const tsr_survey *s, uint64_t head_dim,
@@ -230,7 +260,7 @@ static void assume(tsr_scope *sc, tsr_model *model, const tsr_json *assumed)
                  model->family->model_type, tsr_join(sc, &said, ", "));
 }
 
-void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
+bool tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
                       const tsr_json *facts, const tsr_hints *hints)
 {
     const tsr_model *like = hints->like;
@@ -245,6 +275,8 @@ void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
 
     tsr_survey survey = tsr_model_survey(model);
     uint64_t head_dim = head_size(&survey, facts, hints);
+    if (head_dim && !check_head_size(sc, model, &survey, head_dim, hints))
+        return false;
     set_widths(sc, model, &survey);
     if (head_dim)
         set_heads(sc, model, &survey, head_dim, !like);
@@ -261,4 +293,5 @@ void tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
     tsr_config_apply(sc, model, hints->settings);
     if (!like && head_dim)
         assume(sc, model, assumed);
+    return true;
 }

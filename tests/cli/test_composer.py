@@ -113,6 +113,20 @@ def test_an_override_must_fit_the_tensors(tonsor, bare, tmp_path, pair):
     tonsor.refuses("convert", bare, tmp_path / "out", *pairs.values(), says=key)
 
 
+def test_a_head_count_that_fits_the_shapes_but_not_the_files(tonsor, folder, tmp_path):
+    composer, out = tmp_path / "c.pt", tmp_path / "out"
+    tonsor("convert", folder, composer, "--to", "composer")
+    wrong = ["num_attention_heads=3", "num_key_value_heads=3"]
+    tonsor.refuses("convert", composer, out, *wrong, says="6 heads of size 8")
+    tonsor("convert", composer, out, *wrong, "head_dim=16")
+    assert read_config(out)["num_attention_heads"] == 3
+
+
+def test_a_lender_whose_heads_cannot_fit(tonsor, bare, tmp_path):
+    other = Llama(hidden_size=60).save(tmp_path / "other")
+    tonsor.refuses("convert", bare, tmp_path / "out", "--like", other, says="other have size 10")
+
+
 def test_a_missing_tensor_is_not_made_up(tonsor, llama, folder, tmp_path):
     state = llama.composer_state_dict()
     del state["model.transformer.blocks.1.mlp.up_proj.weight"]

@@ -188,6 +188,13 @@ def test_a_shared_parameter_stays_tied(run, convert, tmp_path, stage):
     assert read_config(tmp_path / "out")["tie_word_embeddings"]
 
 
+def test_the_config_names_the_master_weights_dtype(llama, run, convert, tmp_path):
+    (run / "config.json").write_text(json.dumps(llama.config | {"torch_dtype": "bfloat16"}))
+    Zero(llama.tensors, 3).save(run)
+    assert convert(run) == llama.tensors
+    assert read_config(tmp_path / "out") == llama.config
+
+
 def test_latest_chooses_the_step(tonsor, llama, run, convert):
     other = Llama(seed=1)
     earlier = Zero(other.tensors, 3).save(run, "global_step9")
