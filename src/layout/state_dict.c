@@ -98,6 +98,20 @@ static bool unwrap(tsr_scope *sc, const tsr_model *model, const tsr_table *tenso
     return true;
 }
 
+/* transformers 5 calls Pythia's head lm_head in memory, and embed_out only in what it saves. */
+static void rename_neox_head(tsr_scope *sc, tsr_table *tensors)
+{
+    if (!tsr_table_get(tensors, "gpt_neox.embed_in.weight") ||
+        tsr_table_get(tensors, "embed_out.weight"))
+        return;
+    tsr_table renamed = {0};
+    TSR_EACH(const tsr_entry, entry, tensors)
+        tsr_table_add(sc, &renamed,
+                      tsr_equal(entry->name, "lm_head.weight") ? "embed_out.weight" : entry->name,
+                      entry->tensor);
+    *tensors = renamed;
+}
+
 /* ---- The config ----------------------------------------------------------------------------- */
 
 bool tsr_hints_from_embedded(tsr_scope *sc, tsr_model *model, const tsr_table *embedded,
@@ -117,6 +131,33 @@ bool tsr_hints_from_embedded(tsr_scope *sc, tsr_model *model, const tsr_table *e
     return !like->family || tsr_dims_read(sc, like);
 }
 
+/* Qwen3 has all of Llama's tensors and more, which a Llama's config would have loaders ignore. */
+static bool check_family(tsr_scope *sc, const tsr_model *model, const tsr_family *guess)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (tsr_family_place(guess, entry->name).row && !tsr_model_place(model, entry->name).row)
+            return tsr_fail(sc, "config-mismatch", model->path,
+                            "--like or model_type names a %s model, which has no tensor %s; these "
+                            "look like a %s model's" TSR_FIX
+                            "give --like the model that this one came from",
+                            model->family->model_type, entry->name, guess->model_type);
+    return true;
+}
+
+/* A reward model's head, say, under the config of the language model that it was trained from. */
+static void warn_of_strays(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_strings strays = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!tsr_model_place(model, entry->name).row && !tsr_is_derived_buffer(entry->name))
+            TSR_PUSH(sc, &strays, entry->name);
+    if (strays.count && !model->lack && tsr_model_wants_head(model))
+        tsr_warn(sc, "assumed", model->path,
+                 "this is taken to be a %s, so loaders will ignore %s" TSR_FIX
+                 "if it is of another class, give --like a model of that class",
+                 model->family->architecture, tsr_join_some(sc, &strays));
+}
+
 /* Hugging Face's names with no config: many families share Llama's, so a guess is only a guess. */
 static bool infer_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
 {
@@ -133,6 +174,10 @@ static bool infer_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
         return true;
     }
     tsr_model_set_family(sc, model, family);
+    bool vouched =
+        hints->like_is_source || (hints->like && tsr_json_has(hints->like->config, "auto_map"));
+    if (guess && !vouched && !check_family(sc, model, guess))
+        return false;
     tsr_json *facts = tsr_json_object(sc), *assumed = tsr_json_object(sc);
     TSR_EACH_MEMBER(member, model->defaults)
         if (member.value &&
@@ -140,8 +185,12 @@ static bool infer_config(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
                 member.key,
                 "*_eps* rope_* *_factor sliding_window *_scalar *_per_tok max_position_embeddings"))
             tsr_json_set(sc, assumed, member.key, member.value);
-    return tsr_facts_from_rotary(sc, model, hints, facts) &&
-           tsr_config_infer(sc, model, assumed, facts, hints);
+    if (!tsr_facts_from_rotary(sc, model, hints, facts) ||
+        !tsr_config_infer(sc, model, assumed, facts, hints))
+        return false;
+    if (!vouched)
+        warn_of_strays(sc, model);
+    return true;
 }
 
 bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tensors,
@@ -171,6 +220,7 @@ bool tsr_state_dict_read(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
                tsr_composer_import(sc, model, &plain, &lent);
     }
 
+    rename_neox_head(sc, &plain);
     model->tensors = plain;
     if (!config && !carried)
         return infer_config(sc, model, hints);

@@ -3,7 +3,8 @@
 import json
 
 from harness.llama import Llama, read_config
-from harness.program import codes
+from harness.program import codes, findings
+from harness.tensors import Tensor
 from harness.torchfile import write_torch
 
 
@@ -16,6 +17,23 @@ def test_a_lender_without_a_table_must_fit(tonsor, llama, tmp_path):
     lender.write_text(json.dumps(config))
     tonsor("convert", weights, out, "--like", lender)
     assert read_config(out) == config
+
+
+def test_a_lender_must_know_every_tensor_of_the_family(tonsor, llama, folder, tmp_path):
+    norms = {
+        f"model.layers.{layer}.self_attn.{part}_norm.weight": Tensor.of(range(8))
+        for layer in range(3)
+        for part in "qk"
+    }
+    weights = write_torch(tmp_path / "qwen3.pt", llama.tensors | norms)
+    tonsor.refuses("convert", weights, tmp_path / "out", "--like", folder, says=["q_norm", "qwen3"])
+
+
+def test_a_head_that_the_lender_lacks_is_warned_of(tonsor, llama, folder, tmp_path):
+    score = {"score.weight": Tensor.of(range(48))}
+    weights = write_torch(tmp_path / "reward.pt", llama.tensors | score)
+    [warning] = findings(tonsor.json("inspect", weights, "--like", folder), "warning")
+    assert "score.weight" in warning["message"]
 
 
 def test_an_unused_lender_is_mentioned(tonsor, llama, folder, tmp_path):

@@ -39,6 +39,14 @@ def test_to_bin_shards_and_back(tonsor, tmp_path, assert_logits, name):
         assert_logits(folder, judge.logits_of(model))
 
 
+def test_a_pythia_state_dict_gets_the_names_of_a_save(tonsor, tmp_path):
+    model = judge.random_model("gpt_neox", num_key_value_heads=6)
+    model.save_pretrained(tmp_path / "saved")
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    tonsor("convert", tmp_path / "state.pt", tmp_path / "out", "--like", tmp_path / "saved")
+    judge.assert_same_bits(judge.weights(tmp_path / "out"), judge.weights(tmp_path / "saved"))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_cast_is_recorded_in_the_config(tonsor, tmp_path, dtype):
     model = judge.random_model()
