@@ -40,7 +40,11 @@ def load(folder, kind="AutoModelForCausalLM", dtype="auto"):
     """The model, provided that transformers misses nothing and finds nothing left over."""
     compact = Path(folder, "modeling_dropped.py").exists()
     model, info = getattr(transformers, kind).from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, local_files_only=True, trust_remote_code=compact
+        folder,
+        dtype=dtype,
+        output_loading_info=True,
+        local_files_only=True,
+        trust_remote_code=compact,
     )
     assert not any(info.values()), info
     return model.eval()
