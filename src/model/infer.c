@@ -129,12 +129,13 @@ static uint64_t head_size_in(const tsr_json *values, uint64_t q_width)
 
 static uint64_t head_size(const tsr_survey *s, const tsr_json *facts, const tsr_hints *hints)
 {
+    uint64_t lent = hints->like ? hints->like->dims.head_dim : 0;
     uint64_t sources[] = {s->widths[TSR_AXIS_HEAD],
                           tsr_json_get_count(facts, "head_dim", 0),
-                          hints->like_is_source ? hints->like->dims.head_dim : 0,
+                          hints->like_is_source ? lent : 0,
                           head_size_in(hints->settings, s->widths[TSR_AXIS_Q]),
                           head_size_in(facts, s->widths[TSR_AXIS_Q]),
-                          hints->like ? hints->like->dims.head_dim : 0};
+                          lent};
     for (size_t i = 0; i < TSR_COUNT(sources); i++)
         if (sources[i])
             return sources[i];
