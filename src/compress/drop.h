@@ -12,6 +12,9 @@ typedef struct {
     const char *count_key; /* in that object */
 } tsr_stack;
 
+/* Patterns for the names of layers that are not the language model's. */
+#define TSR_SIDE_STACKS "*vis* *audio* mtp* *.mtp*"
+
 /* For a model of no known family, fails unless exactly one series of names fits (stack.c). */
 bool tsr_stack_find(tsr_scope *sc, const tsr_model *model, tsr_stack *stack);
 

@@ -6,35 +6,25 @@
 #include "base/context.h"
 #include "model/config.h"
 
-#define BLOCK_PATTERNS "*layers.#. *layer.#. *blocks.#. *block.#. h.#. *.h.#."
-
 typedef TSR_VEC(tsr_stack) stacks;
 
-/* Every series of names that is numbered as blocks usually are, by its first number. */
+/* Every series of names that is numbered as blocks usually are. */
 static stacks numbered_series(tsr_scope *sc, const tsr_table *tensors)
 {
     stacks found = {0};
     tsr_map places = {0};
     TSR_EACH(const tsr_entry, entry, tensors) {
         uint64_t layer = 0;
-        const char *dot = strchr(entry->name, '.');
-        while (dot && !tsr_match_start(dot, ".#.", &layer))
-            dot = strchr(dot + 1, '.');
-        if (!dot || strcspn(entry->name, "#*") < (size_t)(dot - entry->name))
+        tsr_bytes stem = {(const uint8_t *)entry->name, tsr_stack_name_length(entry->name, &layer)};
+        if (!stem.size || strcspn(entry->name, "#*") < stem.size)
             continue;
-        tsr_bytes stem = {(const uint8_t *)entry->name, (size_t)(dot - entry->name)};
         size_t place = tsr_map_add(sc, &places, stem, found.count);
-        if (place == found.count)
-            TSR_PUSH(
-                sc, &found,
-                (tsr_stack){.pattern = tsr_format(sc, "%.*s.#.", (int)stem.size, entry->name)});
+        if (place >= found.count)
+            TSR_PUSH(sc, &found,
+                     (tsr_stack){.pattern = tsr_format(sc, "%.*s#.", (int)stem.size, entry->name)});
         found.at[place].count = tsr_max(found.at[place].count, layer + 1);
     }
-    stacks blocks = {0};
-    TSR_EACH(const tsr_stack, series, &found)
-        if (tsr_match_any(tsr_fill(sc, series->pattern, &series->count), BLOCK_PATTERNS))
-            TSR_PUSH(sc, &blocks, *series);
-    return blocks;
+    return found;
 }
 
 static void find_count_key(const tsr_model *model, tsr_stack *stack)
@@ -81,7 +71,7 @@ bool tsr_stack_find(tsr_scope *sc, const tsr_model *model, tsr_stack *stack)
         TSR_PUSH(sc, &seen,
                  tsr_format(sc, "%" PRIu64 " of %s", candidate->count, candidate->pattern));
         bool is_tower =
-            stack->config != model->config && tsr_match_any(candidate->pattern, "*vis* *audio*");
+            stack->config != model->config && tsr_match_any(candidate->pattern, TSR_SIDE_STACKS);
         if ((!stated || candidate->count == stated) && !(stated && is_tower)) {
             stack->pattern = candidate->pattern;
             stack->count = candidate->count;

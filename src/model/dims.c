@@ -37,7 +37,9 @@ bool tsr_dims_read(tsr_scope *sc, tsr_model *model)
 
     uint64_t usual_ffn = tsr_json_has(model->defaults, "intermediate_size") ? 4 * d->hidden : 0;
     ok &= read_size(sc, model, "intermediate_size", usual_ffn, MAX_WIDTH, &d->ffn);
-    ok &= read_size(sc, model, "num_key_value_heads", d->heads, MAX_WIDTH, &d->kv_heads);
+    d->kv_heads = d->heads;
+    if (!model->family->ungrouped)
+        ok &= read_size(sc, model, "num_key_value_heads", d->heads, MAX_WIDTH, &d->kv_heads);
     ok &= read_size(sc, model, "head_dim", d->hidden / d->heads, MAX_WIDTH, &d->head_dim);
     d->positions = tsr_config_count(model, "max_position_embeddings", 0);
     const tsr_row *expert = tsr_family_row(model->family, TSR_EXPERT_GATE, NULL);

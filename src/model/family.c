@@ -73,6 +73,16 @@ size_t tsr_block_name_length(const char *name, uint64_t *layer)
     return 0;
 }
 
+size_t tsr_stack_name_length(const char *name, uint64_t *layer)
+{
+    size_t length = tsr_block_name_length(name, layer);
+    if (!length)
+        return 0;
+    for (length--; name[length - 1] != '.';)
+        length--;
+    return length;
+}
+
 bool tsr_is_derived_buffer(const char *name)
 {
     return tsr_match_any(name, "*rotary_emb.* *rope.freqs *.attn.bias *.attention.bias "

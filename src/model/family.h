@@ -78,6 +78,7 @@ typedef struct {
     const char *block;
     const tsr_row *rows[TSR_GROUP_COUNT]; /* each ends with TSR_NO_ROLE */
     bool plain_llama;                     /* computes what Composer's and Meta's Llama do */
+    bool ungrouped;                       /* has no num_key_value_heads, whatever a config says */
     bool transposed;                      /* block matrices are [in, out] */
     const char *defaults;                 /* JSON: transformers' values for the keys that matter */
     const char *const *spellings;         /* pairs of our key and the family's own; NULL ends it */
@@ -107,6 +108,9 @@ size_t tsr_row_rank(const tsr_row *row);
 /* For a name of any family or layout: the length of its start up to the block's number and the dot
  * after it, as in "encoder.layer.3.", or 0 outside the blocks. `layer` may be NULL. */
 size_t tsr_block_name_length(const char *name, uint64_t *layer);
+
+/* The same up to the number, as in "encoder.layer.": what all the blocks of one stack share. */
+size_t tsr_stack_name_length(const char *name, uint64_t *layer);
 
 /* Buffers that loaders compute for themselves, such as rotary frequencies and causal masks. */
 bool tsr_is_derived_buffer(const char *name);

@@ -61,14 +61,13 @@ static stack *stack_named(tsr_scope *sc, stacks *all, const char *name, size_t l
 static void add(tsr_scope *sc, stacks *all, const tsr_entry *entry)
 {
     uint64_t layer = 0;
-    const char *dot = strchr(entry->name, '.'), *rest = NULL;
-    while (dot && !(rest = tsr_match_start(dot, ".#.", &layer)))
-        dot = strchr(dot + 1, '.');
-    stack *s = rest && layer < TSR_MAX_LAYERS && dot - entry->name < TSR_MAX_NAME_BYTES
-                   ? stack_named(sc, all, entry->name, (size_t)(dot + 1 - entry->name))
+    size_t length = tsr_stack_name_length(entry->name, &layer);
+    stack *s = length && length <= TSR_MAX_NAME_BYTES && layer < TSR_MAX_LAYERS
+                   ? stack_named(sc, all, entry->name, length)
                    : NULL;
     if (!s)
         return;
+    const char *rest = strchr(entry->name + length, '.') + 1;
     s->layers = tsr_max(s->layers, layer + 1);
     size_t place = tsr_map_add(sc, &s->places, tsr_bytes_of(rest), s->members.count);
     if (place == s->members.count)
