@@ -185,18 +185,22 @@ static void count_special(census *c, const char *name)
     report(c, name);
 }
 
+/* Such a model loads and runs, but for the padding's row, which most embeddings insist on. */
 static void check_ids(const census *c, const tsr_json *config, const char *name)
 {
     TSR_EACH_MEMBER(member, config) {
         size_t listed = tsr_json_count(member.value);
+        bool fatal = config == c->model->config && tsr_equal(member.key, "pad_token_id") &&
+                     !tsr_is_one_of(tsr_model_type(c->model), "gpt2 gpt_neox");
         for (size_t i = 0; tsr_is_one_of(member.key, ID_KEYS) && i < (listed ? listed : 1); i++) {
             uint64_t id;
             if (tsr_json_as_count(listed ? tsr_json_at(member.value, i) : member.value, &id) &&
                 id >= c->rows)
-                tsr_fail(c->sc, "token-out-of-range", path_of(c, name),
-                         "%s is token %" PRIu64 ", but the embedding has only %" PRIu64
-                         " rows" TSR_FIX "set it to the id that the tokenizer gives that token",
-                         member.key, id, c->rows);
+                tsr_say(c->sc, fatal ? TSR_ERROR : TSR_WARNING, "token-out-of-range",
+                        path_of(c, name),
+                        "%s is token %" PRIu64 ", but the embedding has only %" PRIu64
+                        " rows" TSR_FIX "set it to the id that the tokenizer gives that token",
+                        member.key, id, c->rows);
         }
     }
 }

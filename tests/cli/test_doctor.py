@@ -121,10 +121,10 @@ def test_one_run_finds_everything(tonsor, doctor, llama, tmp_path):
     finding(report, "error", "truncated", SHARDS[2], "7 bytes")
     finding(report, "error", "config-mismatch", "intermediate_size", 64, 56)
     finding(report, "error", "bad-json", "generation_config.json")
-    finding(report, "error", "token-out-of-range", "eos_token_id")
+    finding(report, "warning", "token-out-of-range", "eos_token_id")
     finding(report, "note", "no-tokenizer")
-    assert len(findings(report, "error")) == 5
-    assert "5 errors, 0 warnings" in tonsor("doctor", folder, status=1).stdout
+    assert len(findings(report, "error")) == 4
+    assert "4 errors, 1 warning" in tonsor("doctor", folder, status=1).stdout
 
     (folder / "config.json").write_text("{")
     assert {"bad-json", "not-downloaded", "truncated"} == set(codes(doctor(folder), "error"))
@@ -336,12 +336,18 @@ def test_a_tiktoken_file_that_is_too_large(doctor, meta):
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
-def test_a_configs_id_with_no_row(tonsor, doctor, folder, name):
+def test_a_configs_id_with_no_row(tonsor, folder, name):
     (folder / "generation_config.json").write_text("{}")
     edit_json(folder / name, eos_token_id=[2, 99], pad_token_id=-1)
     healthy(tonsor, folder)
     edit_json(folder / name, eos_token_id=[2, 100])
-    finding(doctor(folder), "error", "token-out-of-range", f"/{name}", "eos_token_id", 100)
+    report = tonsor.json("doctor", folder)
+    finding(report, "warning", "token-out-of-range", f"/{name}", "eos_token_id", 100)
+
+
+def test_a_padding_id_with_no_row_stops_the_model_from_loading(doctor, folder):
+    edit_json(folder / "config.json", pad_token_id=100)
+    finding(doctor(folder), "error", "token-out-of-range", "pad_token_id", 100)
 
 
 def test_a_token_with_no_row_in_any_family(doctor, tmp_path):
