@@ -2,6 +2,7 @@
 #include "compress/drop.h"
 
 #include "base/context.h"
+#include "layout/side_files.h"
 #include "model/config.h"
 #include "model/dropped.h"
 
@@ -121,6 +122,11 @@ static bool impossible(const renumbering *r, const char *key, tsr_json **value)
 
 /* ---- Module names in a quantization_config -------------------------------------------------- */
 
+static bool starts_numbers(const char *regex)
+{
+    return *regex && strchr("[(0123456789", *regex);
+}
+
 /* The text with its layer's new number; NULL if that layer is gone. Clears *ok for a regular
  * expression that picks layers in some cleverer way. */
 static const char *rename_module(const renumbering *r, const char *text, bool *ok)
@@ -134,10 +140,13 @@ static const char *rename_module(const renumbering *r, const char *text, bool *o
         const char *number = at + length + (at[length] == '\\');
         if (*number++ != '.' || (at > text && !strchr(".*:^", at[-1])))
             continue;
+        if (tsr_match_any(tsr_substring(r->sc, text, (size_t)(at - text)), TSR_SIDE_STACKS) &&
+            !tsr_match_any(pattern, TSR_SIDE_STACKS))
+            return text;
         uint64_t layer;
         const char *rest = tsr_match_start(number, "#", &layer);
         if (!rest || (*rest && !strchr(".\\$", *rest))) {
-            *ok &= !memchr("[(0123456789", *number, 12) || tsr_after(number, "[0-9]+") ||
+            *ok &= !starts_numbers(number) || tsr_after(number, "[0-9]+") ||
                    tsr_after(number, "(\\d+)");
             continue;
         }
@@ -146,6 +155,8 @@ static const char *rename_module(const renumbering *r, const char *text, bool *o
         return tsr_format(r->sc, "%.*s%" PRIu64 "%s", (int)(number - text), text,
                           place_of(r, layer), rest);
     }
+    const char *bare = strstr(text, ".*\\."); /* a number with no word before it */
+    *ok &= !r->moves || !bare || !starts_numbers(bare + 4);
     return text;
 }
 
@@ -173,6 +184,20 @@ static bool module_names(const renumbering *r, const char *key, tsr_json **value
     return ok;
 }
 
+/* Some quantisers keep their lists in a file of their own. */
+static bool follow_file(const renumbering *r, tsr_table *files, const char *name)
+{
+    tsr_json *json;
+    if (!tsr_side_json(r->sc, files, name, &json))
+        return false;
+    if (!module_names(r, name, &json))
+        return tsr_fail(r->sc, "unsure", r->model->path,
+                        "%s picks layers by a pattern that Tonsor cannot renumber" TSR_FIX
+                        "name each module there in full",
+                        name);
+    return !json || tsr_side_json_set(r->sc, files, name, json);
+}
+
 /* ---- The rules ------------------------------------------------------------------------------ */
 
 /* The first that matches applies. Those that are guesses at a key's meaning are not applied to a
@@ -188,7 +213,7 @@ static const struct {
     {"mlp_only_layers moe_layers cross_attention_layers full_attn_idxs attn_layer_indices "
      "drop_attn_list drop_mlp_list",
      layer_numbers, true, false},
-    {"per_layer_config", keyed_by_layer, true, false},
+    {"per_layer_config pruned_heads", keyed_by_layer, true, false},
     {"max_window_layers first_k_dense_replace num_dense_layers", count_from_start, true, false},
     {"*sliding_window_pattern decoder_sparse_step interleave_moe_layer_step no_rope_layer_interval "
      "*_layer_period "
@@ -210,6 +235,19 @@ static bool is_unset(const tsr_json *value)
     return !json_object_is_type(value, json_type_object) && !json_object_get_boolean(value);
 }
 
+static const char *remedy(const renumbering *r, const char *key, rule_fn *rule)
+{
+    uint64_t length = tsr_json_get_count(r->stack->config, key, 0);
+    if (rule == period && length)
+        return tsr_format(r->sc, "drop only the last blocks, or %" PRIu64 " in a row", length);
+    if (rule == module_names)
+        return "name each module there in full";
+    if (r->model->family)
+        return "drop only the last blocks, or keep the numbering with --attn and --mlp";
+    return tsr_format(r->sc, "if it does not matter, remove it with --set %s%s=null",
+                      r->stack->config == r->model->config ? "" : "text_config.", key);
+}
+
 static bool follow(const renumbering *r, tsr_json *config, const char *key, bool *described)
 {
     tsr_json *value = tsr_json_get(config, key);
@@ -228,9 +266,7 @@ static bool follow(const renumbering *r, tsr_json *config, const char *key, bool
             "the config's %s, %.200s, may depend on the blocks' numbers, and Tonsor cannot keep it "
             "true" TSR_FIX "%s",
             key, tsr_json_dump(r->sc, tsr_json_get(config, key), 0),
-            r->model->family
-                ? "drop only the last blocks, or keep the numbering with --attn and --mlp"
-                : tsr_format(r->sc, "if it does not matter, remove it with --set %s=null", key));
+            remedy(r, key, ruled ? rules[i].apply : NULL));
     *described |= ruled && rules[i].tells_kinds;
     if (value)
         tsr_json_set(r->sc, config, key, value);
@@ -239,22 +275,88 @@ static bool follow(const renumbering *r, tsr_json *config, const char *key, bool
     return true;
 }
 
-/* Lists what the family would otherwise derive from the new numbers. */
-static void spell_out_patterns(tsr_scope *sc, tsr_model *model)
+/* ---- What the config leaves to the model's code --------------------------------------------- */
+
+static void spell_out_windows(tsr_scope *sc, tsr_model *model)
 {
-    tsr_json *types = tsr_config_layer_types(sc, model), *dense = tsr_json_array(sc);
     bool by_period = !tsr_json_has(model->defaults, "max_window_layers") &&
                      tsr_json_has(model->defaults, "query_pre_attn_scalar");
     if (by_period)
-        tsr_config_set(sc, model, "layer_types", types);
+        tsr_config_set(sc, model, "layer_types", tsr_config_layer_types(sc, model));
     if (tsr_json_has(model->defaults, "max_window_layers") && tsr_config_window(model))
         tsr_config_set(sc, model, "max_window_layers", tsr_config_get(model, "max_window_layers"));
+}
+
+static void spell_out_experts(tsr_scope *sc, tsr_model *model)
+{
     if (tsr_config_count(model, "decoder_sparse_step", 1) > 1) {
+        tsr_json *dense = tsr_json_array(sc);
         for (uint64_t layer = 0; layer < model->dims.layers; layer++)
             if (tsr_model_mlp_group(sc, model, layer) == TSR_GROUP_DENSE)
                 tsr_json_push(sc, dense, tsr_json_int(sc, (int64_t)layer));
         tsr_config_set(sc, model, "mlp_only_layers", dense);
         tsr_config_set_count(sc, model, "decoder_sparse_step", 1);
+    }
+}
+
+/* Many types give a window to every second or fourth layer unless a list says otherwise, and the
+ * tensors do not show it. */
+static bool may_hide_windows(const tsr_json *config, const char *type)
+{
+    TSR_EACH_MEMBER(member, config)
+        if (!is_unset(member.value) &&
+            tsr_match_any(member.key, "layer_types layers_block_type *sliding_window_pattern "
+                                      "global_attn_every_n_layers"))
+            return false;
+    return (!is_unset(tsr_json_get(config, "sliding_window")) ||
+            !is_unset(tsr_json_get(config, "local_attention"))) &&
+           tsr_json_get_bool(config, "use_sliding_window", true) &&
+           !tsr_is_one_of(type, "ministral phimoe starcoder2");
+}
+
+/* Lists what would otherwise be derived from the new numbers, or fails if that is not known. The
+ * language model inside a larger one may be of a known family. */
+static bool spell_out(const renumbering *r, tsr_model *model)
+{
+    tsr_model *text = model;
+    if (r->stack->config != model->config) {
+        text = tsr_model_new(r->sc, model->path);
+        text->config = r->stack->config;
+        text->dims.layers = r->stack->count;
+        tsr_model_set_family(r->sc, text,
+                             tsr_family_named(tsr_json_get_text(text->config, "model_type")));
+    }
+    if (model->family)
+        spell_out_experts(r->sc, model);
+    if (text->family) {
+        spell_out_windows(r->sc, text);
+        return true;
+    }
+    const char *type = tsr_model_type(text);
+    if (tsr_is_one_of(type, "diffllama esmc"))
+        return tsr_fail(r->sc, "unsure", model->path,
+                        "a %s block computes with its own number or with the number of blocks, so "
+                        "the kept ones would change" TSR_FIX "drop them with the model's own code",
+                        type);
+    return !r->moves || !may_hide_windows(text->config, type) ||
+           tsr_fail(r->sc, "unsure", model->path,
+                    "the config has a sliding window, but no layer_types to say which blocks use "
+                    "it" TSR_FIX "drop only the last blocks, or save the config again with a "
+                    "current transformers, which lists them");
+}
+
+/* transformers 4 repeats some of a text_config's keys beside it. */
+static void update_repeats(tsr_scope *sc, tsr_json *outer, const tsr_json *before,
+                           const tsr_json *after)
+{
+    TSR_EACH_MEMBER(member, before) {
+        tsr_json *value = tsr_json_get(after, member.key);
+        if (!member.value || !tsr_json_equal(tsr_json_get(outer, member.key), member.value))
+            continue;
+        if (value)
+            tsr_json_set(sc, outer, member.key, value);
+        else
+            tsr_json_remove(outer, member.key);
     }
 }
 
@@ -270,16 +372,22 @@ bool tsr_config_drop_blocks(tsr_scope *sc, tsr_model *model, const tsr_stack *st
     *described = false;
     if (!stack->config)
         return true;
-    if (model->family)
-        spell_out_patterns(sc, model);
+    if (!spell_out(&r, model))
+        return false;
 
-    bool ok = stack->config == model->config ||
-              follow(&r, model->config, "quantization_config", described);
+    bool ok = follow_file(&r, &model->files, "hf_quant_config.json") &&
+              follow_file(&r, &model->files, "quantize_config.json") &&
+              follow_file(&r, &model->files, "quant_config.json");
+    if (stack->config != model->config)
+        ok &= follow(&r, model->config, "quantization_config", described) &&
+              follow(&r, model->config, "compression_config", described);
     const tsr_json *before = tsr_json_copy(sc, stack->config);
     TSR_EACH_MEMBER(member, before)
         ok &= follow(&r, stack->config, member.key, described);
     if (model->family)
         tsr_config_set_count(sc, model, "num_hidden_layers", kept);
     tsr_json_set_count(sc, stack->config, stack->count_key, kept);
+    if (stack->config != model->config)
+        update_repeats(sc, model->config, before, stack->config);
     return ok;
 }

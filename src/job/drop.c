@@ -109,13 +109,18 @@ static bool apply(tsr_scope *sc, tsr_model *model, const tsr_stack *stack, cut c
     if (compact) {
         tsr_note(sc, "custom-code", NULL,
                  "load the result with trust_remote_code=True; without it, transformers fills the "
-                 "dropped "
-                 "sublayers with random values");
+                 "dropped sublayers with random values");
         return tsr_model_compact(sc, model);
     }
-    if (c.blocks && tsr_dropped_loader(model)) /* an earlier cut stays in the form that it has */
+    /* An earlier cut stays in the form that it has, but LLM-Drop's code reads no layer_types. */
+    bool theirs = tsr_dropped_loader(model) && !tsr_table_get(&model->files, TSR_LOADER_FILE);
+    if (c.blocks && !(theirs && tsr_json_has(model->config, "layer_types")))
         return true;
-    if (!c.blocks)
+    if ((c.attn || c.mlp) && !tsr_model_require_values(tsr_scope_muted(sc), model, ""))
+        return tsr_fail(sc, "quantized", model->path,
+                        "the weights are packed, so Tonsor cannot put zeros in their place" TSR_FIX
+                        "pass --compact to leave them out, or drop whole blocks with --blocks");
+    if (c.attn || c.mlp)
         tsr_warn(sc, "no-smaller", NULL,
                  "the dropped sublayers are zeroed, which any loader runs exactly, so the result "
                  "is no smaller and no faster" TSR_FIX

@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
+#include "model/dropped.h"
 #include "tensor/compare.h"
 
 enum { GLANCE_ELEMENTS = 1024 };
@@ -104,6 +105,12 @@ static void check_rank_norms(tsr_scope *sc, const tsr_model *model)
 void tsr_doctor_weights(tsr_scope *sc, const tsr_model *model, bool deep)
 {
     name_scheme(sc, model);
+    if (tsr_dropped_loader(model) && tsr_table_get(&model->files, TSR_LOADER_FILE))
+        tsr_note(sc, "custom-code", model->path,
+                 "this model is compact: without trust_remote_code=True, transformers fills its "
+                 "dropped sublayers with random values" TSR_FIX
+                 "pass that, or write a model that any loader runs: tonsor drop %s OUT",
+                 tsr_shell_word(sc, model->path));
     check_any_scales(sc, model);
     check_tie(sc, model, deep);
     if (deep && model->ranks > 1)

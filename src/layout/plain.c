@@ -7,6 +7,7 @@
 #include "container/torch.h"
 #include "layout/naming.h"
 #include "layout/side_files.h"
+#include "model/dropped.h"
 
 static void find_files(tsr_scope *sc, const tsr_listing *folder, tsr_sources *found,
                        const tsr_layout *layout, const char *patterns)
@@ -76,6 +77,12 @@ static bool plan_safetensors(tsr_scope *sc, tsr_model *model, const tsr_write_op
                              tsr_plan *plan)
 {
     (void)options;
+    if (tsr_model_has_dropped(model) && tsr_dropped_loader(model))
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "a safetensors file cannot hold the config and the code that skip this "
+                        "model's dropped sublayers" TSR_FIX
+                        "write a folder, or put zeros in their place: `tonsor drop` without "
+                        "--compact");
     tsr_table tensors = tsr_model_as_stored(sc, model);
     return tsr_safetensors_plan(sc, tsr_plan_add(sc, plan, "model.safetensors"), &tensors,
                                 tsr_model_metadata(model));

@@ -56,6 +56,41 @@ void tsr_dropped_loader_remove(tsr_scope *sc, tsr_model *model)
     model->files = kept;
 }
 
+void tsr_dropped_keep_absent(tsr_scope *sc, tsr_model *model)
+{
+    static const tsr_group sublayers[] = {TSR_GROUP_ATTN, TSR_GROUP_DENSE};
+    size_t absent = 0, present = 0;
+    for (size_t i = 0; i < TSR_COUNT(sublayers); i++) {
+        const char *key = tsr_drop_key(sublayers[i]);
+        const tsr_json *lent = tsr_json_get(model->config, key);
+        if (!tsr_json_count(lent))
+            continue;
+        bool *has = TSR_ARRAY(sc, bool, TSR_MAX_LAYERS);
+        TSR_EACH(const tsr_entry, entry, &model->tensors) {
+            tsr_place place = tsr_model_place(model, entry->name);
+            if (place.row && place.in_block && place.layer < TSR_MAX_LAYERS)
+                has[place.layer] |= tsr_equal(tsr_drop_key(place.group), key);
+        }
+        tsr_json *list = tsr_json_array(sc);
+        for (uint64_t layer = 0; layer < TSR_MAX_LAYERS; layer++) {
+            bool listed = tsr_lists_layer(lent, layer);
+            present += listed && has[layer];
+            if (listed && !has[layer])
+                tsr_json_push(sc, list, tsr_json_int(sc, (int64_t)layer));
+        }
+        absent += tsr_json_count(list);
+        tsr_json_set(sc, model->config, key, list);
+    }
+    if (!absent)
+        tsr_dropped_loader_remove(sc, model);
+    if (present)
+        tsr_warn(sc, "revived", model->path,
+                 "the config of --like lists %zu sublayers as dropped that have tensors here, so "
+                 "they are kept" TSR_FIX
+                 "if they should go, use `tonsor drop --attn LIST --mlp LIST`",
+                 present);
+}
+
 static void add_zeros(tsr_scope *sc, tsr_model *model, tsr_place place, tsr_dtype dtype)
 {
     tsr_axis axes[TSR_COUNT(place.row->axes)];

@@ -21,6 +21,9 @@ bool tsr_model_has_dropped(const tsr_model *model);
 const char *tsr_dropped_loader(const tsr_model *model);
 void tsr_dropped_loader_remove(tsr_scope *sc, tsr_model *model);
 
+/* For a config that is another model's: a sublayer stays listed only if it has no tensors here. */
+void tsr_dropped_keep_absent(tsr_scope *sc, tsr_model *model);
+
 /* Gives every dropped sublayer tensors of zeros, which add nothing to the residual stream in any
  * loader, and so does away with the custom code. */
 bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/context.h"
+#include "model/dropped.h"
 #include "model/fp8.h"
 
 void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const tsr_hints *hints)
@@ -267,6 +268,8 @@ bool tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
     const tsr_model *like = hints->like;
     model->config = like ? tsr_json_copy(sc, like->config) : tsr_json_object(sc);
     model->lent_config = like != NULL;
+    if (like && !hints->like_is_source)
+        tsr_dropped_keep_absent(sc, model);
     if (!like || like->family != model->family)
         tsr_config_name_family(sc, model);
     TSR_EACH_MEMBER(fact, facts)

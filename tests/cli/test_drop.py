@@ -111,6 +111,7 @@ def test_llm_drops_own_models(tonsor, make, out, listed):
         ("no_rope_layers", [1, 0, 1, 1], [1, 1, 1]),
         ("mlp_only_layers", [0, 1, 3], [0, 2]),
         ("per_layer_config", {"1": {}, "3": {"x": 1}}, {"2": {"x": 1}}),
+        ("pruned_heads", {"1": [0], "2": [1]}, {"1": [1]}),
         ("first_k_dense_replace", 2, 1),
         ("max_window_layers", 1, 1),
         ("moe_layer_freq", 1, 1),
@@ -135,6 +136,8 @@ def test_the_config_stays_true(tonsor, make, out, key, before, after):
         {"scale_depth": 1.4},
         {"mystery": [3, 1, 4, 1]},
         {"is_encoder_decoder": True},
+        {"sliding_window": 8},
+        {"quantization_config": {"dynamic": {r"-:.*\.3\..*": {}}}},
         {"quantization_config": {"ignore": [r"re:.*layers\.[0-2]\..*"]}},
     ],
 )
@@ -146,6 +149,89 @@ def test_what_cannot_be_kept_true_is_refused(tonsor, make, out, config):
 def test_a_period_survives_the_drop_of_a_whole_one(tonsor, make, out):
     tonsor("drop", make(model_type="novel", attn_layer_period=2), out, "--blocks", "1-2")
     assert read_config(out)["attn_layer_period"] == 2
+
+
+def test_a_period_is_offered_as_the_way_out(tonsor, make, out):
+    source = make(model_type="novel", sliding_window=8, sliding_window_pattern=2)
+    tonsor.refuses("drop", source, out, "--blocks", "1", says="2 in a row")
+    tonsor("drop", source, out, "--blocks", "1-2")
+
+
+def test_windows_that_only_the_code_places_allow_the_last_blocks(tonsor, make, out):
+    tonsor("drop", make(model_type="novel", sliding_window=8), out, "--blocks", "3")
+    assert read_config(out)["num_hidden_layers"] == 3
+
+
+def test_a_type_that_computes_with_the_number(tonsor, make, out):
+    tonsor.refuses("drop", make(model_type="diffllama"), out, "--blocks", "1", code="unsure")
+
+
+def test_a_language_model_inside_another(tonsor, make, out):
+    inner = {"model_type": "gemma3_text", "num_hidden_layers": 4, "sliding_window_pattern": 2}
+    others = ["vision_tower.encoder.layers.1.mlp.fc1", "mtp.layers.2.mlp"]
+    ignored = {"ignore": [*others, "language_model.model.layers.2.mlp"]}
+    source = make(model_type="novel", text_config=inner, quantization_config=ignored)
+    tonsor("drop", source, out, "--blocks", "1")
+    config = read_config(out)
+    assert config["text_config"] == {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    }
+    assert config["num_hidden_layers"] == 3
+    assert config["quantization_config"]["ignore"] == [*others, "language_model.model.layers.1.mlp"]
+
+
+def test_a_quantisers_own_file_is_renumbered(tonsor, make, out):
+    def listing(*layers):
+        return {"quantization": {"exclude_modules": [f"model.layers.{i}.mlp*" for i in layers]}}
+
+    source = make()
+    (source / "hf_quant_config.json").write_text(json.dumps(listing(0, 1, 3)))
+    tonsor("drop", source, out, "--blocks", "1")
+    assert json.loads((out / "hf_quant_config.json").read_text()) == listing(0, 2)
+
+
+def test_llm_drops_code_is_not_trusted_with_layer_types(tonsor, make, out):
+    auto_map = {"AutoModelForCausalLM": "modeling_dropped_llama.LlamaForCausalLM"}
+    source = make(drop_attn_list=[2], auto_map=auto_map, layer_types=["full_attention"] * 4)
+    tonsor("drop", source, out, "--blocks", "0")
+    assert "auto_map" not in read_config(out)
+    assert {name.split(".")[2] for name in zeroed(out)} == {"1"}
+
+
+def test_a_compact_model_needs_its_loader(tonsor, make, out, tmp_path):
+    tonsor("drop", make(), out, "--attn", "1", "--compact")
+    assert "custom-code" in codes(tonsor.json("doctor", out), "note")
+    tonsor.refuses("convert", out, tmp_path / "a.safetensors", code="cannot-express")
+    tonsor("drop", out, tmp_path / "a.safetensors")
+
+
+def test_a_lender_does_not_lend_its_cut(tonsor, make, out, tmp_path):
+    source, compact, whole = make(), tmp_path / "compact", tmp_path / "whole.safetensors"
+    tonsor("drop", source, compact, "--attn", "1", "--compact")
+    tonsor("convert", source, whole)
+    assert "revived" in codes(tonsor.json("convert", whole, out, "--like", compact), "warning")
+    tonsor("diff", source, out)
+    assert "auto_map" not in read_config(out)
+
+    bare = tmp_path / "bare.safetensors"
+    bare.write_bytes((compact / "model.safetensors").read_bytes())
+    tonsor("diff", bare, compact, "--like", compact)
+
+
+def test_dropping_blocks_changes_no_other_tensor(tonsor, make, out):
+    tonsor("drop", make(drop_attn_list=[2]), out, "--blocks", "0")
+    assert (read_config(out)["drop_attn_list"], zeroed(out)) == ([1], set())
+
+
+def test_packed_weights_can_only_be_left_out(tonsor, tmp_path, out):
+    llama = Llama(quantization_config={"quant_method": "gptq"})
+    del llama.tensors["model.layers.0.mlp.up_proj.weight"]
+    llama.tensors["model.layers.0.mlp.up_proj.qweight"] = Tensor.of([1, 2])
+    source = llama.save(tmp_path / "in")
+    tonsor.refuses("drop", source, out, "--attn", "1", says="pass --compact")
+    tonsor("drop", source, out, "--attn", "1", "--compact")
 
 
 def test_blocks_of_different_kinds_keep_their_places(tonsor, tmp_path, out):

@@ -22,7 +22,7 @@ FAMILIES = {
     "phi3": {"pad_token_id": 0},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    "gpt_neox": {"num_key_value_heads": 6},
+    "gpt_neox": {"num_key_value_heads": 2},  # which it ignores
     "gpt2": {"num_key_value_heads": 6, "n_inner": 56, "tie_word_embeddings": True},
 }
 
@@ -127,6 +127,26 @@ def test_a_family_without_a_table(tonsor, tmp_path, family, settings):
     tonsor("drop", tmp_path / "in", tmp_path / "out", "--blocks", "0,3")
     wanted = judge.logits_of(skipping(model, blocks=[0, 3]))
     torch.testing.assert_close(judge.logits(tmp_path / "out"), wanted)
+
+
+def test_gemma_inside_a_model_that_sees(tonsor, tmp_path):
+    """As published, its config lists neither the layers' types nor their period."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    text = sizes | WINDOW | {"num_hidden_layers": 7, "num_key_value_heads": 1, "vocab_size": 100}
+    vision = sizes | {"num_hidden_layers": 2, "image_size": 16, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path / "in")
+    config = json.loads((tmp_path / "in/config.json").read_text())
+    del config["text_config"]["layer_types"], config["text_config"]["_sliding_window_pattern"]
+    (tmp_path / "in/config.json").write_text(json.dumps(config))
+    tonsor("drop", tmp_path / "in", tmp_path / "out", "--blocks", "1")
+    skipping(model.model.language_model, blocks=[1])
+    torch.testing.assert_close(judge.logits(tmp_path / "out"), judge.logits_of(model))
 
 
 def test_an_encoder_and_a_decoder_are_refused(tonsor, tmp_path):
