@@ -99,11 +99,19 @@ void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model)
 /* Without a table, only the second names that transformers is known to tie again may go. */
 static bool is_retied(const char *name, const char *original)
 {
-    return tsr_match_any(name, "lm_head.weight proj_out.weight lm_head.decoder.weight "
-                               "cls.predictions.decoder.weight vocab_projector.weight")
-               ? tsr_match_any(original, "*embed* *shared.weight *wte.weight")
-               : tsr_ends_with(name, "coder.embed_tokens.weight") &&
-                     tsr_ends_with(original, "shared.weight");
+    static const struct {
+        const char *names, *originals;
+    } ties[] = {
+        {"lm_head.weight proj_out.weight vocab_projector.weight",
+         "*embed* *shared.weight *wte.weight"},
+        {"lm_head.decoder.weight cls.predictions.decoder.weight", "*embed*"},
+        {"lm_head.decoder.bias cls.predictions.decoder.bias", "lm_head.bias cls.predictions.bias"},
+        {"*encoder.embed_tokens.weight *decoder.embed_tokens.weight", "*shared.weight"},
+    };
+    for (size_t i = 0; i < TSR_COUNT(ties); i++)
+        if (tsr_match_any(name, ties[i].names) && tsr_match_any(original, ties[i].originals))
+            return true;
+    return false;
 }
 
 void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model)

@@ -83,6 +83,8 @@ def test_a_bin_with_tied_weights_to_safetensors(tonsor, tmp_path, assert_logits,
     torch.save(model.state_dict(), source / "pytorch_model.bin")
     tonsor("convert", source, tmp_path / "out")
     tonsor("diff", source, tmp_path / "out")
+    model.save_pretrained(tmp_path / "theirs")
+    assert set(judge.weights(tmp_path / "out")) == set(judge.weights(tmp_path / "theirs"))
     assert_logits(tmp_path / "out", judge.logits_of(model), kind)
 
 
