@@ -21,10 +21,12 @@ tsr_json *tsr_difference_add(tsr_scope *sc, tsr_json *differences, const char *k
 
 /* ---- Bringing the two into one form --------------------------------------------------------- */
 
-/* A dropped sublayer is the same thing whether its tensors are absent, zero or merely skipped. */
+/* A sublayer that custom code skips is the same as one of zeros. Without such code, loaders run
+ * whatever the tensors hold. */
 static bool match_dropped(tsr_scope *sc, tsr_model *model)
 {
-    return tsr_has_quantized_tensors(model) || tsr_model_zero_dropped(sc, model);
+    return !tsr_dropped_loader(model) || tsr_has_quantized_tensors(model) ||
+           tsr_model_zero_dropped(sc, model);
 }
 
 static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *more)

@@ -33,7 +33,7 @@ FAMILIES = {
     "phi3": {"pad_token_id": 0},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    "gpt_neox": {"num_key_value_heads": 6},
+    "gpt_neox": {"num_key_value_heads": 2},  # which it ignores
     "gpt2": {"num_key_value_heads": 6, "n_inner": 56, "tie_word_embeddings": True},
 }
 
