@@ -251,9 +251,11 @@ static void choose_prefix(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *confi
 
 static bool add_special_pieces(tsr_scope *sc, tsr_tokenizer *t)
 {
-    TSR_EACH(const tsr_token, token, &t->bpe.tokens)
-        if (token->special && !add_token(sc, t, tsr_json_bytes(sc, token->text), true))
+    for (size_t id = 0, count = t->bpe.tokens.count; id < count; id++) {
+        tsr_token token = t->bpe.tokens.at[id]; /* adding may move the array */
+        if (token.special && !add_token(sc, t, tsr_json_bytes(sc, token.text), true))
             return false;
+    }
     return true;
 }
 

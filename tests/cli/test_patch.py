@@ -184,6 +184,8 @@ def test_warns_of_a_dropped_sublayer(tonsor, folder, tmp_path, out, update):
     tonsor("drop", folder, tmp_path / "dropped", "--attn", 1)
     report = tonsor.json("patch", tmp_path / "dropped", out, "--update", update(others(Q, UP)))
     assert codes(report, "warning") == ["revived"]
+    differences = tonsor.json("diff", tmp_path / "dropped", out, status=1)["differences"]
+    assert Q in {each["name"] for each in differences}
     tonsor("drop", out, tmp_path / "again")
     assert not any(read_weights(tmp_path / "again")[Q].values)
 
