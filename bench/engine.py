@@ -1,9 +1,9 @@
 """Times `tonsor eval` against sgemm, transformers and llama.cpp, and prints Markdown tables.
 
 The models are random and stored in bf16; all contenders compute in float32 on every core. Tonsor's
-time includes reading and widening the weights, and the others' does not. llama-bench computes
-logits for a window's last token alone, so its GFLOP/s leave the head out. Attention is counted as
-causal, at half the square.
+time includes reading and widening the weights, and the others' does not. llama-bench takes only
+a window's last token through the last MLP and the head, so its GFLOP/s leave those out. Attention
+is counted as causal, at half the square.
 """
 
 import argparse
@@ -57,11 +57,11 @@ def ask(words: Words) -> tuple[Any, float]:
         return json.loads(done.stdout), int(log.read()) / 1024
 
 
-def flops_per_token(config: dict[str, Any], head: bool) -> int:
+def flops_per_token(config: dict[str, Any], whole: bool) -> int:
+    """Unless `whole`, without the last MLP and the head."""
     hidden = config["hidden_size"]
-    weights = sum(
-        math.prod(shape) for name, shape in shapes(config).items() if "_proj." in name
-    ) + (config["vocab_size"] * hidden if head else 0)
+    weights = sum(math.prod(shape) for name, shape in shapes(config).items() if "_proj." in name)
+    weights += hidden * (config["vocab_size"] if whole else -3 * config["intermediate_size"])
     return int(2 * weights + 2 * config["num_hidden_layers"] * hidden * LENGTH)
 
 
@@ -105,8 +105,8 @@ def race(model: Model, windows: int, sgemm: float, llama_bench: Path | None) -> 
     text = write_random_text(model.folder / "text.txt", windows * LENGTH)
     ours, peak_mib = ask([model.tonsor, "eval", folder, "--data", text, "--json"])
 
-    def row(name: str, rate: float, peak_mib: float, head: bool = True) -> list[str]:
-        flops = rate * flops_per_token(model.config, head)
+    def row(name: str, rate: float, peak_mib: float, whole: bool = True) -> list[str]:
+        flops = rate * flops_per_token(model.config, whole)
         figures = [f"{rate:.1f}", f"{flops / 1e9:.0f}", f"{flops / sgemm:.0%}", f"{peak_mib:.0f}"]
         return [name, *figures, f"{ours['tokens_per_second'] / rate:.2f}"]
 
@@ -120,7 +120,7 @@ def race(model: Model, windows: int, sgemm: float, llama_bench: Path | None) -> 
         write_gguf(file := model.folder / "model.gguf", model.config)
         options = f"-p {LENGTH} -n 0 -r {windows // 2} -t {CORES} -fa 1 -o json"
         (theirs,), peak_mib = ask([llama_bench, "-m", file, *options.split()])
-        yield row("llama.cpp, flash attention", theirs["avg_ts"], peak_mib, head=False)
+        yield row("llama.cpp, flash attention", theirs["avg_ts"], peak_mib, whole=False)
 
 
 def parse_arguments() -> argparse.Namespace:
