@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import judge
-from judge import FAMILIES, skipping
+from judge import FAMILIES, WINDOW, skipping
 
 LAYERS = 5
 
