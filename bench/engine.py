@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import gguf
@@ -29,6 +30,7 @@ from models import SMOLLM2, TINYLLAMA, Model
 from run import describe_machine, print_table
 
 LENGTH = 512
+ROUNDS = 3
 CORES = len(os.sched_getaffinity(0))
 PEER: Words = [sys.executable, Path(__file__).with_name("engine_peer.py")]
 BF16_ONE = b"\x80\x3f"
@@ -99,18 +101,30 @@ def write_gguf(path: Path, config: dict[str, Any]) -> None:
     writer.close()
 
 
-def race(model: Model, windows: int, sgemm: float, llama_bench: Path | None) -> Iterator[list[str]]:
+def sgemm_rate(library: str) -> float:
+    return float(ask([*PEER, "sgemm", library])[0]["flops"])
+
+
+def race(model: Model, windows: int, blas: str, llama_bench: Path | None) -> Iterator[list[str]]:
     folder = write_byte_tokenizer(model.stored_as("hf"))
     set_gains_to_one(folder / "model.safetensors")
     text = write_random_text(model.folder / "text.txt", windows * LENGTH)
-    ours, peak_mib = ask([model.tonsor, "eval", folder, "--data", text, "--json"])
+
+    # A shared host's speed drifts, so sgemm is timed before and after each of Tonsor's runs.
+    sgemms, rates = [sgemm_rate(blas)], []
+    for _ in range(ROUNDS):
+        ours, peak_mib = ask([model.tonsor, "eval", folder, "--data", text, "--json"])
+        rates.append(ours["tokens_per_second"])
+        sgemms.append(sgemm_rate(blas))
+    sgemm, our_rate = mean(sgemms), mean(rates)
+    yield [f"sgemm ({blas})", "", f"{sgemm / 1e9:.0f}", "100%", "", ""]
 
     def row(name: str, rate: float, peak_mib: float, whole: bool = True) -> list[str]:
         flops = rate * flops_per_token(model.config, whole)
         figures = [f"{rate:.1f}", f"{flops / 1e9:.0f}", f"{flops / sgemm:.0%}", f"{peak_mib:.0f}"]
-        return [name, *figures, f"{ours['tokens_per_second'] / rate:.2f}"]
+        return [name, *figures, f"{our_rate / rate:.2f}"]
 
-    yield row("Tonsor", ours["tokens_per_second"], peak_mib)
+    yield row("Tonsor", our_rate, peak_mib)
     theirs, peak_mib = ask([*PEER, "transformers", folder, text, str(LENGTH)])
     if abs(ours["loss"] - theirs["loss"]) > 1e-4:  # a fast wrong answer is worth nothing
         sys.exit(f"Tonsor's loss is {ours['loss']}, and transformers' {theirs['loss']}")
@@ -141,15 +155,14 @@ def main() -> None:
     depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
     with tempfile.TemporaryDirectory(dir=arguments.scratch or tonsor.parent) as scratch:
         print(describe_machine(tonsor, Path(scratch)))
-        rates = {name: ask([*PEER, "sgemm", name])[0]["flops"] for name in ("torch", "numpy")}
-        print_table(["sgemm", "GFLOP/s"], ([name, f"{rates[name] / 1e9:.0f}"] for name in rates))
+        blas = max(("torch", "numpy"), key=sgemm_rate)
         for name in arguments.names or CASES:
             case = CASES[name]
             model = Model(tonsor, Path(scratch, name), case.config | depth)
             title = f"{name.upper()}, {case.windows} windows of {LENGTH}"
             print_table(
                 [title, "Tokens/s", "GFLOP/s", "Of sgemm", "Peak MiB", "Tonsor's lead"],
-                race(model, case.windows, max(rates.values()), arguments.llama_bench),
+                race(model, case.windows, blas, arguments.llama_bench),
             )
             remove(model.folder)
 

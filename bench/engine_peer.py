@@ -10,19 +10,20 @@ import sys
 import time
 from pathlib import Path
 
-SQUARES = {2048: 8, 4096: 2}  # side: tries
+SIDE = 2048
+SECONDS = 2
 
 
 def sgemm(name: str) -> dict[str, float]:
+    """The rate that it keeps up, which on a shared host is well below its best moment's."""
     library = importlib.import_module(name)
-    best = 0.0
-    for side, tries in SQUARES.items():
-        a, b, out = (library.full((side, side), 0.7, dtype=library.float32) for _ in range(3))
-        for _ in range(tries):
-            start = time.perf_counter()
-            library.matmul(a, b, out=out)
-            best = max(best, 2 * side**3 / (time.perf_counter() - start))
-    return {"flops": best}
+    a, b, out = (library.full((SIDE, SIDE), 0.7, dtype=library.float32) for _ in range(3))
+    library.matmul(a, b, out=out)
+    start, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < SECONDS:
+        library.matmul(a, b, out=out)
+        count += 1
+    return {"flops": count * 2 * SIDE**3 / seconds}
 
 
 def evaluate(folder: str, text: str, length: str) -> dict[str, float]:

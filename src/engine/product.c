@@ -7,7 +7,7 @@
 
 #include "base/checked.h"
 
-enum { BAND_ROWS = 32 * TSR_PASS_ROWS, DEPTH_STEP = 640, MOST_PANELS = 8, TASKS_PER_WORKER = 12 };
+enum { BAND_ROWS = 43 * TSR_PASS_ROWS, DEPTH_STEP = 256, MOST_PANELS = 8, TASKS_PER_WORKER = 12 };
 
 typedef struct {
     const tsr_math *math;
