@@ -50,6 +50,9 @@ file(CONFIGURE OUTPUT generated/modeling_dropped.inc CONTENT "${loader_bytes}\n"
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+# The solvers leave their element-by-element loops to the compiler's vectoriser.
+file(GLOB solver_sources CONFIGURE_DEPENDS src/algebra/*.c src/solve/*.c)
+set_source_files_properties(${solver_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 add_library(libtonsor ${library_sources})
 set_target_properties(libtonsor PROPERTIES OUTPUT_NAME tonsor)
 target_compile_definitions(libtonsor PRIVATE TSR_VERSION="${PROJECT_VERSION}")

@@ -8,6 +8,8 @@ from pathlib import Path
 LAYERS = [
     "base",
     "kernel",
+    "algebra",
+    "solve",
     "tensor",
     "container",
     "model",

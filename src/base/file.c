@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -133,7 +134,7 @@ bool tsr_file_unchanged(tsr_scope *sc, const tsr_file *file)
         file = tsr_deflated_source(file);
     if (fstat(file->fd, &status) != 0)
         return tsr_fail_errno(sc, file->path, "examine the file");
-    return identity_of(&status) == file->identity ||
+    return file->is_scratch || identity_of(&status) == file->identity ||
            tsr_fail(sc, "input-changed", file->path,
                     "the file changed while it was being read" TSR_FIX
                     "wait for whatever is writing it, then run this again");
@@ -150,4 +151,27 @@ bool tsr_write_at(int fd, uint64_t offset, const void *bytes, size_t size)
         done += put > 0 ? (size_t)put : 0;
     }
     return true;
+}
+
+tsr_file *tsr_scratch_file(tsr_scope *sc, const char *folder)
+{
+    char *name = tsr_format(sc, "%s/.tonsor-XXXXXX", folder);
+    tsr_file *file = TSR_NEW(sc, tsr_file);
+    *file = (tsr_file){.path = folder, .fd = mkostemp(name, O_CLOEXEC), .is_scratch = true};
+    if (file->fd < 0) {
+        tsr_fail_errno(sc, folder, "make a scratch file");
+        return NULL;
+    }
+    unlink(name);
+    tsr_defer_close(sc, file->fd);
+    file->identity = tsr_hash(0, name, strlen(name));
+    return file;
+}
+
+bool tsr_scratch_write(tsr_scope *sc, tsr_file *file, uint64_t offset, const void *bytes,
+                       size_t size)
+{
+    file->size = tsr_max(file->size, offset + size);
+    return tsr_write_at(file->fd, offset, bytes, size) ||
+           tsr_fail_errno(sc, file->path, "write the scratch file");
 }

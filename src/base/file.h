@@ -11,6 +11,7 @@ typedef struct {
     uint64_t identity;             /* a hash that changes when the file is replaced or written */
     int fd;                        /* -1 for a deflated file */
     struct tsr_deflated *deflated; /* see tsr_file_deflated */
+    bool is_scratch;
 } tsr_file;
 
 /* Opens a regular file until the scope ends. */
@@ -20,6 +21,12 @@ const tsr_file *tsr_file_open(tsr_scope *sc, const char *path);
  * temporary file when first read. */
 const tsr_file *tsr_file_deflated(tsr_scope *sc, const tsr_file *packed, uint64_t offset,
                                   uint64_t packed_size, uint64_t size);
+
+/* An empty file of our own in `folder`, which is also its path. It has no name there, so it is gone
+ * when the scope ends or the process dies. Writing may add to its size. */
+tsr_file *tsr_scratch_file(tsr_scope *sc, const char *folder);
+bool tsr_scratch_write(tsr_scope *sc, tsr_file *file, uint64_t offset, const void *bytes,
+                       size_t size);
 
 /* Reads exactly `size` bytes. */
 bool tsr_file_read(tsr_scope *sc, const tsr_file *file, uint64_t offset, size_t size, void *out);

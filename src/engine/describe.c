@@ -220,6 +220,7 @@ static bool read_arithmetic(tsr_scope *sc, const tsr_model *model, tsr_engine *e
     if (!tsr_family_row(model->family, TSR_Q_NORM, NULL)) /* Gemma 3 has the key, and ignores it */
         e->attention_cap = (float)json_object_get_double(setting(model, "attn_logit_softcapping"));
     e->parallel_residual = json_object_get_boolean(setting(model, "use_parallel_residual"));
+    e->width = e->parallel_residual ? 2 * e->dims.hidden : e->dims.hidden;
     e->normalizes_routing = !tsr_json_has(model->defaults, "norm_topk_prob") ||
                             tsr_config_flag(model, "norm_topk_prob");
     e->experts_per_token = tsr_config_count(model, "num_experts_per_tok", 0);
@@ -272,4 +273,16 @@ tsr_engine *tsr_engine_new(tsr_scope *sc, const tsr_model *model, size_t positio
         return NULL;
     describe_blocks(&r, e);
     return r.failed ? NULL : e;
+}
+
+bool tsr_engine_reread(tsr_scope *sc, tsr_engine *e, size_t layer)
+{
+    reader r = {.sc = sc, .model = e->model, .layer = layer};
+    tsr_weights *old = &e->blocks[layer].weights, fresh = describe_block(&r);
+    for (size_t place = 0; place < old->count; place++)
+        if (old->at[place].source)
+            old->at[place] = fresh.at[place];
+    old->loaded = false;
+    e->tenant = NULL;
+    return !r.failed;
 }

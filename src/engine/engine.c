@@ -49,7 +49,6 @@ static size_t lay_out_buffers(tsr_scope *sc, tsr_engine *e)
         {&e->wide, measure(e).widest_output},
         {&e->attended, d->heads * d->head_dim},
         {&e->update, d->hidden},
-        {&e->held, e->parallel_residual ? d->hidden : 0},
         {&e->routed, d->experts ? d->hidden : 0},
         {&e->routes, d->experts},
     };
@@ -123,9 +122,25 @@ bool tsr_engine_make_ropes(tsr_scope *sc, tsr_engine *e, size_t first_length)
 
 bool tsr_engine_load(tsr_engine *e, tsr_weights *weights)
 {
-    if (!weights->loaded &&
-        !tsr_weights_load(e->pool, weights, weights->own_room ? weights->own_room : e->shared_room))
-        return false;
-    weights->loaded = weights->own_room != NULL;
-    return true;
+    if (weights->own_room ? weights->loaded : weights == e->tenant)
+        return true;
+    e->tenant = weights->own_room ? e->tenant : weights;
+    return weights->loaded = tsr_weights_load(
+               e->pool, weights, weights->own_room ? weights->own_room : e->shared_room);
+}
+
+void tsr_engine_skip(tsr_engine *e, size_t sublayer)
+{
+    tsr_weights *weights = &e->blocks[sublayer / 2].weights;
+    for (size_t place = 0; place < weights->count; place++)
+        if ((place >= TSR_W_MLP_NORM) == sublayer % 2)
+            weights->at[place] = (tsr_weight){0};
+}
+
+size_t tsr_engine_branches(const tsr_engine *e, size_t sublayer)
+{
+    const tsr_weights *weights = &e->blocks[sublayer / 2].weights;
+    if (!weights->at[tsr_reader_place(sublayer, 0)].source)
+        return 0;
+    return sublayer % 2 ? (weights->count - TSR_W_MLP_IN) / 2 : 1;
 }

@@ -44,6 +44,28 @@ typedef struct {
     float *cache;    /* the sequence's, for this block: tsr_cache_floats of them */
 } tsr_span;
 
+/* Sublayers are numbered in the order in which they run: block n has 2n and 2n + 1. Each has a
+ * reader, the matrix that takes the normed stream, and a writer, whose output is added to it. */
+static inline size_t tsr_reader_place(size_t sublayer, size_t expert)
+{
+    return sublayer % 2 ? TSR_W_MLP_IN + 2 * expert : TSR_W_QKV;
+}
+
+static inline size_t tsr_writer_place(size_t sublayer, size_t expert)
+{
+    return sublayer % 2 ? TSR_W_MLP_OUT + 2 * expert : TSR_W_ATTN_OUT;
+}
+
+/* A look at the inputs of a sublayer's matrices. For an expert, `rows` says which of the batch's
+ * they are; otherwise it is NULL. */
+typedef struct {
+    bool (*see)(void *arg, size_t place, tsr_rows inputs, size_t count, const size_t *rows);
+    void *arg;
+
+    /* Where to stop. All but TSR_THROUGH leave the stream as it was. */
+    enum { TSR_THROUGH, TSR_AT_READERS, TSR_AT_WRITERS, TSR_AT_UPDATE } reach;
+} tsr_probe;
+
 typedef struct {
     const tsr_model *model;
     tsr_dims dims;
@@ -54,6 +76,10 @@ typedef struct {
     float epsilon, embedding_scale, attention_cap, logit_cap; /* a cap of 0 is none */
     bool centers_norms, parallel_residual, normalizes_routing;
     size_t experts_per_token;
+
+    /* Of the stream's rows: the hidden size, or twice that with a parallel residual, whose MLP
+     * finds the block's input in the second half. */
+    size_t width;
 
     const tsr_tensor *embedding, *position_embedding;
     tsr_block *blocks; /* [dims.layers] */
@@ -66,7 +92,8 @@ typedef struct {
     const tsr_math *math;
     tsr_rope rope, local_rope;
     float *shared_room;
-    tsr_rows normed, wide, attended, update, held, routed, routes; /* each [TSR_BATCH_ROWS] */
+    const tsr_weights *tenant;                               /* of that room */
+    tsr_rows normed, wide, attended, update, routed, routes; /* each [TSR_BATCH_ROWS] */
 } tsr_engine;
 
 /* ---- Setting up (describe.c, engine.c) ------------------------------------------------------ */
@@ -78,6 +105,15 @@ bool tsr_model_is_runnable(tsr_scope *sc, const tsr_model *model);
 /* Works out how to run the model on sequences of up to `positions` tokens, or says why it cannot.
  * Reads and allocates next to nothing. */
 tsr_engine *tsr_engine_new(tsr_scope *sc, const tsr_model *model, size_t positions);
+
+/* Has the engine pass over a sublayer, as if it were dropped. */
+void tsr_engine_skip(tsr_engine *e, size_t sublayer);
+
+/* How many readers a sublayer has, and as many writers: 1, one for each expert, or 0 if dropped. */
+size_t tsr_engine_branches(const tsr_engine *e, size_t sublayer);
+
+/* Looks a block's tensors up again, after some were replaced by others of the same shape. */
+bool tsr_engine_reread(tsr_scope *sc, tsr_engine *e, size_t layer);
 
 /* What tsr_engine_start will take, with what that many workers need to load weights. */
 uint64_t tsr_engine_bytes(const tsr_engine *e, size_t workers);
@@ -105,6 +141,11 @@ bool tsr_engine_embed(tsr_engine *e, tsr_rows x, const uint32_t *tokens, const t
 bool tsr_engine_block(tsr_engine *e, size_t layer, tsr_rows x, const tsr_span *spans,
                       size_t span_count);
 
+/* Half a block. `probe` may be NULL. As far as it gets, it leaves the readers' input in e->normed
+ * and, in e->update, what is then added to the stream, before any norm. */
+bool tsr_engine_sublayer(tsr_engine *e, size_t sublayer, tsr_rows x, const tsr_span *spans,
+                         size_t span_count, const tsr_probe *probe);
+
 /* Applies the final norm in place. */
 bool tsr_engine_finish(tsr_engine *e, tsr_rows x, size_t count);
 
@@ -120,11 +161,18 @@ bool tsr_each_row(const tsr_engine *e, size_t count, tsr_row_fn *visit, const vo
 /* Leaves a row as it is if there is no such norm. `out` may be `x`. */
 void tsr_norm_row(const tsr_engine *e, float *out, const float *x, const tsr_weight *norm);
 
+static inline bool tsr_probe_see(const tsr_probe *probe, size_t place, tsr_rows inputs,
+                                 size_t count, const size_t *rows)
+{
+    return !probe->see || probe->see(probe->arg, place, inputs, count, rows);
+}
+
 /* From queries, keys and values in e->wide to e->attended (attention.c). */
 bool tsr_attend(const tsr_engine *e, const tsr_block *block, const tsr_span *spans,
                 size_t span_count);
 
 /* From e->normed to e->update (mlp.c). */
-bool tsr_feed_forward(const tsr_engine *e, const tsr_block *block, size_t count);
+bool tsr_feed_forward(const tsr_engine *e, const tsr_block *block, size_t count,
+                      const tsr_probe *probe);
 
 #endif

@@ -8,53 +8,23 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "base/path.h"
-#include "engine/stream.h"
 #include "engine/tally.h"
 
-enum { GROUP_TOKENS = 16 << 10, BATCH_WINDOWS = 16 };
-
-typedef struct {
-    tsr_engine *engine;
-    tsr_stream stream;
-    float *caches;      /* [batch_windows, cache floats] */
-    tsr_rows x, logits; /* of the batch in hand */
-} lane;
+enum { GROUP_TOKENS = 16 << 10 };
 
 typedef struct {
     tsr_scope *sc;
     tsr_verdict *verdict;
-    lane lanes[2]; /* the model's and the base's */
+    tsr_lane lanes[2];  /* the model's and the base's */
+    tsr_rows logits[2]; /* of the batch in hand */
     size_t lane_count;
-    size_t length, batch_windows, group_windows;
     uint64_t stages; /* that a token passes: the blocks of the deeper model, and the head */
     uint64_t passes; /* of a token through a stage, not yet counted as progress */
 
-    const uint32_t *tokens; /* of the group */
+    tsr_windows group;
     size_t rows;
     tsr_tally *tallies; /* [rows] */
 } run;
-
-/* Several short windows, or a part of a long one. */
-typedef struct {
-    size_t first, rows, span_count;
-    tsr_span spans[BATCH_WINDOWS];
-} batch;
-
-/* Moves a zeroed batch to the group's first, and any other to the next. False past the last. */
-static bool next_batch(const run *r, batch *b)
-{
-    b->first += b->rows;
-    b->rows = b->span_count = 0;
-    while (b->span_count < r->batch_windows && b->first + b->rows < r->rows) {
-        size_t position = (b->first + b->rows) % r->length,
-               rows = tsr_min(r->length - position, TSR_BATCH_ROWS);
-        b->spans[b->span_count++] =
-            (tsr_span){.first_row = b->rows, .rows = rows, .position = position};
-        b->rows += rows;
-    }
-    return b->rows > 0;
-}
 
 /* Progress counts whole tokens' worth of work. */
 static bool passed_stage(run *r, size_t tokens)
@@ -69,14 +39,11 @@ static bool passed_stage(run *r, size_t tokens)
 /* ---- Blocks --------------------------------------------------------------------------------- */
 
 /* Stage 0 is the embedding, and stage n block n - 1. */
-static bool advance(const run *r, lane *l, size_t stage, batch *b)
+static bool advance(const run *r, tsr_lane *l, size_t stage, tsr_batch *b)
 {
-    for (size_t i = 0; i < b->span_count; i++)
-        b->spans[i].cache = l->caches + i * tsr_cache_floats(l->engine);
-    return tsr_stream_get(r->sc, &l->stream, b->first, stage ? b->rows : 0, &l->x) &&
-           (stage
-                ? tsr_engine_block(l->engine, stage - 1, l->x, b->spans, b->span_count)
-                : tsr_engine_embed(l->engine, l->x, r->tokens + b->first, b->spans, b->span_count));
+    return stage ? tsr_lane_get(r->sc, l, b) &&
+                       tsr_engine_block(l->engine, stage - 1, l->x, b->spans, b->span_count)
+                 : tsr_lane_embed(r->sc, l, b);
 }
 
 static void measure_drift(const run *r, size_t rows, float *drift)
@@ -92,7 +59,7 @@ static void measure_drift(const run *r, size_t rows, float *drift)
 
 static bool run_stage(run *r, size_t stage)
 {
-    lane *active[2];
+    tsr_lane *active[2];
     size_t count = 0;
     for (size_t i = 0; i < r->lane_count; i++) {
         tsr_engine *e = r->lanes[i].engine;
@@ -102,7 +69,7 @@ static bool run_stage(run *r, size_t stage)
         if (stage && !tsr_engine_load(e, &e->blocks[stage - 1].weights))
             return false;
     }
-    for (batch b = {0}; next_batch(r, &b);) {
+    TSR_EACH_BATCH(b, r->group) {
         for (size_t i = 0; i < count; i++)
             if (!advance(r, active[i], stage, &b))
                 return false;
@@ -111,7 +78,7 @@ static bool run_stage(run *r, size_t stage)
         for (size_t i = 0; i < count; i++)
             if ((stage == active[i]->engine->dims.layers &&
                  !tsr_engine_finish(active[i]->engine, active[i]->x, b.rows)) ||
-                !tsr_stream_put(r->sc, &active[i]->stream, b.first, b.rows))
+                !tsr_lane_put(r->sc, active[i], &b))
                 return false;
         if (stage && !passed_stage(r, b.rows))
             return false;
@@ -131,22 +98,22 @@ static void tally_row(const tsr_engine *e, const void *arg, size_t row)
     const tallying *t = arg;
     const run *r = t->r;
     size_t at = t->first_row + row;
-    float *logits[2] = {tsr_row_at(r->lanes[0].logits, row),
-                        tsr_row_at(r->lanes[r->lane_count - 1].logits, row)};
+    float *logits[2] = {tsr_row_at(r->logits[0], row),
+                        tsr_row_at(r->logits[r->lane_count - 1], row)};
     tsr_tally_add(e->math, &r->tallies[at], logits, r->lane_count, t->part * TSR_HEAD_ROWS,
-                  e->head[t->part].at->outputs, r->tokens[at + 1 < r->rows ? at + 1 : at]);
+                  e->head[t->part].at->outputs, r->group.tokens[at + 1 < r->rows ? at + 1 : at]);
 }
 
 static bool run_head_part(run *r, size_t part)
 {
-    for (lane *l = r->lanes; l < r->lanes + r->lane_count; l++)
+    for (tsr_lane *l = r->lanes; l < r->lanes + r->lane_count; l++)
         if (!tsr_engine_load(l->engine, &l->engine->head[part]))
             return false;
     for (size_t first = 0; first < r->rows; first += TSR_BATCH_ROWS) {
         size_t rows = tsr_min(TSR_BATCH_ROWS, r->rows - first);
-        for (lane *l = r->lanes; l < r->lanes + r->lane_count; l++)
+        for (tsr_lane *l = r->lanes; l < r->lanes + r->lane_count; l++)
             if (!tsr_stream_get(r->sc, &l->stream, first, rows, &l->x) ||
-                !tsr_engine_logits(l->engine, part, l->x, rows, l->logits))
+                !tsr_engine_logits(l->engine, part, l->x, rows, r->logits[l - r->lanes]))
                 return false;
         if (!tsr_each_row(r->lanes[0].engine, rows, tally_row, &(tallying){r, first, part}))
             return false;
@@ -162,7 +129,7 @@ static void sum_up(const run *r)
         v->logits =
             (tsr_gap){t->gap > v->logits.gap ? t->gap : v->logits.gap,
                       t->magnitude > v->logits.magnitude ? t->magnitude : v->logits.magnitude};
-        if ((row + 1) % r->length == 0)
+        if ((row + 1) % r->group.length == 0)
             continue;
         v->loss += tsr_tally_loss(t, 0);
         if (r->lane_count == 2) {
@@ -188,35 +155,39 @@ static bool run_group(run *r)
 
 /* ---- Setting up ----------------------------------------------------------------------------- */
 
+static size_t group_windows(tsr_windows windows)
+{
+    return tsr_min(windows.count, tsr_ceil_div(GROUP_TOKENS, windows.length));
+}
+
+static size_t logit_width(const tsr_engine *e)
+{
+    return tsr_min(TSR_HEAD_ROWS, e->dims.vocab);
+}
+
+uint64_t tsr_evaluation_bytes(const tsr_engine *e, tsr_windows windows, size_t workers)
+{
+    return tsr_add(tsr_lane_bytes(e, windows, workers),
+                   tsr_rows_bytes(logit_width(e), TSR_BATCH_ROWS) +
+                       group_windows(windows) * windows.length * sizeof(tsr_tally));
+}
+
 static bool start(run *r, const tsr_evaluation *job)
 {
-    tsr_scope *sc = r->sc;
-    tsr_pool *pool = tsr_pool_new(sc, SIZE_MAX);
-    size_t rows = r->group_windows * r->length,
-           logit_width = tsr_min(TSR_HEAD_ROWS, job->model->dims.vocab);
-    uint64_t needed = rows * sizeof *r->tallies + job->windows * r->length * sizeof *job->tokens,
-             streams = 0, spare;
-    for (const lane *l = r->lanes; l < r->lanes + r->lane_count; l++) {
-        needed = tsr_add(needed, tsr_engine_bytes(l->engine, tsr_pool_size(pool)));
-        needed =
-            tsr_add(needed, tsr_mul(tsr_cache_floats(l->engine), r->batch_windows * sizeof(float)));
-        needed = tsr_add(needed, tsr_rows_bytes(logit_width, TSR_BATCH_ROWS) +
-                                     tsr_rows_bytes(l->engine->dims.hidden, TSR_BATCH_ROWS));
-        streams = tsr_add(
-            streams, tsr_rows_bytes(l->engine->dims.hidden, rows - tsr_min(rows, TSR_BATCH_ROWS)));
+    tsr_pool *pool = tsr_pool_new(r->sc, SIZE_MAX);
+    tsr_windows group = tsr_windows_part(job->windows, 0, group_windows(job->windows));
+    uint64_t needed = tsr_windows_tokens(job->windows) * sizeof(uint32_t), streams = 0;
+    for (const tsr_lane *l = r->lanes; l < r->lanes + r->lane_count; l++) {
+        needed = tsr_add(needed, tsr_evaluation_bytes(l->engine, group, tsr_pool_size(pool)));
+        streams = tsr_add(streams, tsr_stream_bytes(l->engine, group));
     }
-    if (!tsr_budget_spare(sc, job->memory_bytes, needed, &spare))
+    const char *spill;
+    if (!tsr_streams_place(r->sc, job->resources, needed, streams, &spill))
         return false;
-
-    const char *spill = streams <= spare ? NULL
-                        : job->scratch   ? job->scratch
-                                         : tsr_temporary_folder();
-    r->tallies = TSR_ARRAY(sc, tsr_tally, rows);
-    for (lane *l = r->lanes; l < r->lanes + r->lane_count; l++) {
-        l->caches = tsr_floats(sc, r->batch_windows * tsr_cache_floats(l->engine));
-        l->logits = tsr_rows_new(sc, logit_width, TSR_BATCH_ROWS);
-        if (!tsr_engine_start(sc, l->engine, pool, r->length, 0) ||
-            !tsr_stream_open(sc, &l->stream, l->engine->dims.hidden, rows, spill))
+    r->tallies = TSR_ARRAY(r->sc, tsr_tally, tsr_windows_tokens(group));
+    for (size_t i = 0; i < r->lane_count; i++) {
+        r->logits[i] = tsr_rows_new(r->sc, logit_width(r->lanes[i].engine), TSR_BATCH_ROWS);
+        if (!tsr_lane_start(r->sc, &r->lanes[i], pool, group, spill))
             return false;
     }
     return true;
@@ -225,16 +196,13 @@ static bool start(run *r, const tsr_evaluation *job)
 bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict)
 {
     const tsr_model *model = job->model, *base = job->base ? job->base : model;
+    tsr_windows all = job->windows;
     run r = {.sc = tsr_scope_child(sc),
              .verdict = verdict,
              .lane_count = job->base ? 2 : 1,
-             .length = job->length,
-             .group_windows = tsr_min(job->windows, tsr_ceil_div(GROUP_TOKENS, job->length)),
              .stages = tsr_max(model->dims.layers, base->dims.layers) + 1};
-    r.batch_windows =
-        tsr_max(1, tsr_min(tsr_min(BATCH_WINDOWS, job->windows), TSR_BATCH_ROWS / job->length));
     for (size_t i = 0; i < r.lane_count; i++)
-        if (!(r.lanes[i].engine = tsr_engine_new(r.sc, i ? base : model, job->length)))
+        if (!tsr_lane_describe(r.sc, &r.lanes[i], i ? base : model, all, i ? NULL : job->skipped))
             return false;
     if (model->dims.vocab != base->dims.vocab)
         return tsr_fail(sc, "config-mismatch", base->path,
@@ -246,14 +214,14 @@ bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict
         verdict->stage_count = tsr_min(model->dims.layers, base->dims.layers) + 1;
 
     bool ok = start(&r, job);
-    tsr_progress_start(sc, TSR_TASK_RUNNING, job->windows * job->length);
-    for (size_t window = 0; ok && window < job->windows; window += r.group_windows) {
-        r.tokens = job->tokens + window * r.length;
-        r.rows = tsr_min(r.group_windows, job->windows - window) * r.length;
+    tsr_progress_start(sc, TSR_TASK_RUNNING, tsr_windows_tokens(all));
+    for (size_t window = 0; ok && window < all.count; window += r.group.count) {
+        r.group = tsr_windows_part(all, window, group_windows(all));
+        r.rows = tsr_windows_tokens(r.group);
         ok = run_group(&r);
     }
     tsr_scope_free(r.sc);
-    double predictions = (double)(job->windows * (job->length - 1));
+    double predictions = (double)(all.count * (all.length - 1));
     verdict->loss /= predictions;
     verdict->base_loss /= predictions;
     verdict->divergence /= predictions;

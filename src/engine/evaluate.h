@@ -2,14 +2,13 @@
 #ifndef TSR_ENGINE_EVALUATE_H
 #define TSR_ENGINE_EVALUATE_H
 
-#include "model/model.h"
+#include "engine/lane.h"
 
 typedef struct {
     const tsr_model *model, *base; /* `base` may be NULL */
-    const uint32_t *tokens;        /* [windows, length] */
-    size_t windows, length;
-    uint64_t memory_bytes; /* 0: the default */
-    const char *scratch;   /* NULL: the default */
+    const bool *skipped;           /* [sublayers] of the model, or NULL */
+    tsr_windows windows;
+    tsr_resources resources;
 } tsr_evaluation;
 
 /* The largest difference from the base, and the base's largest magnitude. */
@@ -29,6 +28,9 @@ typedef struct {
     float *drifts;
     size_t stage_count;
 } tsr_verdict;
+
+/* The least memory that one model of an evaluation takes. */
+uint64_t tsr_evaluation_bytes(const tsr_engine *e, tsr_windows windows, size_t workers);
 
 bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict);
 

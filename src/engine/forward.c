@@ -98,7 +98,7 @@ void tsr_norm_row(const tsr_engine *e, float *out, const float *x, const tsr_wei
         e->math->mix(out, 1, norm->bias, 1, norm->outputs);
 }
 
-/* A norm between two sets of rows; or, for a sublayer's output, the norm in place and a sum. */
+/* A norm between two sets of rows; or, for a sublayer's output, the norm and a sum. */
 typedef struct {
     tsr_rows to, from;
     const tsr_weight *norm;
@@ -113,32 +113,55 @@ static void norm_step(const tsr_engine *e, const void *arg, size_t row)
 static void add_step(const tsr_engine *e, const void *arg, size_t row)
 {
     const step *s = arg;
-    tsr_norm_row(e, tsr_row_at(s->from, row), tsr_row_at(s->from, row), s->norm);
-    e->math->mix(tsr_row_at(s->to, row), 1, tsr_row_at(s->from, row), 1, e->dims.hidden);
+    float *update = tsr_row_at(s->norm->source ? e->normed : s->from, row);
+    tsr_norm_row(e, update, tsr_row_at(s->from, row), s->norm);
+    e->math->mix(tsr_row_at(s->to, row), 1, update, 1, e->dims.hidden);
+}
+
+/* From e->normed to e->update. */
+static bool self_attend(const tsr_engine *e, const tsr_block *block, const tsr_span *spans,
+                        size_t span_count, const tsr_probe *probe)
+{
+    const tsr_weight *w = block->weights.at;
+    size_t rows = rows_of(spans, span_count);
+    if (!tsr_probe_see(probe, TSR_W_QKV, e->normed, rows, NULL))
+        return false;
+    if (probe->reach == TSR_AT_READERS)
+        return true;
+    return tsr_multiply(e->pool, e->math, e->wide, e->normed, rows, &w[TSR_W_QKV]) &&
+           tsr_attend(e, block, spans, span_count) &&
+           tsr_probe_see(probe, TSR_W_ATTN_OUT, e->attended, rows, NULL) &&
+           (probe->reach == TSR_AT_WRITERS ||
+            tsr_multiply(e->pool, e->math, e->update, e->attended, rows, &w[TSR_W_ATTN_OUT]));
+}
+
+bool tsr_engine_sublayer(tsr_engine *e, size_t sublayer, tsr_rows x, const tsr_span *spans,
+                         size_t span_count, const tsr_probe *probe)
+{
+    static const tsr_probe blind = {0};
+    const tsr_block *block = &e->blocks[sublayer / 2];
+    bool mlp = sublayer % 2;
+    const tsr_weight *norm = &block->weights.at[mlp ? TSR_W_MLP_NORM : TSR_W_ATTN_NORM],
+                     *out_norm = &block->weights.at[mlp ? TSR_W_MLP_OUT_NORM : TSR_W_ATTN_OUT_NORM];
+    size_t rows = rows_of(spans, span_count);
+    tsr_rows input = {x.at + e->width - e->dims.hidden, x.stride};
+    if (!mlp && e->parallel_residual)
+        tsr_rows_copy(input, x, rows, e->dims.hidden);
+    if (!tsr_engine_branches(e, sublayer))
+        return true;
+    probe = probe ? probe : &blind;
+    return tsr_each_row(e, rows, norm_step, &(step){e->normed, input, norm}) &&
+           (mlp ? tsr_feed_forward(e, block, rows, probe)
+                : self_attend(e, block, spans, span_count, probe)) &&
+           (probe->reach != TSR_THROUGH ||
+            tsr_each_row(e, rows, add_step, &(step){x, e->update, out_norm}));
 }
 
 bool tsr_engine_block(tsr_engine *e, size_t layer, tsr_rows x, const tsr_span *spans,
                       size_t span_count)
 {
-    const tsr_block *block = &e->blocks[layer];
-    const tsr_weight *w = block->weights.at;
-    size_t rows = rows_of(spans, span_count);
-    bool attends = w[TSR_W_QKV].source, feeds = w[TSR_W_MLP_IN].source;
-
-    /* With a parallel residual, the attention's output is held back until the MLP has its input. */
-    step attention = {x, e->parallel_residual ? e->held : e->update, &w[TSR_W_ATTN_OUT_NORM]};
-    if (attends &&
-        !(tsr_each_row(e, rows, norm_step, &(step){e->normed, x, &w[TSR_W_ATTN_NORM]}) &&
-          tsr_multiply(e->pool, e->math, e->wide, e->normed, rows, &w[TSR_W_QKV]) &&
-          tsr_attend(e, block, spans, span_count) &&
-          tsr_multiply(e->pool, e->math, attention.from, e->attended, rows, &w[TSR_W_ATTN_OUT]) &&
-          (e->parallel_residual || tsr_each_row(e, rows, add_step, &attention))))
-        return false;
-    if (feeds && !(tsr_each_row(e, rows, norm_step, &(step){e->normed, x, &w[TSR_W_MLP_NORM]}) &&
-                   tsr_feed_forward(e, block, rows) &&
-                   tsr_each_row(e, rows, add_step, &(step){x, e->update, &w[TSR_W_MLP_OUT_NORM]})))
-        return false;
-    return !attends || !e->parallel_residual || tsr_each_row(e, rows, add_step, &attention);
+    return tsr_engine_sublayer(e, 2 * layer, x, spans, span_count, NULL) &&
+           tsr_engine_sublayer(e, 2 * layer + 1, x, spans, span_count, NULL);
 }
 
 /* ---- Logits --------------------------------------------------------------------------------- */

@@ -10,13 +10,20 @@ static void activate_row(const tsr_engine *e, const void *arg, size_t row)
     e->math->activate(x, w[0].outputs > width ? x + width : NULL, e->activation, width);
 }
 
-/* `w` is the two matrices. `out` may be `x`. */
-static bool run_mlp(const tsr_engine *e, tsr_rows out, tsr_rows x, size_t count,
-                    const tsr_weight *w)
+/* `out` may be `x`. */
+static bool run_mlp(const tsr_engine *e, const tsr_block *block, size_t place, tsr_rows out,
+                    tsr_rows x, size_t count, const size_t *rows, const tsr_probe *probe)
 {
+    const tsr_weight *w = &block->weights.at[place];
+    if (!tsr_probe_see(probe, place, x, count, rows))
+        return false;
+    if (probe->reach == TSR_AT_READERS)
+        return true;
     return tsr_multiply(e->pool, e->math, e->wide, x, count, &w[0]) &&
            tsr_each_row(e, count, activate_row, w) &&
-           tsr_multiply(e->pool, e->math, out, e->wide, count, &w[1]);
+           tsr_probe_see(probe, place + 1, e->wide, count, rows) &&
+           (probe->reach == TSR_AT_WRITERS ||
+            tsr_multiply(e->pool, e->math, out, e->wide, count, &w[1]));
 }
 
 /* Turns a row's router logits into each expert's share of it, 0 for all but the best few. */
@@ -61,11 +68,12 @@ static void scatter_row(const tsr_engine *e, const void *arg, size_t index)
                  tsr_row_at(e->routes, row)[c->expert], e->dims.hidden);
 }
 
-bool tsr_feed_forward(const tsr_engine *e, const tsr_block *block, size_t count)
+bool tsr_feed_forward(const tsr_engine *e, const tsr_block *block, size_t count,
+                      const tsr_probe *probe)
 {
     const tsr_weight *w = block->weights.at;
     if (!w[TSR_W_ROUTER].source)
-        return run_mlp(e, e->update, e->normed, count, &w[TSR_W_MLP_IN]);
+        return run_mlp(e, block, TSR_W_MLP_IN, e->update, e->normed, count, NULL, probe);
 
     bool ok = tsr_multiply(e->pool, e->math, e->routes, e->normed, count, &w[TSR_W_ROUTER]) &&
               tsr_each_row(e, count, route_row, NULL);
@@ -75,10 +83,10 @@ bool tsr_feed_forward(const tsr_engine *e, const tsr_block *block, size_t count)
         for (size_t row = 0; row < count; row++)
             if (tsr_row_at(e->routes, row)[c.expert] != 0)
                 c.rows[c.count++] = row;
-        ok = !c.count ||
-             (tsr_each_row(e, c.count, gather_row, &c) &&
-              run_mlp(e, e->routed, e->routed, c.count, &w[TSR_W_MLP_IN + 2 * c.expert]) &&
-              tsr_each_row(e, c.count, scatter_row, &c));
+        ok = !c.count || (tsr_each_row(e, c.count, gather_row, &c) &&
+                          run_mlp(e, block, TSR_W_MLP_IN + 2 * c.expert, e->routed, e->routed,
+                                  c.count, c.rows, probe) &&
+                          tsr_each_row(e, c.count, scatter_row, &c));
     }
     return ok;
 }

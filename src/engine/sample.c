@@ -102,7 +102,8 @@ static bool extend(run *r)
         tsr_tokens *sequence = &r->job->sequences[owner];
         if (r->progress[owner].cached < sequence->count) /* more of its prompt is to come */
             continue;
-        uint32_t token = draw(r, tsr_row_at(r->logits, i), owner, sequence->count);
+        uint32_t token =
+            draw(r, tsr_row_at(r->logits, i), r->job->first_index + owner, sequence->count);
         if (token == TSR_NO_TOKEN)
             return tsr_fail(r->sc, "not-finite", r->job->model->path,
                             "the model's logits are NaN or infinite" TSR_FIX
@@ -146,7 +147,7 @@ static bool start(tsr_scope *brief, run *r)
     uint64_t cache_floats = tsr_mul(e->dims.layers, tsr_cache_floats(e)), spare;
     uint64_t needed = tsr_add(tsr_engine_bytes(e, tsr_pool_size(pool)),
                               tsr_mul(cache_floats, job->count * sizeof(float)));
-    needed = tsr_add(needed, tsr_rows_bytes(e->dims.hidden, TSR_BATCH_ROWS) +
+    needed = tsr_add(needed, tsr_rows_bytes(e->width, TSR_BATCH_ROWS) +
                                  tsr_rows_bytes(e->dims.vocab, job->count));
     if (!tsr_budget_spare(brief, job->memory_bytes, needed, &spare) ||
         !tsr_engine_start(brief, e, pool, shortest, spare))
@@ -156,7 +157,7 @@ static bool start(tsr_scope *brief, run *r)
             brief, "spilling", job->model->path,
             "not all the weights fit in memory as f32, so the rest are read again for every token");
 
-    r->x = tsr_rows_new(brief, e->dims.hidden, TSR_BATCH_ROWS);
+    r->x = tsr_rows_new(brief, e->width, TSR_BATCH_ROWS);
     r->logits = tsr_rows_new(brief, e->dims.vocab, job->count);
     r->progress = TSR_ARRAY(brief, progress, job->count);
     for (size_t i = 0; i < job->count; i++)

@@ -15,6 +15,7 @@ typedef struct {
     size_t new_tokens;     /* for each, at most */
     double temperature;    /* 0: always the likeliest */
     uint64_t seed;         /* a sequence's tokens depend on this and on its own index alone */
+    size_t first_index;    /* of the first sequence */
     uint64_t memory_bytes;
     tsr_token_fn *on_token; /* may be NULL */
     void *arg;

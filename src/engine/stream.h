@@ -5,8 +5,8 @@
 #include "engine/engine.h"
 
 typedef struct {
-    tsr_rows rows;  /* all of them, or one batch */
-    tsr_file spill; /* its fd is -1 if there is none */
+    tsr_rows rows;   /* all of them, or one batch */
+    tsr_file *spill; /* or NULL */
 } tsr_stream;
 
 /* `folder` is where to spill, or NULL to keep it all in memory. */

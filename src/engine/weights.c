@@ -1,43 +1,7 @@
 /* Loading weights: any layout and dtype in, panels of f32 out. */
 #include "engine/weights.h"
 
-#include <sys/mman.h>
-
 #include "base/checked.h"
-
-enum { LINE_FLOATS = 16, HUGE_PAGE_BYTES = 2 << 20 };
-
-size_t tsr_panels(size_t outputs)
-{
-    return tsr_ceil_div(outputs, TSR_PANEL);
-}
-
-size_t tsr_row_stride(size_t width)
-{
-    return tsr_panels(width) * TSR_PANEL + LINE_FLOATS;
-}
-
-float *tsr_floats(tsr_scope *sc, size_t count)
-{
-    char *memory = tsr_alloc(sc, tsr_add(count, LINE_FLOATS), sizeof(float));
-    memory += -(uintptr_t)memory % (LINE_FLOATS * sizeof(float));
-
-    /* Panels stream past faster than small pages can be looked up. */
-    size_t bytes = count * sizeof(float), skip = -(uintptr_t)memory % HUGE_PAGE_BYTES;
-    if (bytes >= skip + HUGE_PAGE_BYTES)
-        madvise(memory + skip, (bytes - skip) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
-    return (float *)(void *)memory;
-}
-
-tsr_rows tsr_rows_new(tsr_scope *sc, size_t width, size_t count)
-{
-    return (tsr_rows){tsr_floats(sc, tsr_mul(count, tsr_row_stride(width))), tsr_row_stride(width)};
-}
-
-uint64_t tsr_rows_bytes(size_t width, size_t count)
-{
-    return tsr_mul(count, tsr_row_stride(width) * sizeof(float));
-}
 
 static size_t value_floats(const tsr_weight *w)
 {
@@ -107,4 +71,12 @@ bool tsr_weights_load(tsr_pool *pool, tsr_weights *weights, float *room)
         tasks += task_count(w);
     }
     return tsr_pool_run(pool, tasks, load_part, weights);
+}
+
+bool tsr_multiply(tsr_pool *pool, const tsr_math *math, tsr_rows out, tsr_rows x, size_t count,
+                  const tsr_weight *w)
+{
+    return tsr_panels_multiply(pool, math,
+                               &(tsr_panel_product){out, x, w->values, w->bias, .rows = count,
+                                                    .depth = w->inputs, .columns = w->outputs});
 }

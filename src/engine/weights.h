@@ -2,8 +2,7 @@
 #ifndef TSR_ENGINE_WEIGHTS_H
 #define TSR_ENGINE_WEIGHTS_H
 
-#include "base/parallel.h"
-#include "kernel/math.h"
+#include "algebra/rows.h"
 #include "tensor/tensor.h"
 
 /* A matrix or a norm's gain, with its bias. It is described once, and loaded when it is needed. */
@@ -21,34 +20,13 @@ typedef struct {
     tsr_weight *at;
     size_t count;
     float *own_room; /* or NULL: it takes turns in a shared one */
-    bool loaded;     /* into its own room */
+    bool loaded;
 } tsr_weights;
-
-/* Rows of activations. They are wide enough for whole panels, and an odd number of cache lines
- * apart, so that those of one tile do not evict each other. */
-typedef struct {
-    float *at;
-    size_t stride;
-} tsr_rows;
-
-size_t tsr_panels(size_t outputs);
-size_t tsr_row_stride(size_t width);
-
-static inline float *tsr_row_at(tsr_rows rows, size_t index)
-{
-    return rows.at + index * rows.stride;
-}
-
-/* Zeroed, and aligned for any vector. */
-float *tsr_floats(tsr_scope *sc, size_t count);
-
-tsr_rows tsr_rows_new(tsr_scope *sc, size_t width, size_t count);
-uint64_t tsr_rows_bytes(size_t width, size_t count);
 
 size_t tsr_weights_floats(const tsr_weights *weights);
 bool tsr_weights_load(tsr_pool *pool, tsr_weights *weights, float *room);
 
-/* out[count, w->outputs] = x[count, w->inputs] times the matrix, plus its bias (product.c). */
+/* out[count, w->outputs] = x[count, w->inputs] times the matrix, plus its bias. */
 bool tsr_multiply(tsr_pool *pool, const tsr_math *math, tsr_rows out, tsr_rows x, size_t count,
                   const tsr_weight *w);
 

@@ -51,7 +51,7 @@ tsr_status tsr_diff_logits(tsr_scope *sc, const tsr_model *a, const tsr_model *b
     double rtol = options->atol == 0 && options->rtol == 0 ? DEFAULT_RTOL : options->rtol;
     bool equal = within(v.logits, options->atol, rtol);
     tsr_json_set_bool(sc, report, "equal", equal);
-    tsr_json_set_count(sc, report, "tokens", job.windows * job.length);
+    tsr_json_set_count(sc, report, "tokens", tsr_windows_tokens(job.windows));
     tsr_json_set(sc, report, "max_abs_difference", number_or_null(sc, v.logits.gap));
     tsr_json_set(sc, report, "largest_logit", number_or_null(sc, v.logits.magnitude));
     tsr_json_set(sc, report, "kl_divergence",

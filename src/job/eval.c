@@ -47,11 +47,11 @@ static tsr_status eval(tsr_scope *sc, void *arg, tsr_json *report)
 
     tsr_json_set_real(sc, report, "perplexity", exp(verdict.loss));
     tsr_json_set_real(sc, report, "loss", verdict.loss);
-    tsr_json_set_count(sc, report, "windows", job.windows);
-    tsr_json_set_count(sc, report, "seq_len", job.length);
+    tsr_json_set_count(sc, report, "windows", job.windows.count);
+    tsr_json_set_count(sc, report, "seq_len", job.windows.length);
     tsr_json_set_real(sc, report, "seconds", seconds);
     tsr_json_set_real(sc, report, "tokens_per_second",
-                      (double)(job.windows * job.length) / seconds);
+                      (double)tsr_windows_tokens(job.windows) / seconds);
     if (job.base) {
         tsr_json_set_real(sc, report, "base_perplexity", exp(verdict.base_loss));
         tsr_json_set_real(sc, report, "kl_divergence", fmax(verdict.divergence, 0));

@@ -41,18 +41,14 @@ static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update, bool dry
     if (!tsr_model_require_values(tsr_scope_muted(sc), model, "count zeros"))
         return true;
     /* As inspect would count them; the model itself keeps its repeats for a plain file. */
-    tsr_model counted = *model;
-    counted.config = tsr_json_copy(sc, model->config);
-    counted.tensors = (tsr_table){0};
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        tsr_table_add(sc, &counted.tensors, entry->name, entry->tensor);
-    if (counted.least_kv_heads)
-        tsr_model_settle(tsr_scope_muted(sc), &counted, dry_run);
-    const tsr_zeros *counts = tsr_zeros_count(sc, &counted, false);
+    tsr_model *counted = tsr_model_copy(sc, model);
+    if (counted->least_kv_heads)
+        tsr_model_settle(tsr_scope_muted(sc), counted, dry_run);
+    const tsr_zeros *counts = tsr_zeros_count(sc, counted, false);
     if (!counts)
         return false;
-    tsr_zeros result = tsr_zeros_in_blocks(&counted, counts, NULL),
-              updated = tsr_zeros_in_blocks(&counted, counts, &changes);
+    tsr_zeros result = tsr_zeros_in_blocks(counted, counts, NULL),
+              updated = tsr_zeros_in_blocks(counted, counts, &changes);
     const char *pattern = tsr_zeros_pattern(sc, result);
     tsr_json_set(sc, report, "update_sparsity", tsr_zeros_share(sc, updated));
     tsr_json_set(sc, report, "sparsity", tsr_zeros_share(sc, result));

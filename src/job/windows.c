@@ -37,52 +37,62 @@ tsr_json *tsr_stop_tokens(tsr_scope *sc, const tsr_model *model)
     return tsr_json_count(ids) ? ids : stops;
 }
 
-static bool read_windows(tsr_scope *sc, const tsr_engine_options *options, tsr_evaluation *job)
+size_t tsr_window_length(const tsr_model *model, const tsr_engine_options *options)
+{
+    return options->window_tokens      ? (size_t)options->window_tokens
+           : model->dims.positions > 1 ? tsr_min(DEFAULT_LENGTH, model->dims.positions)
+                                       : DEFAULT_LENGTH;
+}
+
+bool tsr_windows_read(tsr_scope *sc, const tsr_model *model, const char *path, tsr_windows *windows)
 {
     /* The tokenizer is gone before the engine takes its memory. */
     tsr_scope *brief = tsr_scope_child(sc);
-    const tsr_tokenizer *tokenizer = tsr_model_tokenizer(brief, job->model);
+    const tsr_tokenizer *tokenizer = tsr_model_tokenizer(brief, model);
     if (!tokenizer)
         return false;
-    uint64_t eos = tsr_tokenizer_eos(tokenizer),
-             wanted = options->samples ? (uint64_t)options->samples : UINT64_MAX;
+    uint64_t eos = tsr_tokenizer_eos(tokenizer);
     if (eos == TSR_NO_TOKEN)
-        tsr_json_as_count(tsr_json_at(tsr_stop_tokens(brief, job->model), 0), &eos);
+        tsr_json_as_count(tsr_json_at(tsr_stop_tokens(brief, model), 0), &eos);
     tsr_tokens ids = {0};
-    if (!tsr_data_read(brief, options->data, tokenizer, (uint32_t)eos, tsr_mul(wanted, job->length),
-                       &ids))
+    if (!tsr_data_read(brief, path, tokenizer, (uint32_t)eos,
+                       tsr_mul(windows->count, windows->length), &ids))
         return false;
-    job->windows = tsr_min(wanted, ids.count / job->length);
-    if (!job->windows)
-        return tsr_fail(sc, "too-little-data", options->data,
+    windows->count = tsr_min(windows->count, ids.count / windows->length);
+    if (!windows->count)
+        return tsr_fail(sc, "too-little-data", path,
                         "the text has %zu tokens, and one window takes %zu" TSR_FIX
                         "give more text, or a smaller --seq-len",
-                        ids.count, job->length);
-    if (options->samples && job->windows < wanted)
-        tsr_warn(sc, "too-little-data", options->data,
-                 "the text makes only %zu of the %" PRIu64 " windows that were asked for",
-                 job->windows, wanted);
-    job->tokens = tsr_clone(sc, ids.at, job->windows * job->length, sizeof *ids.at);
+                        ids.count, windows->length);
+    windows->tokens = tsr_clone(sc, ids.at, tsr_windows_tokens(*windows), sizeof *ids.at);
     tsr_scope_free(brief);
     return true;
 }
 
+void tsr_warn_of_few_windows(tsr_scope *sc, const tsr_engine_options *options, size_t count)
+{
+    if (count < (size_t)options->samples)
+        tsr_warn(sc, "too-little-data", options->data,
+                 "the text makes only %zu of the %" PRId64 " windows that were asked for", count,
+                 options->samples);
+}
+
 bool tsr_windows_choose(tsr_scope *sc, const tsr_engine_options *options, tsr_evaluation *job)
 {
-    const tsr_dims *d = &job->model->dims;
-    job->length = options->window_tokens ? (size_t)options->window_tokens
-                  : d->positions > 1     ? tsr_min(DEFAULT_LENGTH, d->positions)
-                                         : DEFAULT_LENGTH;
-    job->memory_bytes = options->memory_bytes;
-    job->scratch = options->scratch;
+    tsr_windows *w = &job->windows;
+    w->length = tsr_window_length(job->model, options);
+    w->count = options->samples ? (size_t)options->samples : options->data ? SIZE_MAX : 1;
+    job->resources = (tsr_resources){options->memory_bytes, options->scratch};
+    if (options->data && !tsr_windows_read(sc, job->model, options->data, w))
+        return false;
+    tsr_warn_of_few_windows(sc, options, w->count);
     if (options->data)
-        return read_windows(sc, options, job);
+        return true;
 
-    job->windows = options->samples ? (size_t)options->samples : 1;
-    uint32_t *tokens = tsr_alloc(sc, job->windows, job->length * sizeof *tokens);
-    for (size_t i = 0; i < job->windows * job->length; i++)
-        tokens[i] = (uint32_t)(tsr_hash(options->seed, &i, sizeof i) % d->vocab);
-    job->tokens = tokens;
+    uint32_t *tokens = tsr_alloc(sc, w->count, w->length * sizeof *tokens);
+    for (size_t i = 0; i < tsr_windows_tokens(*w); i++)
+        tokens[i] = (uint32_t)(tsr_hash(options->seed, &i, sizeof i) % job->model->dims.vocab);
+    w->tokens = tokens;
     return true;
 }
 

@@ -13,6 +13,26 @@ tsr_model *tsr_model_new(tsr_scope *sc, const char *path)
     return model;
 }
 
+static tsr_table copy_table(tsr_scope *sc, const tsr_table *table)
+{
+    tsr_table copy = {0};
+    TSR_EACH(const tsr_entry, entry, table)
+        tsr_table_add(sc, &copy, entry->name, entry->tensor);
+    return copy;
+}
+
+tsr_model *tsr_model_copy(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_model *copy = tsr_clone(sc, model, 1, sizeof *model);
+    copy->config = tsr_json_copy(sc, model->config);
+    copy->params = tsr_json_copy(sc, model->params);
+    copy->tensors = copy_table(sc, &model->tensors);
+    copy->files = copy_table(sc, &model->files);
+    copy->inputs.capacity = copy->inputs.count; /* so that pushing copies */
+    copy->containers.capacity = copy->containers.count;
+    return copy;
+}
+
 void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family)
 {
     model->family = family;

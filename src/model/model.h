@@ -42,6 +42,9 @@ typedef struct {
 
 tsr_model *tsr_model_new(tsr_scope *sc, const char *path);
 
+/* A model that can be edited without changing this one. The tensors are shared. */
+tsr_model *tsr_model_copy(tsr_scope *sc, const tsr_model *model);
+
 /* Sets the family (which may be NULL), its defaults, and the prefix that the tensors have. */
 void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family);
 

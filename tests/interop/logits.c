@@ -59,7 +59,7 @@ static bool write_logits(tsr_scope *sc, void *arg)
         return false;
     size_t total = tsr_json_count(r.tokens), vocab = model->dims.vocab;
     r.caches = tsr_floats(sc, total / r.length * model->dims.layers * tsr_cache_floats(r.e));
-    r.x = tsr_rows_new(sc, model->dims.hidden, TSR_BATCH_ROWS);
+    r.x = tsr_rows_new(sc, r.e->width, TSR_BATCH_ROWS);
     r.logits = tsr_rows_new(sc, vocab, TSR_BATCH_ROWS);
 
     FILE *out = fopen(argv[4], "wb");
