@@ -1,7 +1,7 @@
 # The front door. CMake does the building; each target first installs whatever it lacks.
 #
 #   make               build/tonsor
-#   make demo          take a small real model from the hub to Composer's layout and back
+#   make demo          convert a small real model from the hub, cut it, and show before and after
 #   make test          unit and command-line tests: quick, offline, no PyTorch
 #   make test-interop  have the real PyTorch and transformers judge the outputs
 #   make test-neon     the NEON arithmetic against the scalar, on any machine, under qemu-user
@@ -11,6 +11,8 @@
 #   make lint          format, static analysis and the order of src/'s folders
 #   make bench         time conversions against cp
 #   make bench-engine  time eval against sgemm, transformers and llama.cpp
+#   make bench-cuts    time score and prune against PyTorch
+#   make bench-quality cut real models, and redraw docs/quality.svg: ARGS="CALIBRATION JUDGED"
 #
 # ARGS goes to pytest, the fuzzer or the benchmark: make test ARGS='-k composer'
 
@@ -18,6 +20,7 @@ BUILD ?= build
 CMAKE_FLAGS ?=
 FUZZ_SECONDS ?= 4
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_PROMPT ?= The best way to learn a language is
 # The system's own Python is the one that sees the system's pytest.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 
@@ -26,7 +29,8 @@ export CMAKE_GENERATOR ?= Ninja
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 
-.PHONY: all demo test test-interop test-neon sanitize races fuzz lint bench bench-engine clean
+.PHONY: all demo test test-interop test-neon sanitize races fuzz lint bench bench-engine bench-cuts \
+    bench-quality clean
 .NOTPARALLEL:
 
 all:
@@ -38,8 +42,10 @@ demo: all
 	@mkdir -p $(BUILD)/demo
 	$(BUILD)/tonsor inspect $(DEMO_MODEL)
 	$(BUILD)/tonsor convert $(DEMO_MODEL) $(BUILD)/demo/composer.pt --to composer --force
-	$(BUILD)/tonsor convert $(BUILD)/demo/composer.pt $(BUILD)/demo/back --force
-	$(BUILD)/tonsor diff $(DEMO_MODEL) $(BUILD)/demo/back
+	$(BUILD)/tonsor diff $(DEMO_MODEL) $(BUILD)/demo/composer.pt
+	$(BUILD)/tonsor drop $(DEMO_MODEL) $(BUILD)/demo/cut --count 4 --seq-len 128 --samples 48 --force
+	$(BUILD)/tonsor generate $(DEMO_MODEL) --prompt '$(DEMO_PROMPT)' --max-tokens 32
+	$(BUILD)/tonsor generate $(BUILD)/demo/cut --prompt '$(DEMO_PROMPT)' --max-tokens 32
 
 test:
 	@scripts/install-packages.sh build test
@@ -97,6 +103,14 @@ bench-engine: all
 	[ -d $(BUILD)/peers ] || { $(WITH_JUDGES) -m pip install --quiet --root-user-action ignore \
 	    --no-deps --target $(BUILD)/peers --requirement bench/requirements.txt; }
 	export PYTHONPATH=tests:$(BUILD)/peers && $(WITH_JUDGES) bench/engine.py $(ARGS)
+
+bench-cuts: all
+	@scripts/install-packages.sh test
+	export PYTHONPATH=tests:tests/interop && $(WITH_JUDGES) bench/cuts.py $(ARGS)
+
+bench-quality: all
+	@scripts/install-packages.sh test
+	PYTHONPATH=tests $(PYTHON) bench/quality.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-races $(BUILD)-fuzz

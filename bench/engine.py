@@ -7,10 +7,8 @@ is counted as causal, at half the square.
 """
 
 import argparse
-import json
 import math
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,9 +21,8 @@ import gguf
 import numpy as np
 
 from harness.llama import shapes
-from harness.tensors import read_safetensors_header
-from harness.text import write_byte_tokenizer, write_random_text
-from measure import Words, remove
+from harness.text import write_random_text
+from measure import Words, ask, remove
 from models import SMOLLM2, TINYLLAMA, Model
 from run import describe_machine, print_table
 
@@ -33,7 +30,6 @@ LENGTH = 512
 ROUNDS = 3
 CORES = len(os.sched_getaffinity(0))
 PEER: Words = [sys.executable, Path(__file__).with_name("engine_peer.py")]
-BF16_ONE = b"\x80\x3f"
 
 
 @dataclass(frozen=True)
@@ -45,36 +41,12 @@ class Case:
 CASES = {"135m": Case(SMOLLM2, 16), "1.1b": Case(TINYLLAMA, 4)}
 
 
-def ask(words: Words) -> tuple[Any, float]:
-    """The JSON that a command prints, and its peak memory in MiB."""
-    # These would keep OpenBLAS from choosing its best kernel.
-    unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    env = {name: value for name, value in os.environ.items() if name not in unset}
-    os.sync()
-    with tempfile.NamedTemporaryFile("r") as log:
-        timed: Words = ["time", "-f", "%M", "-o", log.name, *words]
-        done = subprocess.run(timed, env=env, capture_output=True, text=True, check=False)
-        if done.returncode:
-            sys.exit(f"{' '.join(map(str, words))} failed:\n{done.stderr}{done.stdout}")
-        return json.loads(done.stdout), int(log.read()) / 1024
-
-
 def flops_per_token(config: dict[str, Any], whole: bool) -> int:
     """Unless `whole`, without the last MLP and the head."""
     hidden = config["hidden_size"]
     weights = sum(math.prod(shape) for name, shape in shapes(config).items() if "_proj." in name)
     weights += hidden * (config["vocab_size"] if whole else -3 * config["intermediate_size"])
     return int(2 * weights + 2 * config["num_hidden_layers"] * hidden * LENGTH)
-
-
-def set_gains_to_one(path: Path) -> None:
-    """Gains as small as the other weights would give every token the same loss."""
-    header, offset = read_safetensors_header(path)
-    with path.open("r+b") as file:
-        for name, entry in header.items():
-            if "norm" in name:
-                file.seek(offset + entry["data_offsets"][0])
-                file.write(BF16_ONE * entry["shape"][0])
 
 
 def write_gguf(path: Path, config: dict[str, Any]) -> None:
@@ -106,8 +78,7 @@ def sgemm_rate(library: str) -> float:
 
 
 def race(model: Model, windows: int, blas: str, llama_bench: Path | None) -> Iterator[list[str]]:
-    folder = write_byte_tokenizer(model.stored_as("hf"))
-    set_gains_to_one(folder / "model.safetensors")
+    folder = model.runnable()
     text = write_random_text(model.folder / "text.txt", windows * LENGTH)
 
     # A shared host's speed drifts, so sgemm is timed before and after each of Tonsor's runs.

@@ -1,5 +1,6 @@
 """Timing commands that write files."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 Words = Sequence[str | Path]
 
@@ -28,6 +30,20 @@ def timed(words: Words) -> float:
     if done.returncode:
         sys.exit(f"{' '.join(map(str, words))} failed:\n{done.stderr}{done.stdout}")
     return seconds
+
+
+def ask(words: Words) -> tuple[Any, float]:
+    """The JSON that a command prints, and its peak memory in MiB."""
+    # These would keep OpenBLAS from choosing its best kernel.
+    unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
+    os.sync()
+    with tempfile.NamedTemporaryFile("r") as log:
+        timed: Words = ["time", "-f", "%M", "-o", log.name, *words]
+        done = subprocess.run(timed, env=env, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(f"{' '.join(map(str, words))} failed:\n{done.stderr}{done.stdout}")
+        return json.loads(done.stdout), int(log.read()) / 1024
 
 
 @dataclass

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.llama import CONFIG, shapes
-from harness.tensors import Tensor, safetensors_header, write_sparse_safetensors
+from harness.tensors import (
+    Tensor,
+    read_safetensors_header,
+    safetensors_header,
+    write_sparse_safetensors,
+)
+from harness.text import write_byte_tokenizer
 
 TINYLLAMA: dict[str, Any] = CONFIG | {
     "hidden_size": 2048,
@@ -38,6 +44,7 @@ TEN_TIMES: dict[str, Any] = TINYLLAMA | {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
 }
+BF16_ONE = b"\x80\x3f"
 NOISE_VALUES = 1_000_003  # a prime, so that no two heads or tensors come out equal
 
 
@@ -60,6 +67,16 @@ def write_random(path: Path, layout: dict[str, tuple[str, tuple[int, ...]]]) -> 
         file.write(header)
         for start in range(0, size, len(noise)):
             file.write(noise[: size - start])
+
+
+def set_gains_to_one(path: Path) -> None:
+    """Gains as small as the other weights would give every token the same loss."""
+    header, offset = read_safetensors_header(path)
+    with path.open("r+b") as file:
+        for name, entry in header.items():
+            if "norm" in name:
+                file.seek(offset + entry["data_offsets"][0])
+                file.write(BF16_ONE * entry["shape"][0])
 
 
 @dataclass
@@ -88,6 +105,12 @@ class Model:
             if self.sparse and file.is_file():
                 subprocess.run(["fallocate", "--dig-holes", file], check=True)
         return path
+
+    def runnable(self) -> Path:
+        """With a tokenizer whose tokens are bytes."""
+        folder = write_byte_tokenizer(self.stored_as("hf"))
+        set_gains_to_one(folder / "model.safetensors")
+        return folder
 
     def generate(self, path: Path) -> None:
         path.mkdir(parents=True)

@@ -60,7 +60,7 @@ typedef struct {
 typedef void tsr_finding_fn(void *user, const tsr_finding *finding);
 typedef void tsr_progress_fn(void *user, const char *task, uint64_t done, uint64_t total);
 
-/* Progress counts bytes, except in this task, which counts tokens. */
+/* Progress counts bytes, except in tasks whose names begin with this, which count tokens. */
 #define TSR_TASK_RUNNING "running"
 
 /* Returns NULL when memory is short. */
@@ -122,10 +122,10 @@ typedef struct {
     size_t size;
     const char *data;      /* a file of text, JSON or JSON Lines, perhaps gzipped */
     int64_t window_tokens; /* default: 512 */
-    int64_t samples;       /* how many windows; default: all */
+    int64_t samples;       /* how many windows; default: all, or enough to calibrate on */
     uint64_t seed;
     uint64_t memory_bytes; /* default: half of what this process may use */
-    const char *scratch;   /* a folder for activations that do not fit; default: $TMPDIR */
+    const char *scratch;   /* a folder for what does not fit; default: the output's, or $TMPDIR */
 } tsr_engine_options;
 
 typedef struct {
@@ -163,22 +163,49 @@ typedef struct {
     const char *update; /* an update_state_dict.pt, any other source, or a PEFT LoRA adapter */
 } tsr_patch_options;
 
+/* Healing refits what a cut leaves, so that it follows the original on the calibration text. That
+ * is `engine->data` or, without it, text that the model writes. */
+typedef struct {
+    size_t size;
+    bool heal, no_heal; /* default: heal if Tonsor chooses both the cut and the method */
+    const tsr_engine_options *engine;
+} tsr_calibration_options;
+
 /* Lists are zero-based and inclusive: "3,5,20-23". Give `blocks`, or `attn` and `mlp`, or
- * `reserved`; or none, to rewrite a model whose sublayers were dropped earlier. */
+ * `reserved`, or `count`; or none, to rewrite a model whose sublayers were dropped earlier. */
 typedef struct {
     size_t size;
     const char *blocks, *attn, *mlp;
     const char *reserved; /* an LLM-Drop reserved_layers.json, which lists what to keep */
-    const char *target;   /* what that file counts: "block", "attn", "mlp" or "all" */
+    const char *target;   /* what that file or `count` counts: "block", "attn", "mlp" or "all" */
     bool compact;         /* leave dropped sublayers out and add a loader, rather than zero them */
+    const char *count;    /* how many to choose: "4" or "25%" */
+    const char *method;   /* "similarity", "consecutive", "iterative" or "loss" */
+    const char *scores;   /* a file that holds the report of tsr_score */
+    const tsr_calibration_options *calibration;
 } tsr_drop_options;
 
-/* A size of zero means the one in the run's config.pt. */
+/* A pattern is a part of a tensor's name, or all of it with wildcards; NULL ends each list. */
+typedef struct {
+    size_t size;
+    const char *sparsity; /* "0.5", "50%" or "2:4" */
+    const char *method; /* "magnitude", "wanda", "sparsegpt", "admm" or, the default, "admm-rows" */
+    const char *const *include, *const *exclude;
+    const char
+        *save_update; /* also write the changed tensors, as LLM-Drop's update_state_dict.pt */
+    const tsr_calibration_options *calibration;
+} tsr_prune_options;
+
+/* Give `masks`, or sizes, or `keep`, or `parameters`. A size of zero is the model's own or, with
+ * `masks`, the one in the run's config.pt. */
 typedef struct {
     size_t size;
     bool masks;           /* cut by the L0 masks of an LLM-Shearing run */
     bool upstream_export; /* reproduce LLM-Shearing's export rather than the trained model */
-    int64_t layers, heads, ffn, hidden;
+    int64_t layers, heads, ffn, hidden, kv_heads;
+    const char *keep;       /* a share of the parameters: "75%" or "0.75" */
+    const char *parameters; /* at most this many: "1.3B" */
+    const tsr_calibration_options *calibration;
 } tsr_shear_options;
 
 /* ---- Jobs: each is one command, and leaves its result in tsr_context_report ----------------- */
@@ -209,9 +236,17 @@ TSR_API tsr_status tsr_generate(tsr_context *context, const char *source,
                                 const tsr_read_options *read, const tsr_engine_options *engine,
                                 const tsr_generate_options *options);
 
+/* How little each block, attention and MLP changes the residual stream. */
+TSR_API tsr_status tsr_score(tsr_context *context, const char *source, const tsr_read_options *read,
+                             const tsr_engine_options *engine);
+
 TSR_API tsr_status tsr_drop(tsr_context *context, const char *source, const char *destination,
                             const tsr_read_options *read, const tsr_write_options *write,
                             const tsr_drop_options *options);
+
+TSR_API tsr_status tsr_prune(tsr_context *context, const char *source, const char *destination,
+                             const tsr_read_options *read, const tsr_write_options *write,
+                             const tsr_prune_options *options);
 
 TSR_API tsr_status tsr_shear(tsr_context *context, const char *source, const char *destination,
                              const tsr_read_options *read, const tsr_write_options *write,

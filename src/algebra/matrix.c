@@ -26,6 +26,12 @@ void tsr_matrix_clear(tsr_matrix m)
         memset(tsr_matrix_row(m, row), 0, m.columns * sizeof(float));
 }
 
+void tsr_matrix_copy(tsr_matrix to, tsr_matrix from)
+{
+    tsr_rows_copy((tsr_rows){to.at, to.stride}, (tsr_rows){from.at, from.stride}, to.rows,
+                  to.columns);
+}
+
 tsr_algebra tsr_algebra_new(tsr_scope *sc, tsr_pool *pool, size_t longest)
 {
     return (tsr_algebra){pool, tsr_kernels_best()->math,
@@ -75,8 +81,7 @@ static void transpose_4_by_4(float *to, size_t to_stride, const float *from, siz
     *(quad *)(to + 3 * to_stride) = (quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-/* For a `to` of few rows, which then stay in the cache while they are filled from left to right. */
-static void transpose_band(tsr_matrix to, tsr_matrix from)
+void tsr_transpose(tsr_matrix to, tsr_matrix from)
 {
     size_t rows = to.rows / 4 * 4, columns = to.columns / 4 * 4;
     for (size_t column = 0; column < columns; column += 4)
@@ -92,8 +97,8 @@ static void transpose_rows(tsr_scope *sc, const void *arg, size_t first, size_t 
 {
     (void)sc;
     const tsr_matrix *to = arg, *from = to + 1;
-    transpose_band(tsr_matrix_part(*to, first, end - first, 0, to->columns),
-                   tsr_matrix_part(*from, 0, from->rows, first, end - first));
+    tsr_transpose(tsr_matrix_part(*to, first, end - first, 0, to->columns),
+                  tsr_matrix_part(*from, 0, from->rows, first, end - first));
 }
 
 bool tsr_matrix_transpose(const tsr_algebra *al, tsr_matrix to, tsr_matrix from)
@@ -106,8 +111,8 @@ static void mirror_rows(tsr_scope *sc, const void *arg, size_t first, size_t end
 {
     (void)sc;
     const tsr_matrix *m = arg;
-    transpose_band(tsr_matrix_part(*m, first, end - first, 0, first),
-                   tsr_matrix_part(*m, 0, first, first, end - first));
+    tsr_transpose(tsr_matrix_part(*m, first, end - first, 0, first),
+                  tsr_matrix_part(*m, 0, first, first, end - first));
     for (size_t row = first; row < end; row++)
         for (size_t column = first; column < row; column++)
             tsr_matrix_row(*m, row)[column] = tsr_matrix_row(*m, column)[row];
@@ -137,8 +142,8 @@ static void pack_panel(tsr_scope *sc, const void *arg, size_t first, size_t end)
         memset(panel.at, 0, p->depth * TSR_PANEL * sizeof(float));
     for (size_t k = 0; p->transposed && k < p->depth; k += TSR_PANEL) {
         size_t rows = tsr_min(TSR_PANEL, p->depth - k);
-        transpose_band(tsr_matrix_part(panel, k, rows, 0, panel.columns),
-                       tsr_matrix_part(p->b, first, panel.columns, k, rows));
+        tsr_transpose(tsr_matrix_part(panel, k, rows, 0, panel.columns),
+                      tsr_matrix_part(p->b, first, panel.columns, k, rows));
     }
     for (size_t k = 0; !p->transposed && k < p->depth; k++)
         memcpy(tsr_matrix_row(panel, k), tsr_matrix_row(p->b, k) + first,

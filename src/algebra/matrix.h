@@ -38,6 +38,11 @@ static inline tsr_matrix tsr_matrix_part(tsr_matrix m, size_t row, size_t rows, 
 uint64_t tsr_matrix_floats(size_t rows, size_t columns);
 tsr_matrix tsr_matrix_new(tsr_scope *sc, size_t rows, size_t columns); /* of zeros */
 void tsr_matrix_clear(tsr_matrix m);
+void tsr_matrix_copy(tsr_matrix to, tsr_matrix from);
+
+/* On this thread, for a matrix so thin that the cache holds a line of each of its rows or columns.
+ */
+void tsr_transpose(tsr_matrix to, tsr_matrix from);
 
 /* Room to multiply matrices of up to `longest` rows or columns. */
 typedef struct {

@@ -16,7 +16,8 @@ typedef struct {
     const char *operands[MAX_OPERANDS];
     bool json, quiet, help;
     int64_t threads;
-    const char **settings; /* with room for every argument */
+    const char **settings, **include, **exclude; /* each with room for every argument */
+    const char *plot;
     tsr_read_options read;
     tsr_write_options write;
     tsr_inspect_options inspect;
@@ -26,7 +27,9 @@ typedef struct {
     tsr_engine_options engine;
     tsr_eval_options eval;
     tsr_generate_options generate;
+    tsr_calibration_options calibration;
     tsr_drop_options drop;
+    tsr_prune_options prune;
     tsr_shear_options shear;
 } request;
 
@@ -40,6 +43,9 @@ typedef enum {
     FOR_SHEAR = 1 << 5,
     FOR_EVAL = 1 << 6,
     FOR_GENERATE = 1 << 7,
+    FOR_SCORE = 1 << 8,
+    FOR_PRUNE = 1 << 9,
+    FOR_HEALERS = 1 << 10,
     FOR_WINDOWS = 1 << 11, /* of tokens */
     FOR_ENGINE = 1 << 12,
     FOR_WRITERS = 1 << 13,
@@ -64,7 +70,7 @@ const command *command_at(size_t index);
 
 /* ---- options.c ------------------------------------------------------------------------------ */
 
-typedef enum { FLAG, TEXT, POSITIVE, NATURAL, SIZE, REAL, SETTING } option_kind;
+typedef enum { FLAG, TEXT, POSITIVE, NATURAL, SIZE, REAL, LIST } option_kind;
 
 typedef struct {
     option_group group;
@@ -92,11 +98,13 @@ void show_doctor(json_object *report); /* show_doctor.c */
 void show_written(json_object *report);
 void show_diff(json_object *report);
 void show_drop(json_object *report); /* show_cut.c */
+void show_prune(json_object *report);
 void show_shear(json_object *report);
 
 json_object *member(json_object *object, const char *key);
 const char *text_of(json_object *object, const char *key); /* "" if there is none */
 uint64_t count_of(json_object *object, const char *key);
+double real_of(json_object *object, const char *key); /* NaN if there is none */
 size_t length_of(json_object *array);
 
 /* ---- show_patch.c --------------------------------------------------------------------------- */
@@ -104,6 +112,23 @@ size_t length_of(json_object *array);
 void show_patch(json_object *report);
 void show_sparsity(json_object *report);
 void show_saved_update(json_object *update);
+
+/* ---- show_score.c and plot.c ---------------------------------------------------------------- */
+
+typedef struct {
+    const char *key, *title;
+} score_kind;
+
+extern const score_kind score_kinds[3];
+
+/* 1 - similarity; NaN for what is dropped. */
+double importance_of(json_object *report, size_t kind, size_t layer);
+size_t scored_layers(json_object *report);
+void show_score(json_object *report);
+
+/* Both report what is wrong through complain. */
+bool check_plot_path(const request *r);
+bool write_plot(const request *r, const char *report);
 
 /* ---- show_run.c ----------------------------------------------------------------------------- */
 

@@ -40,6 +40,16 @@ static tsr_status run_generate(tsr_context *context, const request *r)
     return tsr_generate(context, r->operands[0], &r->read, &r->engine, &options);
 }
 
+static tsr_status run_score(tsr_context *context, const request *r)
+{
+    return tsr_score(context, r->operands[0], &r->read, &r->engine);
+}
+
+static tsr_status run_prune(tsr_context *context, const request *r)
+{
+    return tsr_prune(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->prune);
+}
+
 static tsr_status run_drop(tsr_context *context, const request *r)
 {
     return tsr_drop(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->drop);
@@ -49,6 +59,8 @@ static tsr_status run_shear(tsr_context *context, const request *r)
 {
     return tsr_shear(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->shear);
 }
+
+enum { FOR_CUTTERS = FOR_HEALERS | FOR_WINDOWS | FOR_ENGINE | FOR_WRITERS };
 
 static const command commands[] = {
     {
@@ -144,30 +156,65 @@ static const command commands[] = {
         .show = show_generated,
     },
     {
+        .name = "score",
+        .operands = {"SRC"},
+        .summary = "show how little each block, attention and MLP does",
+        .description = "A score is the cosine between a token's hidden state before and after, as "
+                       "in LLM-Drop.\n"
+                       "Without --data, the model writes its own text.",
+        .examples = "tonsor score llama/ --plot scores.svg\n"
+                    "tonsor score llama/ --data c4.json --json > scores.json",
+        .groups = FOR_SCORE | FOR_WINDOWS | FOR_ENGINE,
+        .run = run_score,
+        .show = show_score,
+    },
+    {
         .name = "drop",
         .operands = {"SRC", "DST"},
         .summary = "remove blocks, or their attention or MLP",
-        .description = "A LIST is zero-based and inclusive: 3,5,20-23. Dropped sublayers are "
-                       "zeroed, which any loader\n"
-                       "runs exactly; --compact makes the model smaller and faster but needs "
-                       "trust_remote_code.",
-        .examples = "tonsor drop llama/ out/ --blocks 24-27\n"
-                    "tonsor drop llama/ out/ --attn 22,24-26 --mlp 27 --compact\n"
-                    "tonsor drop llama/ out/ --reserved reserved_layers.json --target all",
-        .groups = FOR_DROP | FOR_WRITERS,
+        .description = "--count chooses them from --data, or from text that the model writes. A "
+                       "LIST is zero-based\n"
+                       "and inclusive: 3,5,20-23. Dropped sublayers are zeroed, which any loader "
+                       "runs exactly;\n"
+                       "--compact makes the model smaller and faster but needs trust_remote_code.",
+        .examples =
+            "tonsor drop llama/ out/ --count 4\n"
+            "tonsor drop llama/ out/ --count 25% --target attn --method iterative --data c4.json\n"
+            "tonsor drop llama/ out/ --blocks 24-27 --heal\n"
+            "tonsor drop llama/ out/ --attn 22,24-26 --mlp 27 --compact\n"
+            "tonsor drop llama/ out/ --reserved reserved_layers.json --target all",
+        .groups = FOR_DROP | FOR_CUTTERS,
         .run = run_drop,
         .show = show_drop,
     },
     {
+        .name = "prune",
+        .operands = {"SRC", "DST"},
+        .summary = "make the blocks' matrices sparse",
+        .description = "With a --method, the result is that method's as published. Without, it is "
+                       "healed too.\n"
+                       "Without --data, the model writes its own text.",
+        .examples =
+            "tonsor prune llama/ out/ --sparsity 2:4 --data c4.json\n"
+            "tonsor prune llama/ out/ --sparsity 50% --method sparsegpt --exclude down_proj",
+        .groups = FOR_PRUNE | FOR_CUTTERS,
+        .run = run_prune,
+        .show = show_prune,
+    },
+    {
         .name = "shear",
         .operands = {"SRC", "DST"},
-        .summary = "fold an LLM-Shearing run's masks into a smaller model",
-        .description = "The result computes what the masked model computed in training.",
+        .summary = "cut a model to a smaller shape, without training",
+        .description =
+            "What stays is chosen and healed on --data, or on text that the model writes. With "
+            "--masks,\n"
+            "the result computes what an LLM-Shearing run's masked model computed in training.",
         .examples =
+            "tonsor shear llama/ out/ --keep 75% --data c4.json\n"
+            "tonsor shear llama-2-7b/ out/ --layers 24 --hidden 2048 --heads 16 --ffn 5504\n"
             "tonsor shear run/ out/ --masks --like meta-llama/Llama-2-7b-hf\n"
-            "tonsor shear run/latest-rank0.pt pruned.pt --masks --to composer\n"
-            "tonsor shear run/ out/ --masks --layers 24 --hidden 2048 --heads 16 --ffn 5504",
-        .groups = FOR_SHEAR | FOR_WRITERS,
+            "tonsor shear run/latest-rank0.pt pruned.pt --masks --to composer",
+        .groups = FOR_SHEAR | FOR_CUTTERS,
         .run = run_shear,
         .show = show_shear,
     },

@@ -88,7 +88,9 @@ static tsr_status run(const command *c, const request *r)
     for (size_t i = 0; c->shows_findings && status == TSR_FAILED && tsr_context_finding(context, i);
          i++)
         on_finding(&bar, tsr_context_finding(context, i));
-    if (r->json)
+    if (status == TSR_OK && r->plot && !write_plot(r, tsr_context_report(context)))
+        status = TSR_FAILED;
+    else if (r->json)
         fputs(tsr_context_report(context), stdout);
     else if (status != TSR_FAILED && !show(c, tsr_context_report(context)))
         status = out_of_memory();
@@ -124,14 +126,15 @@ static tsr_status dispatch(int argc, char **argv, request *r)
     if (!c || (!wants_help && !parse_arguments(c, argc - 1, argv + 1, r)))
         return TSR_FAILED;
     if (!wants_help && !r->help)
-        return run(c, r);
+        return !r->plot || check_plot_path(r) ? run(c, r) : TSR_FAILED;
     show_help(c);
     return TSR_OK;
 }
 
 int main(int argc, char **argv)
 {
-    request r = {.settings = calloc((size_t)argc + 1, sizeof *r.settings),
+    size_t room = (size_t)argc + 1;
+    request r = {.settings = calloc(3 * room, sizeof *r.settings),
                  .read = {.size = sizeof r.read},
                  .write = {.size = sizeof r.write},
                  .inspect = {.size = sizeof r.inspect},
@@ -141,9 +144,14 @@ int main(int argc, char **argv)
                  .engine = {.size = sizeof r.engine},
                  .eval = {.size = sizeof r.eval},
                  .generate = {.size = sizeof r.generate},
-                 .drop = {.size = sizeof r.drop},
-                 .shear = {.size = sizeof r.shear}};
-    r.read.settings = r.settings;
+                 .calibration = {.size = sizeof r.calibration, .engine = &r.engine},
+                 .drop = {.size = sizeof r.drop, .calibration = &r.calibration},
+                 .prune = {.size = sizeof r.prune, .calibration = &r.calibration},
+                 .shear = {.size = sizeof r.shear, .calibration = &r.calibration}};
+    if ((r.read.settings = r.settings)) {
+        r.prune.include = r.include = r.settings + room;
+        r.prune.exclude = r.exclude = r.include + room;
+    }
     /* Found early, so that even a usage error is JSON. */
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
         r.json |= strcmp(argv[i], "--json") == 0;

@@ -30,26 +30,43 @@ static const option_row options[] = {
     {FOR_GENERATE, "max-tokens", "N", POSITIVE, AT(generate.max_tokens), "new tokens at most (default: 128)"},
     {FOR_GENERATE, "temperature", "T", REAL, AT(generate.temperature), "sample; 0, the default, takes the likeliest token"},
 
+    {FOR_SCORE, "plot", "FILE.svg", TEXT, AT(plot), "also draw the scores"},
+
+    {FOR_DROP, "count", "N|P%", TEXT, AT(drop.count), "choose this many to drop"},
+    {FOR_DROP, "method", "NAME", TEXT, AT(drop.method), "similarity (default), consecutive, iterative or loss"},
+    {FOR_DROP, "scores", "FILE", TEXT, AT(drop.scores), "choose by what `score --json` printed"},
     {FOR_DROP, "blocks", "LIST", TEXT, AT(drop.blocks), "remove these blocks and renumber the rest"},
     {FOR_DROP, "attn", "LIST", TEXT, AT(drop.attn), "drop the attention of these blocks"},
     {FOR_DROP, "mlp", "LIST", TEXT, AT(drop.mlp), "drop the MLP of these blocks"},
     {FOR_DROP, "reserved", "FILE", TEXT, AT(drop.reserved), "keep what LLM-Drop's reserved_layers.json lists"},
-    {FOR_DROP, "target", "KIND", TEXT, AT(drop.target), "what that file counts: block, attn, mlp or all"},
+    {FOR_DROP, "target", "KIND", TEXT, AT(drop.target), "what that file or --count counts: block, attn, mlp or all"},
     {FOR_DROP, "compact", NULL, FLAG, AT(drop.compact), "leave dropped sublayers out, and add a loader"},
 
-    {FOR_SHEAR, "masks", NULL, FLAG, AT(shear.masks), "cut by the run's L0 masks"},
-    {FOR_SHEAR, "upstream-export", NULL, FLAG, AT(shear.upstream_export), "reproduce LLM-Shearing's export, flaws and all"},
-    {FOR_SHEAR, "layers", "N", POSITIVE, AT(shear.layers), "blocks to keep (default, as below: from config.pt)"},
+    {FOR_PRUNE, "sparsity", "SHARE|N:M", TEXT, AT(prune.sparsity), "0.5, 50%, or 2:4 for 2 zeros in every 4"},
+    {FOR_PRUNE, "method", "NAME", TEXT, AT(prune.method), "magnitude, wanda, sparsegpt, admm or admm-rows (default)"},
+    {FOR_PRUNE, "include", "PATTERN", LIST, AT(include), "prune only the matrices whose names match; repeatable"},
+    {FOR_PRUNE, "exclude", "PATTERN", LIST, AT(exclude), "leave these as they are; repeatable"},
+    {FOR_PRUNE, "save-update", "FILE", TEXT, AT(prune.save_update), "also write LLM-Drop's update_state_dict.pt"},
+
+    {FOR_SHEAR, "keep", "SHARE", TEXT, AT(shear.keep), "choose a shape with this share of the parameters: 75%"},
+    {FOR_SHEAR, "parameters", "N", TEXT, AT(shear.parameters), "or with at most this many: 1.3B"},
+    {FOR_SHEAR, "layers", "N", POSITIVE, AT(shear.layers), "blocks to keep"},
     {FOR_SHEAR, "heads", "N", POSITIVE, AT(shear.heads), "attention heads to keep"},
-    {FOR_SHEAR, "ffn", "N", POSITIVE, AT(shear.ffn), "MLP channels to keep"},
+    {FOR_SHEAR, "kv-heads", "N", POSITIVE, AT(shear.kv_heads), "KV heads to keep; the others' heads go with them"},
+    {FOR_SHEAR, "ffn", "N", POSITIVE, AT(shear.ffn), "MLP channels to keep, or each expert's"},
     {FOR_SHEAR, "hidden", "N", POSITIVE, AT(shear.hidden), "hidden channels to keep"},
+    {FOR_SHEAR, "masks", NULL, FLAG, AT(shear.masks), "cut by an LLM-Shearing run's L0 masks and config.pt"},
+    {FOR_SHEAR, "upstream-export", NULL, FLAG, AT(shear.upstream_export), "reproduce LLM-Shearing's export, flaws and all"},
+
+    {FOR_HEALERS, "heal", NULL, FLAG, AT(calibration.heal), "refit what is left (default without --method or a list)"},
+    {FOR_HEALERS, "no-heal", NULL, FLAG, AT(calibration.no_heal), "do not"},
 
     {FOR_WINDOWS, "data", "FILE", TEXT, AT(engine.data), "text, or JSON or JSON Lines with a text field; may be gzipped"},
     {FOR_WINDOWS, "seq-len", "N", POSITIVE, AT(engine.window_tokens), "tokens in a window (default: 512)"},
-    {FOR_WINDOWS, "samples", "N", POSITIVE, AT(engine.samples), "take the first N windows (default: all)"},
+    {FOR_WINDOWS, "samples", "N", POSITIVE, AT(engine.samples), "take the first N windows (default: all, or enough to calibrate)"},
     {FOR_ENGINE, "seed", "N", NATURAL, AT(engine.seed), "for whatever is random (default: 0)"},
     {FOR_ENGINE, "memory", "SIZE", SIZE, AT(engine.memory_bytes), "such as 8GB (default: half of what is allowed)"},
-    {FOR_ENGINE, "scratch", "DIR", TEXT, AT(engine.scratch), "for activations that do not fit (default: $TMPDIR)"},
+    {FOR_ENGINE, "scratch", "DIR", TEXT, AT(engine.scratch), "for what does not fit (default: beside DST, or $TMPDIR)"},
 
     {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, safetensors, torch"},
     {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16 or fp8 (default: the source's)"},
@@ -64,7 +81,7 @@ static const option_row options[] = {
 
     {FOR_READERS, "from", "LAYOUT", TEXT, AT(read.layout), "which model to read, where a folder holds several"},
     {FOR_READERS, "like", "MODEL", TEXT, AT(read.like), "borrow the config and tokenizer that the source lacks"},
-    {FOR_READERS, "set", "KEY=VALUE", SETTING, AT(settings), "set a Hugging Face config key; a trailing KEY=VALUE does too"},
+    {FOR_READERS, "set", "KEY=VALUE", LIST, AT(settings), "set a Hugging Face config key; a trailing KEY=VALUE does too"},
     {FOR_READERS, "tokenizer", "PATH", TEXT, AT(read.tokenizer), "use this tokenizer"},
 
     {FOR_ALL, "json", NULL, FLAG, AT(json), "print one JSON object"},
@@ -102,12 +119,11 @@ static bool parse_size(const char *text, uint64_t *bytes)
     return ok;
 }
 
-static void add_setting(request *r, const char *setting)
+static void append(const char **list, const char *item)
 {
-    const char **end = r->settings;
-    while (*end)
-        end++;
-    *end = setting;
+    while (*list)
+        list++;
+    *list = item;
 }
 
 static bool take_value(const option_row *option, const char *text, request *r)
@@ -118,7 +134,7 @@ static bool take_value(const option_row *option, const char *text, request *r)
     switch (option->kind) {
     case FLAG: *(bool *)field = true; break;
     case TEXT: *(const char **)field = text; break;
-    case SETTING: add_setting(r, text); break;
+    case LIST: append(*(const char ***)field, text); break;
     case SIZE: expected = parse_size(text, field) ? NULL : "a size such as 500MB or 2GiB"; break;
     case POSITIVE:
         *(int64_t *)field = strtoll(text, &end, 10);
@@ -183,7 +199,7 @@ bool parse_arguments(const command *c, int argc, char **argv, request *r)
     for (; taken < count && !r->help; taken++) {
         if (!strchr(argv[taken], '='))
             return complain(r, fix, "unexpected argument '%s'", argv[taken]);
-        add_setting(r, argv[taken]);
+        append(r->settings, argv[taken]);
     }
     return true;
 }

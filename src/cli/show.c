@@ -2,6 +2,7 @@
 #include "cli.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 enum { LISTED_DIFFERENCES = 40, WIDEST_NAME = 64 };
@@ -20,6 +21,11 @@ const char *text_of(json_object *object, const char *key)
 uint64_t count_of(json_object *object, const char *key)
 {
     return json_object_get_uint64(member(object, key));
+}
+
+double real_of(json_object *object, const char *key)
+{
+    return member(object, key) ? json_object_get_double(member(object, key)) : NAN;
 }
 
 size_t length_of(json_object *array)

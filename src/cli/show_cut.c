@@ -1,18 +1,37 @@
-/* The reports of drop and shear, for people. */
+/* The reports of drop, prune and shear, for people. */
 #include "cli.h"
 
 #include <inttypes.h>
 
-static void show_parameters(json_object *report)
+static void show_quality(json_object *report)
+{
+    json_object *calibration = member(report, "calibration");
+    if (!member(report, "perplexity_after"))
+        return;
+    printf("perplexity: %.5g -> %.5g", real_of(report, "perplexity_before"),
+           real_of(report, "perplexity_after"));
+    if (json_object_get_boolean(member(report, "healed")))
+        printf(" (%.5g before healing)", real_of(report, "perplexity_unhealed"));
+    printf(" on %" PRIu64 " held-out windows of %s\nKL divergence: %.3g, top-1 agreement: %.1f%%\n",
+           count_of(calibration, "held_out_windows"),
+           member(calibration, "data") ? "the data" : "its own text",
+           real_of(report, "kl_divergence"), 100 * real_of(report, "top1_agreement"));
+}
+
+static void show_outcome(json_object *report)
 {
     uint64_t before = count_of(report, "parameters_before"), after = count_of(report, "parameters");
     if (after != before)
         printf("parameters: %s -> %s (%.1f%%)\n", count_text(before).text, count_text(after).text,
                100 * (double)after / (double)before);
+    if (member(report, "weight_bytes"))
+        printf("size: %s -> %s\n", size_text(count_of(report, "weight_bytes_before")).text,
+               size_text(count_of(report, "weight_bytes")).text);
+    show_quality(report);
     show_written(report);
 }
 
-void show_drop(json_object *report)
+static void show_dropped(json_object *report)
 {
     static const char *const kinds[][2] = {
         {"blocks", "blocks"}, {"attn", "attention"}, {"mlp", "MLPs"}};
@@ -26,15 +45,38 @@ void show_drop(json_object *report)
                    json_object_get_uint64(json_object_array_get_idx(layers, i)));
         putchar('\n');
     }
-    show_parameters(report);
+}
+
+void show_drop(json_object *report)
+{
+    show_dropped(report);
+    show_outcome(report);
+}
+
+void show_prune(json_object *report)
+{
+    if (member(report, "sparsity"))
+        printf("pruned %" PRIu64 " matrices by %s: %.1f%% of the blocks' weights are zeros%s%s\n",
+               count_of(report, "pruned"), text_of(report, "method"),
+               100 * real_of(report, "sparsity"),
+               member(report, "sparsity_pattern") ? ", in the pattern " : "",
+               text_of(report, "sparsity_pattern"));
+    show_outcome(report);
+    if (member(report, "update"))
+        show_saved_update(member(report, "update"));
 }
 
 void show_shear(json_object *report)
 {
-    static const char *const sizes[] = {"layers", "hidden", "heads", "ffn"};
+    static const char *const sizes[][2] = {{"layers", "layers"},
+                                           {"hidden", "hidden"},
+                                           {"heads", "heads"},
+                                           {"kv_heads", "KV heads"},
+                                           {"ffn", "ffn"}};
     for (size_t i = 0; i < COUNT(sizes); i++)
-        printf("%s %" PRIu64 " -> %" PRIu64 "%s", sizes[i],
-               count_of(member(report, "shape_before"), sizes[i]),
-               count_of(member(report, "shape"), sizes[i]), i + 1 < COUNT(sizes) ? ", " : "\n");
-    show_parameters(report);
+        printf("%s %" PRIu64 " -> %" PRIu64 "%s", sizes[i][1],
+               count_of(member(report, "shape_before"), sizes[i][0]),
+               count_of(member(report, "shape"), sizes[i][0]), i + 1 < COUNT(sizes) ? ", " : "\n");
+    show_dropped(report);
+    show_outcome(report);
 }

@@ -2,12 +2,6 @@
 #include "cli.h"
 
 #include <inttypes.h>
-#include <math.h>
-
-static double real_of(json_object *report, const char *key)
-{
-    return member(report, key) ? json_object_get_double(member(report, key)) : NAN;
-}
 
 void show_eval(json_object *report)
 {

@@ -174,7 +174,7 @@ void on_progress(void *user, const char *task, uint64_t done, uint64_t total)
     char cells[BAR_CELLS + 1] = "";
     memset(cells, '-', BAR_CELLS);
     memset(cells, '#', (size_t)(share * BAR_CELLS));
-    bool tokens = strcmp(task, TSR_TASK_RUNNING) == 0;
+    bool tokens = strncmp(task, TSR_TASK_RUNNING, strlen(TSR_TASK_RUNNING)) == 0;
     short_text (*amount)(uint64_t) = tokens ? count_text : size_text;
     fprintf(stderr, "\r%s [%s] %3.0f%% of %s%s  %s/s  %lu:%02lu left\033[K", task, cells,
             100 * share, amount(total).text, tokens ? " tokens" : "", amount((uint64_t)rate).text,

@@ -306,3 +306,16 @@ bool tsr_sparsity_describe(tsr_scope *sc, tsr_model *model, tsr_json *report)
             list_count(sc, list, stored_name(sc, model, model->tensors.at[i].name), counts[i]);
     return true;
 }
+
+void tsr_explain_zeros(tsr_scope *sc, const tsr_model *model, double sparsity, const char *pattern)
+{
+    tsr_note(sc, "no-smaller", NULL,
+             "%.1f%% of the blocks' weights are zeros, which take as much room as other values, so "
+             "the output is no smaller for them%s" TSR_FIX
+             "to shrink it, remove blocks or widths (`tonsor drop`, `tonsor shear`)%s; zeros also "
+             "compress, with zstd for one",
+             100 * sparsity,
+             tsr_equal(pattern, "2:4") ? ", though GPUs with 2:4 kernels can run it faster"
+                                       : ", and no faster",
+             tsr_has_fp8(model) ? "" : " or store fewer bits (--dtype)");
+}

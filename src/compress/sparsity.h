@@ -29,6 +29,9 @@ tsr_json *tsr_zeros_share(tsr_scope *sc, tsr_zeros count);
 /* "2:4" for at least 2 zeros in every run of 4, or NULL. */
 const char *tsr_zeros_pattern(tsr_scope *sc, tsr_zeros count);
 
+/* Notes that zeros make a model no smaller, and what would. */
+void tsr_explain_zeros(tsr_scope *sc, const tsr_model *model, double sparsity, const char *pattern);
+
 /* Adds sparsity, sparsity_pattern, sparsity_by_layer and sparsity_by_tensor to the report. Repeated
  * KV heads are removed from the model, so that its layout does not change the figures. */
 bool tsr_sparsity_describe(tsr_scope *sc, tsr_model *model, tsr_json *report);

@@ -173,8 +173,8 @@ bool tsr_update_between(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, 
     return true;
 }
 
-bool tsr_update_save(tsr_scope *sc, tsr_model *update, const char *path, bool force,
-                     tsr_json *report)
+bool tsr_update_save(tsr_scope *sc, tsr_model *update, const char *path,
+                     const tsr_write_options *write, tsr_json *report)
 {
     const tsr_layout *layout =
         tsr_ends_with(path, ".safetensors") ? &tsr_plain_safetensors : &tsr_plain_torch;
@@ -182,5 +182,9 @@ bool tsr_update_save(tsr_scope *sc, tsr_model *update, const char *path, bool fo
         path = tsr_path_join(sc, tsr_path_trim(sc, path), "update_state_dict.pt");
     tsr_json_set_count(sc, report, "tensors", update->tensors.count);
     return tsr_model_save(sc, update, path,
-                          &(tsr_write_options){.layout = layout->name, .force = force}, report);
+                          &(tsr_write_options){.layout = layout->name,
+                                               .force = write->force,
+                                               .dry_run = write->dry_run,
+                                               .no_sync = write->no_sync},
+                          report);
 }

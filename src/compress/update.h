@@ -17,8 +17,9 @@ void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *othe
 bool tsr_update_between(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, double rtol,
                         tsr_comparison *result, tsr_model **update);
 
-/* As safetensors if `path` ends so, and otherwise as torch.save would. */
-bool tsr_update_save(tsr_scope *sc, tsr_model *update, const char *path, bool force,
-                     tsr_json *report);
+/* As safetensors if `path` ends so, and otherwise as torch.save would. Of the options,
+ * only force, dry_run and no_sync count. */
+bool tsr_update_save(tsr_scope *sc, tsr_model *update, const char *path,
+                     const tsr_write_options *write, tsr_json *report);
 
 #endif

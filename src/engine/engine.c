@@ -6,8 +6,7 @@
 #include "base/cores.h"
 #include "kernel/kernel.h"
 
-/* The program, its libraries and the model's description; and a worker's stack and tiles. */
-enum { PROGRAM_BYTES = 40 << 20, WORKER_BYTES = 3 << 20 };
+enum { WORKER_BYTES = 3 << 20 }; /* a worker's stack and tiles */
 
 /* The blocks, then the parts of the head; NULL past the last. */
 static tsr_weights *weights_at(const tsr_engine *e, size_t index)
@@ -73,10 +72,18 @@ uint64_t tsr_engine_bytes(const tsr_engine *e, size_t workers)
                    workers * WORKER_BYTES + e->model->tensors.count * 2048);
 }
 
+uint64_t tsr_engine_weight_bytes(const tsr_engine *e)
+{
+    uint64_t floats = 0;
+    for (size_t i = 0; weights_at(e, i); i++)
+        floats = tsr_add(floats, tsr_weights_floats(weights_at(e, i)));
+    return tsr_mul(floats, sizeof(float));
+}
+
 bool tsr_budget_spare(tsr_scope *sc, uint64_t budget, uint64_t needed, uint64_t *spare)
 {
     uint64_t usable = tsr_usable_bytes(), allowed = budget ? budget : usable;
-    needed = tsr_add(needed, PROGRAM_BYTES);
+    needed = tsr_add(needed, TSR_PROGRAM_BYTES);
     if (needed > allowed)
         return tsr_fail(
             sc, "too-little-memory", NULL,

@@ -11,8 +11,9 @@
 #include "engine/weights.h"
 
 enum {
-    TSR_BATCH_ROWS = 512, /* tokens that a block takes at once, at most */
-    TSR_HEAD_ROWS = 4096, /* logits of a token that are computed at once */
+    TSR_BATCH_ROWS = 512,         /* tokens that a block takes at once, at most */
+    TSR_HEAD_ROWS = 4096,         /* logits of a token that are computed at once */
+    TSR_PROGRAM_BYTES = 40 << 20, /* the program, its libraries and the model's description */
 };
 
 /* The places in a block's weights. Queries, keys and values are one matrix, as are gate and up.
@@ -117,6 +118,7 @@ bool tsr_engine_reread(tsr_scope *sc, tsr_engine *e, size_t layer);
 
 /* What tsr_engine_start will take, with what that many workers need to load weights. */
 uint64_t tsr_engine_bytes(const tsr_engine *e, size_t workers);
+uint64_t tsr_engine_weight_bytes(const tsr_engine *e); /* to keep them all loaded */
 size_t tsr_cache_floats(const tsr_engine *e);
 
 /* Up to `spare_bytes` go to keeping weights loaded. `first_length` is for tsr_rope_make. */

@@ -7,7 +7,6 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "engine/engine.h"
 
 typedef struct {
     size_t cached, end; /* tokens; it is done when it has `end` of them */
@@ -132,6 +131,17 @@ static bool run_past_limit(tsr_scope *brief, run *r)
     return tsr_engine_make_ropes(brief, r->engine, r->engine->rope.limit + 1) && run_to_limit(r);
 }
 
+uint64_t tsr_sampling_bytes(const tsr_engine *e, size_t workers)
+{
+    return tsr_add(tsr_engine_bytes(e, workers), tsr_rows_bytes(e->width, TSR_BATCH_ROWS));
+}
+
+uint64_t tsr_sequence_bytes(const tsr_engine *e)
+{
+    return tsr_add(tsr_mul(e->dims.layers * sizeof(float), tsr_cache_floats(e)),
+                   tsr_rows_bytes(e->dims.vocab, 1));
+}
+
 static bool start(tsr_scope *brief, run *r)
 {
     const tsr_sampling *job = r->job;
@@ -144,11 +154,8 @@ static bool start(tsr_scope *brief, run *r)
     if (!e)
         return false;
     tsr_pool *pool = tsr_pool_new(brief, SIZE_MAX);
-    uint64_t cache_floats = tsr_mul(e->dims.layers, tsr_cache_floats(e)), spare;
-    uint64_t needed = tsr_add(tsr_engine_bytes(e, tsr_pool_size(pool)),
-                              tsr_mul(cache_floats, job->count * sizeof(float)));
-    needed = tsr_add(needed, tsr_rows_bytes(e->width, TSR_BATCH_ROWS) +
-                                 tsr_rows_bytes(e->dims.vocab, job->count));
+    uint64_t spare, needed = tsr_add(tsr_sampling_bytes(e, tsr_pool_size(pool)),
+                                     tsr_mul(job->count, tsr_sequence_bytes(e)));
     if (!tsr_budget_spare(brief, job->memory_bytes, needed, &spare) ||
         !tsr_engine_start(brief, e, pool, shortest, spare))
         return false;
@@ -161,8 +168,9 @@ static bool start(tsr_scope *brief, run *r)
     r->logits = tsr_rows_new(brief, e->dims.vocab, job->count);
     r->progress = TSR_ARRAY(brief, progress, job->count);
     for (size_t i = 0; i < job->count; i++)
-        r->progress[i] = (progress){.end = job->sequences[i].count + job->new_tokens,
-                                    .caches = tsr_floats(brief, cache_floats)};
+        r->progress[i] =
+            (progress){.end = job->sequences[i].count + job->new_tokens,
+                       .caches = tsr_floats(brief, e->dims.layers * tsr_cache_floats(e))};
     return true;
 }
 

@@ -2,7 +2,7 @@
 #ifndef TSR_ENGINE_SAMPLE_H
 #define TSR_ENGINE_SAMPLE_H
 
-#include "model/model.h"
+#include "engine/engine.h"
 #include "text/tokenizer.h"
 
 /* Hears of each new token. Returns whether the sequence goes on. */
@@ -25,5 +25,9 @@ typedef struct {
  * that is longer than both the model's context and the shortest prompt as if it had come token by
  * token. */
 bool tsr_sample(tsr_scope *sc, const tsr_sampling *job);
+
+/* The least memory that it takes, and how much more for each sequence. */
+uint64_t tsr_sampling_bytes(const tsr_engine *e, size_t workers);
+uint64_t tsr_sequence_bytes(const tsr_engine *e);
 
 #endif

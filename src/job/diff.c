@@ -29,7 +29,8 @@ static bool compare(tsr_scope *sc, tsr_model *a, tsr_model *b, const tsr_diff_op
         return tsr_models_compare(sc, a, b, options->atol, options->rtol, result);
     tsr_model *update;
     return tsr_update_between(sc, a, b, options->atol, options->rtol, result, &update) &&
-           tsr_update_save(sc, update, options->save_update, options->force,
+           tsr_update_save(sc, update, options->save_update,
+                           &(tsr_write_options){.force = options->force},
                            tsr_json_set(sc, report, "update", tsr_json_object(sc)));
 }
 

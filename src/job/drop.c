@@ -1,12 +1,19 @@
 /* drop: open, choose what goes, cut, save. */
 #include "compress/drop.h"
+
+#include <math.h>
+
+#include "base/checked.h"
 #include "base/context.h"
+#include "job/cutting.h"
 #include "job/job.h"
+#include "job/score.h"
 #include "layout/open.h"
 #include "layout/save.h"
 #include "model/dropped.h"
 
-#define CHOICES "pass --blocks LIST, or --attn LIST and --mlp LIST, or --reserved FILE"
+#define CHOICES                                                                                    \
+    "pass --count N, or --blocks LIST, or --attn LIST and --mlp LIST, or --reserved FILE"
 
 typedef struct {
     const char *source, *destination;
@@ -22,9 +29,13 @@ typedef struct {
 
 static bool check_options(tsr_scope *sc, const tsr_drop_options *o, const tsr_write_options *write)
 {
-    int choices = !!o->blocks + (o->attn || o->mlp) + !!o->reserved;
+    int choices = !!o->blocks + (o->attn || o->mlp) + !!o->reserved + !!o->count;
     if (choices > 1)
         return tsr_fail(sc, "usage", NULL, "say what to drop in one way only" TSR_FIX CHOICES);
+    if (!o->count && (o->method || o->scores))
+        return tsr_fail(sc, "usage", NULL,
+                        "--method and --scores are for choosing what to drop" TSR_FIX
+                        "pass --count N, or leave them out");
     if (o->target ? !tsr_is_one_of(o->target, "block attn mlp all") : o->reserved != NULL)
         return tsr_fail(
             sc, "usage", o->reserved, "%s" TSR_FIX "pass --target block, attn, mlp or all",
@@ -35,7 +46,7 @@ static bool check_options(tsr_scope *sc, const tsr_drop_options *o, const tsr_wr
                           : !o->mlp  ? "attn all"
                           : !o->attn ? "mlp all"
                                      : "all";
-    if (o->target && !o->reserved && !tsr_is_one_of(o->target, implied))
+    if (o->target && !o->reserved && !o->count && !tsr_is_one_of(o->target, implied))
         return tsr_fail(sc, "usage", NULL,
                         "--target %s does not go with these lists" TSR_FIX "leave it out",
                         o->target);
@@ -52,7 +63,7 @@ static bool parse_list(tsr_scope *sc, const char *option, const char *text, uint
     return !text || (*flags = tsr_layer_list_parse(sc, option, text, count));
 }
 
-static bool choose(tsr_scope *sc, const tsr_drop_options *o, uint64_t layers, cut *c)
+static bool read_lists(tsr_scope *sc, const tsr_drop_options *o, uint64_t layers, cut *c)
 {
     bool all = tsr_equal(o->target, "all");
     *c = (cut){0};
@@ -88,14 +99,16 @@ static bool leaves_something(tsr_scope *sc, const tsr_model *model, cut c, uint6
                     layers, layers - 1);
 }
 
-static bool apply(tsr_scope *sc, tsr_model *model, const tsr_stack *stack, cut c, bool compact)
+static bool apply(tsr_scope *sc, tsr_model *model, cut c, bool compact)
 {
+    tsr_stack stack;
     if (!model->family && (c.attn || c.mlp || compact))
         return tsr_fail(sc, "unsure", model->path,
                         "Tonsor does not know the sublayers of a model that is %s" TSR_FIX
                         "drop whole blocks, with --blocks",
                         tsr_model_type(model));
-    if (c.blocks && !tsr_drop_blocks(sc, model, stack, c.blocks))
+    if (c.blocks &&
+        !(tsr_stack_find(sc, model, &stack) && tsr_drop_blocks(sc, model, &stack, c.blocks)))
         return false;
     if (c.attn || c.mlp)
         tsr_drop_sublayers(sc, model, c.attn, c.mlp);
@@ -128,36 +141,200 @@ static bool apply(tsr_scope *sc, tsr_model *model, const tsr_stack *stack, cut c
     return tsr_model_zero_dropped(sc, model);
 }
 
+static void describe(tsr_scope *sc, cut c, uint64_t layers, tsr_json *report)
+{
+    tsr_json *dropped = tsr_json_set(sc, report, "dropped", tsr_json_object(sc));
+    tsr_json_set(sc, dropped, "blocks", tsr_layer_list_json(sc, c.blocks, layers, true));
+    tsr_json_set(sc, dropped, "attn", tsr_layer_list_json(sc, c.attn, layers, true));
+    tsr_json_set(sc, dropped, "mlp", tsr_layer_list_json(sc, c.mlp, layers, true));
+}
+
+static bool drop_blindly(tsr_scope *sc, tsr_cutting *job, const tsr_drop_options *o,
+                         const tsr_stack *stack, cut c, tsr_json *report)
+{
+    /* Zeroed KV heads would pass for repeats, so those are settled first. */
+    tsr_model *model = job->model;
+    if (!tsr_model_settle(sc, model, job->write.dry_run))
+        return false;
+    tsr_json_set_count(sc, report, "parameters_before", tsr_model_parameters(sc, model));
+    describe(sc, c, stack->count, report);
+    if (c.blocks || c.attn || c.mlp) /* its figures would be those of another model */
+        tsr_table_remove(sc, &model->files, TSR_CUT_RECORD);
+    return apply(sc, model, c, o->compact) && tsr_model_check(sc, model) &&
+           tsr_model_save(sc, model, job->destination, &job->write, report);
+}
+
+/* ---- With the model running ----------------------------------------------------------------- */
+
+/* The place of a word in a list of them, or their number. */
+static size_t index_of(const char *word, const char *const *words, size_t count)
+{
+    size_t index = 0;
+    while (word && index < count && !tsr_equal(word, words[index]))
+        index++;
+    return index;
+}
+
+static bool read_choice(tsr_scope *sc, tsr_cutting *job, const tsr_drop_options *o,
+                        tsr_drop_choice *choice)
+{
+    static const char *const targets[] = {"block", "attn", "mlp", "all"}, *const methods[] = {
+                                                                              "similarity",
+                                                                              "consecutive",
+                                                                              "iterative", "loss"};
+    size_t method = index_of(o->method, methods, TSR_COUNT(methods));
+    if (method == TSR_COUNT(methods))
+        return tsr_fail(sc, "usage", NULL,
+                        "drop has no method '%s'" TSR_FIX
+                        "choose similarity, consecutive, iterative or loss",
+                        o->method);
+    *choice = (tsr_drop_choice){(tsr_drop_target)index_of(o->target, targets, TSR_COUNT(targets)),
+                                (tsr_drop_method)method, 0, NULL};
+
+    size_t present = tsr_drop_candidates(job->model, choice->target),
+           most = present - (present && (choice->target == TSR_DROP_BLOCKS ||
+                                         present == tsr_drop_candidates(job->model, TSR_DROP_ALL)));
+    if (!most)
+        return tsr_fail(sc, "impossible", job->model->path,
+                        "the model has no %s that it could do without",
+                        choice->target == TSR_DROP_BLOCKS ? "block" : "such sublayer");
+    uint64_t count = 0;
+    double share;
+    if (tsr_match(o->count, "#", NULL))
+        tsr_match(o->count, "#", &count);
+    else if (tsr_ends_with(o->count, "%") && tsr_parse_share(o->count, &share))
+        count = (uint64_t)(fmin(share, 2) * (double)present + 0.5);
+    if (!count || count > most)
+        return tsr_fail(sc, "usage", job->model->path,
+                        "--count %s does not come to between 1 and %zu of the %zu that --target %s "
+                        "leaves to choose from" TSR_FIX
+                        "pass a number in that range, or a percentage such as 25%%",
+                        o->count, most, present, targets[choice->target]);
+    choice->count = count;
+    if (o->scores && choice->method != TSR_BY_SIMILARITY)
+        return tsr_fail(sc, "usage", o->scores,
+                        "--method %s measures for itself, and has no use for --scores" TSR_FIX
+                        "leave out one of them",
+                        o->method);
+
+    tsr_cutting_note(sc, job, "--count", o->count);
+    tsr_cutting_note(sc, job, "--method", methods[method]);
+    tsr_json_set_text(sc, job->result, "method", methods[method]);
+    return !o->scores || (choice->scores = tsr_scores_read(sc, o->scores, job->model));
+}
+
+static cut cut_of(tsr_scope *sc, tsr_drop_target target, const bool *sublayers, uint64_t layers)
+{
+    bool *attn = TSR_ARRAY(sc, bool, layers), *mlp = TSR_ARRAY(sc, bool, layers);
+    for (uint64_t i = 0; i < layers; i++) {
+        attn[i] = sublayers[2 * i];
+        mlp[i] = sublayers[2 * i + 1];
+    }
+    return target == TSR_DROP_BLOCKS ? (cut){.blocks = attn}
+                                     : (cut){NULL, target == TSR_DROP_MLP ? NULL : attn,
+                                             target == TSR_DROP_ATTN ? NULL : mlp};
+}
+
+static const bool *sublayers_of(tsr_scope *sc, cut c, uint64_t layers)
+{
+    bool *flags = TSR_ARRAY(sc, bool, 2 * layers);
+    for (uint64_t i = 0; i < 2 * layers; i++) {
+        const bool *half = c.blocks ? c.blocks : i % 2 ? c.mlp : c.attn;
+        flags[i] = half && half[i / 2];
+    }
+    return flags;
+}
+
+/* Every candidate takes an evaluation in every round, so by default the loss is taken on few
+ * windows. */
+static size_t windows_to_choose_on(const tsr_cutting *job, const tsr_drop_choice *choice)
+{
+    enum { LOSS_TOKENS = 2048 };
+    tsr_windows all = tsr_texts_plan(job->model, &job->study.engine, false).calibration;
+    return choice->method == TSR_BY_LOSS && !job->study.engine.samples
+               ? tsr_ceil_div(LOSS_TOKENS, all.length)
+               : all.count;
+}
+
+static tsr_effort effort_of(const tsr_cutting *job, const tsr_drop_choice *choice)
+{
+    double count = (double)choice->count,
+           present = (double)tsr_drop_candidates(job->model, choice->target),
+           all = (double)tsr_texts_plan(job->model, &job->study.engine, false).calibration.count;
+    switch (choice->method) {
+    case TSR_BY_LOSS:
+        return (tsr_effort){.evaluations = count * (present - (count - 1) / 2) *
+                                           (double)windows_to_choose_on(job, choice) / all};
+    case TSR_ITERATIVE: return (tsr_effort){.passes = count};
+    case TSR_CONSECUTIVE: return (tsr_effort){.passes = 1, .streams = 1 + choice->count};
+    default: return (tsr_effort){.passes = choice->count && !choice->scores};
+    }
+}
+
+static void note_options(tsr_scope *sc, tsr_cutting *job, const tsr_drop_options *o)
+{
+    tsr_cutting_note(sc, job, "--blocks", o->blocks);
+    tsr_cutting_note(sc, job, "--attn", o->attn);
+    tsr_cutting_note(sc, job, "--mlp", o->mlp);
+    tsr_cutting_note(sc, job, "--reserved", o->reserved);
+    tsr_cutting_note(sc, job, "--target", o->target);
+    tsr_cutting_note(sc, job, "--scores", o->scores);
+    tsr_cutting_note(sc, job, "--compact", o->compact ? "" : NULL);
+}
+
+static bool drop_and_measure(tsr_scope *sc, tsr_cutting *job, const tsr_drop_options *o, cut c,
+                             tsr_json *report)
+{
+    tsr_drop_choice choice = {0};
+    job->heals = o->count && !o->method;
+    if (!tsr_cutting_open(sc, job, "drop", false) ||
+        (o->count && !read_choice(sc, job, o, &choice)))
+        return false;
+    note_options(sc, job, o);
+    uint64_t layers = job->model->dims.layers;
+    if (o->count)
+        c = cut_of(sc, choice.target, tsr_drop_last(sc, job->model, &choice), layers);
+    tsr_model *model = tsr_model_copy(sc, job->model);
+    if (!apply(sc, model, c, o->compact) || !tsr_cutting_rehearse(sc, job, model, report) ||
+        !tsr_cutting_begin(sc, job, effort_of(job, &choice), report))
+        return false;
+    if (job->write.dry_run) {
+        describe(sc, o->count ? (cut){0} : c, layers, report);
+        return true;
+    }
+
+    tsr_calibration evidence = job->study.calibration;
+    evidence.windows = tsr_windows_part(evidence.windows, 0, windows_to_choose_on(job, &choice));
+    job->cut.dropped = o->count ? tsr_drop_choose(sc, job->model, &evidence, &choice)
+                                : sublayers_of(sc, c, layers);
+    if (!job->cut.dropped || !(model = tsr_cutting_make(sc, job)))
+        return false;
+    if (o->count)
+        c = cut_of(sc, choice.target, job->cut.dropped, layers);
+    describe(sc, c, layers, job->result);
+    return apply(sc, model, c, o->compact) && tsr_cutting_save(sc, job, model, report);
+}
+
 static tsr_status drop(tsr_scope *sc, void *arg, tsr_json *report)
 {
     const arguments *a = arg;
-    tsr_read_options read;
-    tsr_write_options write;
-    tsr_drop_options options;
-    if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write) ||
-        !TSR_TAKE(sc, &options, a->options) || !tsr_write_options_check(sc, &write) ||
-        !check_options(sc, &options, &write))
-        return TSR_FAILED;
-    tsr_model *model = tsr_model_open(sc, a->source, &read);
+    tsr_drop_options o;
+    tsr_cutting job = {.source = a->source, .destination = a->destination};
     tsr_stack stack;
     cut c;
-    if (!model || !tsr_model_explain_lack(sc, model, TSR_ERROR) ||
-        !tsr_stack_find(sc, model, &stack) || !choose(sc, &options, stack.count, &c) ||
-        !leaves_something(sc, model, c, stack.count))
+    if (!TSR_TAKE(sc, &o, a->options) ||
+        !tsr_cutting_take(sc, &job, a->read, a->write, o.calibration) ||
+        !check_options(sc, &o, &job.write) ||
+        !(job.model = tsr_model_open(sc, a->source, &job.read)) ||
+        !tsr_model_explain_lack(sc, job.model, TSR_ERROR) ||
+        !tsr_stack_find(sc, job.model, &stack) || !read_lists(sc, &o, stack.count, &c) ||
+        !leaves_something(sc, job.model, c, stack.count))
         return TSR_FAILED;
-    if (options.reserved)
-        TSR_PUSH(sc, &model->inputs, options.reserved);
-
-    /* Zeroed KV heads would pass for repeats, so those are settled first. */
-    if (!tsr_model_settle(sc, model, write.dry_run))
-        return TSR_FAILED;
-    tsr_json_set_count(sc, report, "parameters_before", tsr_model_parameters(sc, model));
-    tsr_json *dropped = tsr_json_set(sc, report, "dropped", tsr_json_object(sc));
-    tsr_json_set(sc, dropped, "blocks", tsr_layer_list_json(sc, c.blocks, stack.count, true));
-    tsr_json_set(sc, dropped, "attn", tsr_layer_list_json(sc, c.attn, stack.count, true));
-    tsr_json_set(sc, dropped, "mlp", tsr_layer_list_json(sc, c.mlp, stack.count, true));
-    return apply(sc, model, &stack, c, options.compact) && tsr_model_check(sc, model) &&
-                   tsr_model_save(sc, model, a->destination, &write, report)
+    if (o.reserved || o.scores)
+        TSR_PUSH(sc, &job.model->inputs, o.reserved ? o.reserved : o.scores);
+    bool runs = o.count || job.options.heal || job.study.engine.data;
+    return (runs ? drop_and_measure(sc, &job, &o, c, report)
+                 : drop_blindly(sc, &job, &o, &stack, c, report))
                ? TSR_OK
                : TSR_FAILED;
 }

@@ -17,20 +17,6 @@ typedef struct {
     const tsr_patch_options *options;
 } arguments;
 
-static void explain_size(tsr_scope *sc, const tsr_model *model, double sparsity,
-                         const char *pattern)
-{
-    tsr_note(sc, "no-smaller", NULL,
-             "%.1f%% of the blocks' weights are zeros, which take as much room as other values, so "
-             "the output is no smaller for them%s" TSR_FIX
-             "to shrink it, remove blocks or widths (`tonsor drop`, `tonsor shear`)%s; zeros also "
-             "compress, with zstd for one",
-             100 * sparsity,
-             tsr_equal(pattern, "2:4") ? ", though GPUs with 2:4 kernels can run it faster"
-                                       : ", and no faster",
-             tsr_has_fp8(model) ? "" : " or store fewer bits (--dtype)");
-}
-
 static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update, bool dry_run,
                     tsr_json *report)
 {
@@ -55,7 +41,7 @@ static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update, bool dry
     tsr_json_set_text(sc, report, "sparsity_pattern", pattern);
     double sparsity = tsr_json_get_real(report, "sparsity", 0);
     if (sparsity >= SPARSE || tsr_json_get_real(report, "update_sparsity", 0) >= SPARSE)
-        explain_size(sc, model, sparsity, pattern);
+        tsr_explain_zeros(sc, model, sparsity, pattern);
     return true;
 }
 

@@ -69,14 +69,6 @@ bool tsr_windows_read(tsr_scope *sc, const tsr_model *model, const char *path, t
     return true;
 }
 
-void tsr_warn_of_few_windows(tsr_scope *sc, const tsr_engine_options *options, size_t count)
-{
-    if (count < (size_t)options->samples)
-        tsr_warn(sc, "too-little-data", options->data,
-                 "the text makes only %zu of the %" PRId64 " windows that were asked for", count,
-                 options->samples);
-}
-
 bool tsr_windows_choose(tsr_scope *sc, const tsr_engine_options *options, tsr_evaluation *job)
 {
     tsr_windows *w = &job->windows;
@@ -85,7 +77,10 @@ bool tsr_windows_choose(tsr_scope *sc, const tsr_engine_options *options, tsr_ev
     job->resources = (tsr_resources){options->memory_bytes, options->scratch};
     if (options->data && !tsr_windows_read(sc, job->model, options->data, w))
         return false;
-    tsr_warn_of_few_windows(sc, options, w->count);
+    if (w->count < (size_t)options->samples)
+        tsr_warn(sc, "too-little-data", options->data,
+                 "the text makes only %zu of the %" PRId64 " windows that were asked for", w->count,
+                 options->samples);
     if (options->data)
         return true;
 

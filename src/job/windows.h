@@ -13,7 +13,6 @@ size_t tsr_window_length(const tsr_model *model, const tsr_engine_options *optio
 /* Reads up to windows->count windows of windows->length tokens, and at least one. */
 bool tsr_windows_read(tsr_scope *sc, const tsr_model *model, const char *path,
                       tsr_windows *windows);
-void tsr_warn_of_few_windows(tsr_scope *sc, const tsr_engine_options *options, size_t count);
 
 /* Fills in all of the evaluation but its models, which must be set. The windows come from the data
  * file, cut by the model's tokenizer; without one, they are a few of random tokens. */

@@ -1,0 +1,73 @@
+"""Perplexity against size, as SVG: a panel for each model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 340, 56, 384, 56, 292
+SMALLEST, LARGEST = 0.55, 1.04
+PUBLISHED, HEALED = "fill='white' stroke='#d55e00' stroke-width='2'", "fill='#0072b2'"
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    size: float
+    published: float
+    healed: float
+
+
+def text(x: float, y: float, words: object, style: str = "text-anchor='middle'") -> str:
+    return f"<text x='{x:.0f}' y='{y:.0f}' {style}>{words}</text>"
+
+
+def dot(x: float, y: float, style: str) -> str:
+    return f"<circle cx='{x:.1f}' cy='{y:.1f}' r='4.5' {style}/>"
+
+
+def panel(title: str, points: list[Point]) -> Iterator[str]:
+    low = min(p.healed for p in points) / 1.15
+    high = max(max(p.published, p.healed) for p in points) * 1.2
+
+    def x_of(size: float) -> float:
+        return LEFT + (RIGHT - LEFT) * (size - SMALLEST) / (LARGEST - SMALLEST)
+
+    def y_of(perplexity: float) -> float:
+        return BOTTOM - (BOTTOM - TOP) * math.log(perplexity / low) / math.log(high / low)
+
+    yield text(LEFT, TOP - 10, title, "font-weight='bold' font-size='14'")
+    for tick in (digit * 10**power for power in range(5) for digit in (1, 2, 3, 5, 7)):
+        if low < tick < high:
+            yield f"<path d='M{LEFT} {y_of(tick):.1f}H{RIGHT}' stroke='#e4e4e4'/>"
+            yield text(LEFT - 6, y_of(tick) + 4, tick, "text-anchor='end'")
+    for percent in range(60, 101, 10):
+        yield text(x_of(percent / 100), BOTTOM + 17, f"{percent}%")
+    yield f"<path d='M{LEFT} {TOP}V{BOTTOM}H{RIGHT}' fill='none' stroke='#222'/>"
+    yield text((LEFT + RIGHT) / 2, HEIGHT - 10, "Parameters that are not zero")
+    turned = "transform='rotate(-90)' text-anchor='middle'"
+    yield text(-(TOP + BOTTOM) / 2, 18, "WikiText-2 perplexity", turned)
+
+    # Cuts of about one size are set a little apart, with their names on either side.
+    for index, p in enumerate(points):
+        side = 0 if p.size == 1 else 1 if index % 2 == 0 else -1
+        x, before, after = x_of(p.size) + 5 * side, y_of(p.published), y_of(p.healed)
+        if side:
+            yield f"<path d='M{x:.1f} {before:.1f}V{after:.1f}' stroke='#999'/>"
+            yield dot(x, before, PUBLISHED)
+        yield dot(x, after, HEALED if side else "")
+        anchor = f"text-anchor='{'start' if side > 0 else 'end'}' font-size='11'"
+        yield text(x + (9 if side > 0 else -9), before + 4, p.name, anchor)
+
+
+def draw(panels: dict[str, list[Point]]) -> str:
+    width = WIDTH * len(panels)
+    parts = [
+        f"<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{HEIGHT}' "
+        "font-family='Helvetica, Arial, sans-serif' font-size='12' fill='#222'>",
+        "<rect width='100%' height='100%' fill='white'/>",
+        dot(LEFT + 5, 14, PUBLISHED) + text(LEFT + 15, 18, "published method", ""),
+        dot(LEFT + 145, 14, HEALED) + text(LEFT + 155, 18, "Tonsor's default, healed", ""),
+    ]
+    for index, (title, points) in enumerate(panels.items()):
+        parts += [f"<g transform='translate({index * WIDTH})'>", *panel(title, points), "</g>"]
+    return "\n".join([*parts, "</svg>\n"])

@@ -1,0 +1,62 @@
+/* Cuts that are chosen or mended by running the model on calibration windows. */
+#ifndef TSR_COMPRESS_CUT_H
+#define TSR_COMPRESS_CUT_H
+
+#include "engine/lane.h"
+#include "solve/solve.h"
+
+typedef struct {
+    tsr_windows windows;
+    tsr_resources resources; /* its scratch folder also takes the new weights, and is never NULL */
+    bool is_trial;           /* so its shortcomings are no news */
+} tsr_calibration;
+
+/* The hidden size, cut by turning the residual stream onto its leading directions. */
+typedef struct {
+    tsr_matrix basis;       /* [hidden after, hidden before], orthonormal */
+    const tsr_model *model; /* the original in that basis */
+} tsr_rotation;
+
+/* Any combination of cuts. A zeroed one changes nothing. */
+typedef struct {
+    const bool *dropped; /* a flag for each sublayer, or NULL */
+
+    const tsr_sparse_method *method; /* or NULL */
+    tsr_sparsity sparsity;
+    tsr_table pruned; /* the matrices that it applies to */
+
+    uint64_t heads, kv_heads, ffn; /* to keep, or 0 for all */
+    tsr_rotation rotation;
+} tsr_cut;
+
+/* The model with the cut made, but for dropped sublayers, which are left for the caller to skip or
+ * remove. Without healing, each block is cut by what it sees while whole, as the published methods
+ * have it. With healing, every matrix after the first change is refitted to follow the original.
+ * The new weights lie in a scratch file until the scope ends. */
+tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut *cut,
+                        const tsr_calibration *calibration, bool heal);
+
+/* Whether the cut, unhealed, needs any tokens. */
+bool tsr_cut_needs_data(const tsr_cut *cut);
+
+/* The least memory for tsr_cut_make, where `e` is the original's engine. */
+uint64_t tsr_cut_bytes(const tsr_engine *e, const tsr_cut *cut, tsr_windows windows, bool heal,
+                       size_t workers);
+
+/* Whether a tensor is a matrix inside a block, other than a router. */
+bool tsr_is_block_matrix(tsr_place place);
+
+/* ---- Rotating (rotate.c) -------------------------------------------------------------------- */
+
+/* Why the family's hidden size cannot be cut, or NULL. */
+const char *tsr_rotation_obstacle(const tsr_model *model);
+
+/* The eigenvectors of the stream's directions, over all tokens and sublayers. */
+bool tsr_directions_find(tsr_scope *sc, const tsr_model *model, const tsr_calibration *calibration,
+                         tsr_matrix *directions);
+
+/* Keeps the first `hidden` of them. The norms' gains become ones, and the head is untied. */
+bool tsr_rotation_make(tsr_scope *sc, const tsr_model *model, tsr_matrix directions,
+                       uint64_t hidden, const char *scratch, tsr_rotation *rotation);
+
+#endif

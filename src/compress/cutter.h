@@ -1,0 +1,62 @@
+/* What the parts of tsr_cut_make share. */
+#ifndef TSR_COMPRESS_CUTTER_H
+#define TSR_COMPRESS_CUTTER_H
+
+#include "compress/cut.h"
+
+/* The inputs that each sublayer's writers keep: [sublayers, branches], NULL where all stay. */
+typedef struct {
+    const bool **flags;
+    size_t branches;
+} tsr_kept;
+
+typedef struct {
+    tsr_scope *sc;        /* the result's */
+    tsr_scope *described; /* holds the engine's description of the block that changed last */
+    const tsr_model *original;
+    tsr_model *model;
+    const tsr_cut *cut;
+    bool heals;
+    tsr_windows windows;
+
+    /* The model runs at its full width throughout: an input that goes is first a row of zeros. */
+    tsr_lane lane, original_lane; /* the second only for healing */
+    tsr_rows spare;               /* [TSR_BATCH_ROWS], as wide as the stream */
+    tsr_solver solver;
+    tsr_file *scratch;
+    tsr_kept kept;
+
+    float *moment_room;
+    tsr_moments *moments; /* by place in the block's weights */
+    size_t starved;       /* matrices that saw too few tokens */
+} tsr_cutter;
+
+/* Whether the cut changes a sublayer's readers, or its writers, healing aside. */
+bool tsr_cutter_touches(const tsr_cutter *c, size_t sublayer, bool writers);
+
+/* Gives them new weights from their moments (treat.c). */
+bool tsr_cutter_treat(tsr_cutter *c, size_t sublayer, bool writers);
+
+/* Refits the head, whose moments are in the first place. */
+bool tsr_cutter_treat_head(tsr_cutter *c);
+
+/* Goes through the model twice over, the original beside the cut (heal.c). */
+bool tsr_cutter_heal(tsr_cutter *c);
+
+/* Takes the inputs that went out of the tensors and the config (narrow.c). */
+bool tsr_model_narrow(tsr_scope *sc, tsr_model *model, const tsr_cut *cut, tsr_kept kept);
+
+/* Whether an MLP of this group has the width that --ffn speaks of: the experts', if there are any.
+ */
+bool tsr_ffn_applies(const tsr_model *model, tsr_group group);
+
+/* ---- Weights, in and out (store.c) ---------------------------------------------------------- */
+
+/* A run of a tensor's values, into rows that have no gaps between them. */
+bool tsr_store_read(tsr_scope *sc, const tsr_tensor *t, uint64_t first, tsr_matrix rows);
+
+/* Appends the values to the file, as `dtype`, and uses them up. `name` is for messages. */
+bool tsr_store_append(tsr_scope *sc, tsr_file *file, tsr_matrix values, tsr_dtype dtype,
+                      const char *name);
+
+#endif

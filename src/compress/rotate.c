@@ -1,0 +1,202 @@
+/* Cutting the hidden size. RMSNorm commutes with a rotation once its gain is folded into the
+ * matrices that read it, so the whole model can be turned onto the directions that its residual
+ * stream uses most, and the rest sliced off. One rotation serves all layers, so no matrix is added.
+ */
+#include "compress/cutter.h"
+
+#include <math.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "compress/shape.h"
+#include "model/config.h"
+
+const char *tsr_rotation_obstacle(const tsr_model *model)
+{
+    if (tsr_family_row(model->family, TSR_FINAL_NORM, NULL)->bias)
+        return "its LayerNorm does not commute with a rotation";
+    if (tsr_family_row(model->family, TSR_MLP_OUT_NORM, NULL))
+        return "the gains of its output norms cannot be folded into a matrix";
+    return *model->prefix && tsr_model_wants_head(model)
+               ? NULL
+               : "it is saved without a language-model head to turn the stream back";
+}
+
+/* ---- The directions ------------------------------------------------------------------------- */
+
+static bool add_directions(const tsr_algebra *al, tsr_moments *m, tsr_rows x, size_t count,
+                           float *room)
+{
+    float weights[TSR_BATCH_ROWS];
+    for (size_t row = 0; row < count; row++) {
+        float square = al->math->dot(tsr_row_at(x, row), tsr_row_at(x, row), m->inputs);
+        weights[row] = square == 0 ? 0 : 1 / sqrtf(square);
+    }
+    return tsr_moments_add(al, m, &(tsr_observation){x, .count = count, .weights = weights},
+                           (float *[]){room, room});
+}
+
+static bool gather(tsr_scope *sc, tsr_lane *lane, tsr_windows windows, const tsr_algebra *al,
+                   tsr_moments *m)
+{
+    size_t sublayers = 2 * lane->engine->dims.layers;
+    float *room = tsr_rows_new(sc, m->inputs, TSR_BATCH_ROWS).at;
+    tsr_progress_start(sc, TSR_TASK_RUNNING, tsr_windows_tokens(windows));
+    for (size_t done = 0; done <= sublayers; done++) {
+        TSR_EACH_BATCH(b, windows)
+            if (!(done ? tsr_lane_run(sc, lane, &b, done - 1, NULL)
+                       : tsr_lane_embed(sc, lane, &b) && tsr_lane_put(sc, lane, &b)) ||
+                !add_directions(al, m, lane->x, b.rows, room))
+                return false;
+        if (!tsr_lane_progress(sc, windows, done, sublayers + 1))
+            return false;
+    }
+    return tsr_moments_are_finite(m) || tsr_fail(sc, "not-finite", lane->engine->model->path,
+                                                 "the residual stream is NaN or infinite" TSR_FIX
+                                                 "look for the cause with `tonsor doctor --deep`");
+}
+
+bool tsr_directions_find(tsr_scope *sc, const tsr_model *model, const tsr_calibration *calibration,
+                         tsr_matrix *directions)
+{
+    size_t hidden = model->dims.hidden, floats = tsr_moments_floats(hidden, 0, true);
+    tsr_windows windows = calibration->windows;
+    tsr_scope *brief = tsr_scope_child(sc);
+    tsr_pool *pool = tsr_pool_new(brief, SIZE_MAX);
+    tsr_lane lane;
+    const char *spill;
+    if (!tsr_lane_describe(brief, &lane, model, windows, NULL) ||
+        !tsr_streams_place(brief, calibration->resources,
+                           tsr_lane_bytes(lane.engine, windows, tsr_pool_size(pool)) +
+                               floats * sizeof(float) + 2 * tsr_algebra_bytes(hidden),
+                           tsr_stream_bytes(lane.engine, windows), &spill) ||
+        !tsr_lane_start(brief, &lane, pool, windows, spill))
+        return false;
+    tsr_algebra al = tsr_algebra_new(brief, pool, hidden);
+    tsr_moments m = tsr_moments_in(&(float *){tsr_floats(sc, floats)}, hidden, 0, true);
+    bool ok = gather(brief, &lane, windows, &al, &m) && tsr_matrix_mirror(&al, m.gram);
+    for (size_t i = 0; i < hidden;
+         i++) /* so that directions which no token takes have a length too */
+        tsr_matrix_row(m.gram, i)[i] += 1e-4F * (float)m.tokens / (float)hidden;
+    ok = ok && tsr_matrix_eigenvectors(brief, &al, *directions = m.gram);
+    tsr_scope_free(brief);
+    return ok;
+}
+
+/* ---- Turning the model ---------------------------------------------------------------------- */
+
+typedef struct {
+    tsr_scope *sc; /* brief */
+    const tsr_model *model;
+    tsr_matrix basis;
+    tsr_algebra al;
+    tsr_file *scratch;
+    float *in, *out, *gains;
+} turner;
+
+/* The norm whose output a tensor reads. */
+static tsr_place norm_before(const tsr_model *model, tsr_place place)
+{
+    return tsr_model_role(model,
+                          place.row->role == TSR_HEAD     ? TSR_FINAL_NORM
+                          : place.group == TSR_GROUP_ATTN ? TSR_ATTN_NORM
+                                                          : TSR_MLP_NORM,
+                          place.layer);
+}
+
+/* For a tensor whose rows lie in the stream's space. A norm keeps the mean square at 1, so over
+ * fewer channels its output is shorter, and its readers make up for that. */
+static bool turn_rows(const turner *t, const tsr_entry *entry, tsr_place place, bool reads)
+{
+    size_t before = t->basis.columns, after = t->basis.rows, total = entry->tensor->count / before;
+    if (reads &&
+        !tsr_store_read(t->sc, tsr_model_get(t->sc, t->model, norm_before(t->model, place)), 0,
+                        (tsr_matrix){t->gains, before, 1, before}))
+        return false;
+    for (size_t first = 0; first < total; first += TSR_BATCH_ROWS) {
+        tsr_matrix in = {t->in, before, tsr_min(TSR_BATCH_ROWS, total - first), before},
+                   out = tsr_matrix_in(t->out, in.rows, after);
+        if (!tsr_store_read(t->sc, entry->tensor, first * before, in))
+            return false;
+        for (size_t i = 0; reads && i < in.rows; i++)
+            t->al.math->normalize(tsr_matrix_row(in, i), tsr_matrix_row(in, i), 0,
+                                  sqrtf((float)before / (float)after), t->gains, before);
+        if (!tsr_matrix_multiply(&t->al, out, 1, in, t->basis, TSR_B_T) ||
+            !tsr_store_append(t->sc, t->scratch, out, entry->tensor->dtype, entry->name))
+            return false;
+    }
+    return true;
+}
+
+/* For a writer, or a stack of them. */
+static bool turn_columns(const turner *t, const tsr_entry *entry)
+{
+    size_t width = entry->tensor->shape.dims[entry->tensor->shape.rank - 1];
+    tsr_matrix in = {t->in, width, t->basis.columns, width},
+               out = tsr_matrix_in(t->out, t->basis.rows, width);
+    for (uint64_t first = 0; first < entry->tensor->count; first += in.rows * width)
+        if (!tsr_store_read(t->sc, entry->tensor, first, in) ||
+            !tsr_matrix_multiply(&t->al, out, 1, t->basis, in, 0) ||
+            !tsr_store_append(t->sc, t->scratch, out, entry->tensor->dtype, entry->name))
+            return false;
+    return true;
+}
+
+static bool store_ones(const turner *t, const tsr_entry *entry)
+{
+    for (size_t i = 0; i < t->basis.rows; i++)
+        t->out[i] = 1;
+    return tsr_store_append(t->sc, t->scratch, tsr_matrix_in(t->out, 1, t->basis.rows),
+                            entry->tensor->dtype, entry->name);
+}
+
+static bool turn(tsr_scope *sc, const turner *t, tsr_entry *entry)
+{
+    tsr_place place = tsr_model_place(t->model, entry->name);
+    tsr_axis axes[TSR_COUNT(place.row->axes)];
+    size_t rank = tsr_place_axes(t->model, place, entry->tensor, axes), axis = 0;
+    while (axis < rank && axes[axis] != TSR_AXIS_HIDDEN)
+        axis++;
+    if (axis == rank)
+        return true;
+    uint64_t offset = t->scratch->size;
+    bool is_bias = tsr_equal(place.suffix, "bias"),
+         ok = axis + 1 < rank ? turn_columns(t, entry)
+              : rank == 1 && !is_bias
+                  ? store_ones(t, entry)
+                  : turn_rows(t, entry, place, !is_bias && place.row->role != TSR_EMBEDDING);
+    tsr_shape shape = entry->tensor->shape;
+    shape.dims[axis] = t->basis.rows;
+    entry->tensor = tsr_tensor_view(sc, entry->tensor->dtype, shape, t->scratch, offset, NULL);
+    return ok;
+}
+
+bool tsr_rotation_make(tsr_scope *sc, const tsr_model *model, tsr_matrix directions,
+                       uint64_t hidden, const char *scratch, tsr_rotation *rotation)
+{
+    const tsr_dims *d = &model->dims;
+    size_t longest = tsr_max(tsr_max(TSR_BATCH_ROWS, tsr_dims_width(d, TSR_AXIS_Q)),
+                             tsr_max(d->ffn, d->expert_ffn)),
+           floats = tsr_matrix_floats(d->hidden + (size_t)2 * TSR_PANEL, longest);
+    tsr_scope *brief = tsr_scope_child(sc);
+    turner t = {tsr_scope_child(brief),
+                model,
+                tsr_matrix_part(directions, 0, hidden, 0, d->hidden),
+                tsr_algebra_new(brief, tsr_pool_new(brief, SIZE_MAX), tsr_max(longest, d->hidden)),
+                tsr_scratch_file(sc, scratch),
+                tsr_floats(brief, floats),
+                tsr_floats(brief, floats),
+                tsr_floats(brief, d->hidden)};
+    tsr_model *turned = tsr_model_copy(sc, model);
+    tsr_model_spell_out_head(sc, turned);
+    bool ok = t.scratch;
+    TSR_EACH(tsr_entry, entry, &turned->tensors) {
+        ok = ok && turn(sc, &t, entry);
+        tsr_scope_free(t.sc);
+    }
+    tsr_scope_free(brief);
+    tsr_dims target = *d;
+    target.hidden = hidden;
+    *rotation = (tsr_rotation){t.basis, turned};
+    return ok && tsr_config_resize(sc, turned, &target);
+}

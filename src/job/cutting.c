@@ -1,0 +1,294 @@
+/* From options to a cut model that has been judged, and its record. */
+#include "job/cutting.h"
+
+#include <math.h>
+#include <sys/statvfs.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/path.h"
+#include "compress/sparsity.h"
+#include "container/stage.h"
+#include "job/job.h"
+#include "layout/save.h"
+#include "layout/side_files.h"
+#include "model/fp8.h"
+
+enum { RECORD_VERSION = 1 };
+
+bool tsr_parse_share(const char *text, double *share)
+{
+    double scale = 1;
+    size_t digits = 0;
+    bool past_point = false;
+    for (*share = 0; (*text >= '0' && *text <= '9') || (*text == '.' && !past_point); text++) {
+        past_point |= *text == '.';
+        if (*text != '.') { /* strtod would go by the locale */
+            *share = 10 * *share + (*text - '0');
+            scale *= past_point ? 10 : 1;
+            digits++;
+        }
+    }
+    *share /= *text == '%' ? 100 * scale : scale;
+    return digits && !text[*text == '%'];
+}
+
+/* ---- Before --------------------------------------------------------------------------------- */
+
+bool tsr_cutting_take(tsr_scope *sc, tsr_cutting *c, const tsr_read_options *read,
+                      const tsr_write_options *write, const tsr_calibration_options *options)
+{
+    c->result = tsr_json_object(sc);
+    return TSR_TAKE(sc, &c->read, read) && TSR_TAKE(sc, &c->write, write) &&
+           tsr_write_options_check(sc, &c->write) && TSR_TAKE(sc, &c->options, options) &&
+           tsr_engine_options_take(sc, &c->study.engine, c->options.engine) &&
+           (!c->options.heal || !c->options.no_heal ||
+            tsr_fail(sc, "usage", NULL, "--heal and --no-heal exclude each other"));
+}
+
+void tsr_cutting_note(tsr_scope *sc, tsr_cutting *c, const char *option, const char *value)
+{
+    if (value)
+        TSR_PUSH(sc, &c->command,
+                 *value ? tsr_format(sc, "%s %s", option, tsr_shell_word(sc, value)) : option);
+}
+
+static uint64_t weight_bytes(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_model *stored = tsr_model_copy(sc, model);
+    tsr_model_omit_tied_head(sc, stored);
+    uint64_t bytes = 0;
+    TSR_EACH(const tsr_entry, entry, &stored->tensors)
+        bytes = tsr_add(bytes, tsr_tensor_bytes(entry->tensor));
+    return bytes;
+}
+
+/* Casting comes first, so that the model that is judged is the one that is written. */
+static bool make_replaceable(tsr_scope *sc, tsr_cutting *c)
+{
+    tsr_dtype dtype = c->write.dtype ? tsr_dtype_parse(c->write.dtype) : TSR_NO_DTYPE;
+    if (tsr_dtype_is_wide_float(dtype))
+        return tsr_model_cast(sc, c->model, dtype);
+    bool quantized = false;
+    TSR_EACH(const tsr_entry, entry, &c->model->tensors)
+        quantized |= tsr_equal(tsr_model_place(c->model, entry->name).suffix, "weight") &&
+                     !tsr_dtype_is_wide_float(entry->tensor->dtype);
+    if (quantized && !dtype)
+        tsr_warn(sc, "dequantized", c->model->path,
+                 "quantised weights cannot be changed in place, so the result is in bf16, and "
+                 "larger" TSR_FIX
+                 "quantise it again with --dtype; `drop --no-heal` changes no weight");
+    return !quantized || tsr_model_cast(sc, c->model, TSR_BF16);
+}
+
+static bool warn_of_lost_zeros(tsr_scope *sc, const tsr_model *model)
+{
+    const tsr_zeros *counts = tsr_zeros_count(sc, model, false);
+    for (size_t i = 0; counts && i < model->tensors.count; i++) {
+        const char *name = model->tensors.at[i].name;
+        if (tsr_is_block_matrix(tsr_model_place(model, name)) &&
+            counts[i].zeros < counts[i].elements && counts[i].zeros > counts[i].elements / 5) {
+            tsr_warn(sc, "densified", model->path,
+                     "%s is sparse, and healing or a new hidden size fills in the zeros of what it "
+                     "changes" TSR_FIX "prune after the other cuts, or pass --no-heal",
+                     name);
+            break;
+        }
+    }
+    return counts;
+}
+
+bool tsr_cutting_open(tsr_scope *sc, tsr_cutting *c, const char *command, bool changes_weights)
+{
+    c->heals = (c->heals || c->options.heal) && !c->options.no_heal;
+    c->study.model = c->model;
+    if (!tsr_model_is_runnable(sc, c->model) || !tsr_model_settle(sc, c->model, c->write.dry_run))
+        return false;
+    if (c->study.engine.data)
+        TSR_PUSH(sc, &c->model->inputs, c->study.engine.data);
+    TSR_PUSH(sc, &c->command,
+             tsr_format(sc, "tonsor %s %s OUT", command, tsr_shell_word(sc, c->source)));
+    tsr_json_set_count(sc, c->result, "parameters_before", tsr_model_parameters(sc, c->model));
+    tsr_json_set_count(sc, c->result, "weight_bytes_before", weight_bytes(sc, c->model));
+    return !(changes_weights || c->heals) || make_replaceable(sc, c);
+}
+
+/* New weights wait in scratch files: the turned model's, the unhealed cut's and the healed one's.
+ */
+static bool check_space(tsr_scope *sc, const tsr_cutting *c, uint64_t output_bytes)
+{
+    const char *folder = c->study.engine.scratch;
+    struct statvfs volume;
+    uint64_t copies = (uint64_t)c->heals + (c->cut.method || tsr_cut_needs_data(&c->cut)) +
+                      (c->cut.rotation.model != NULL),
+             needed = tsr_add(tsr_mul(copies, weight_bytes(sc, c->model)), output_bytes);
+    if (statvfs(folder, &volume) == 0 && volume.f_blocks &&
+        needed > tsr_mul(volume.f_bavail, volume.f_frsize))
+        return tsr_fail(sc, "no-space", folder,
+                        "the work needs up to %s here, and the volume has %s free" TSR_FIX
+                        "free some space, or pass --scratch DIR",
+                        tsr_size_text(sc, needed),
+                        tsr_size_text(sc, tsr_mul(volume.f_bavail, volume.f_frsize)));
+    return true;
+}
+
+bool tsr_cutting_rehearse(tsr_scope *sc, tsr_cutting *c, tsr_model *sketch, tsr_json *report)
+{
+    tsr_write_options write = c->write;
+    write.dry_run = true;
+    tsr_json *plan = c->write.dry_run ? report : tsr_json_object(sc);
+    const tsr_stage *stage;
+    if (!tsr_model_save(sc, sketch, c->destination, &write, plan) ||
+        !(stage = tsr_stage_locate(sc, tsr_json_get_text(plan, "destination"))))
+        return false;
+    bool beside = !c->study.engine.scratch;
+    if (beside)
+        c->study.engine.scratch = stage->home;
+    return c->write.dry_run ||
+           check_space(sc, c, beside ? tsr_json_get_count(plan, "bytes", 0) : 0);
+}
+
+void tsr_cutting_note_count(tsr_scope *sc, tsr_cutting *c, const char *option, uint64_t value)
+{
+    tsr_cutting_note(sc, c, option, value ? tsr_format(sc, "%" PRIu64, value) : NULL);
+}
+
+static void note_settings(tsr_scope *sc, tsr_cutting *c)
+{
+    const tsr_engine_options *engine = &c->study.engine;
+    tsr_cutting_note(sc, c, c->heals ? "--heal" : "--no-heal", "");
+    tsr_cutting_note(sc, c, "--data", engine->data);
+    tsr_cutting_note_count(sc, c, "--seq-len", c->study.texts.calibration.length);
+    tsr_cutting_note_count(sc, c, "--samples", (uint64_t)engine->samples);
+    tsr_cutting_note(sc, c, "--seed",
+                     engine->data ? NULL : tsr_format(sc, "%" PRIu64, engine->seed));
+    tsr_cutting_note(sc, c, "--from", c->read.layout);
+    tsr_cutting_note(sc, c, "--like", c->read.like);
+    tsr_cutting_note(sc, c, "--tokenizer", c->read.tokenizer);
+    for (const char *const *setting = c->read.settings; setting && *setting; setting++)
+        tsr_cutting_note(sc, c, "--set", *setting);
+    tsr_cutting_note(sc, c, "--to", c->write.layout);
+    tsr_cutting_note(sc, c, "--dtype", c->write.dtype);
+    tsr_cutting_note_count(sc, c, "--max-shard-size", c->write.max_shard_bytes);
+    tsr_cutting_note_count(sc, c, "--mp", (uint64_t)c->write.ranks);
+    tsr_cutting_note(sc, c, "--instruct", c->write.instruct ? "" : NULL);
+    tsr_cutting_note(sc, c, "--chat-template", c->write.chat_template);
+    tsr_json_set_text(sc, c->result, "command", tsr_join(sc, &c->command, " "));
+}
+
+static void merge(tsr_scope *sc, tsr_json *into, const tsr_json *from)
+{
+    TSR_EACH_MEMBER(member, from)
+        tsr_json_set(sc, into, member.key, member.value);
+}
+
+bool tsr_cutting_begin(tsr_scope *sc, tsr_cutting *c, tsr_effort effort, tsr_json *report)
+{
+    bool calibrates =
+        c->heals || tsr_cut_needs_data(&c->cut) || effort.passes + effort.evaluations > 0;
+    c->study.texts = tsr_texts_plan(c->model, &c->study.engine, true);
+    if (!calibrates)
+        tsr_texts_pass_over(&c->study.texts);
+    effort.cut = &c->cut;
+    effort.cuts += 1;
+    effort.healings += c->heals;
+    bool refits = c->heals || c->cut.rotation.model;
+    if ((refits && !c->cut.method && !c->write.dry_run && !warn_of_lost_zeros(sc, c->model)) ||
+        !tsr_study_begin(sc, &c->study, &effort, c->write.dry_run, report))
+        return false;
+    note_settings(sc, c);
+    tsr_json_set(sc, c->result, "calibration", tsr_json_get(report, "calibration"));
+    merge(sc, report, c->result);
+    return true;
+}
+
+/* ---- The cut -------------------------------------------------------------------------------- */
+
+static bool judge(tsr_scope *sc, tsr_cutting *c, const tsr_model *model, bool against_original,
+                  tsr_verdict *verdict)
+{
+    tsr_evaluation job = {model, against_original ? c->model : NULL, c->cut.dropped,
+                          c->study.texts.held_out, c->study.calibration.resources};
+    double start = tsr_seconds();
+    bool ok = tsr_evaluate(sc, &job, verdict);
+    c->judging_seconds += tsr_seconds() - start;
+    return ok;
+}
+
+static void set_figure(tsr_scope *sc, tsr_json *json, const char *key, double value)
+{
+    tsr_json_set(sc, json, key, isfinite(value) ? tsr_json_real(sc, value) : NULL);
+}
+
+/* Sets *model to the healed one if that is the better. */
+static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_verdict *verdict)
+{
+    tsr_verdict unhealed = {.loss = 1e9};
+    tsr_model *healed;
+    if ((!K("FAST", 0) && !judge(sc, c, *model, false, &unhealed)) ||
+        !(healed = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, true)) ||
+        !judge(sc, c, healed, true, verdict))
+        return false;
+    set_figure(sc, c->result, "perplexity_unhealed", exp(unhealed.loss));
+    if (verdict->loss <= unhealed.loss || (isfinite(verdict->loss) && isnan(unhealed.loss))) {
+        tsr_json_set_bool(sc, c->result, "healed", true);
+        *model = healed;
+        return true;
+    }
+    tsr_warn(sc, "not-healed", NULL,
+             "healing did not help on the held-out windows (perplexity %.5g, against %.5g "
+             "without), so the cut is left unhealed" TSR_FIX "more text may help: raise --samples",
+             exp(verdict->loss), exp(unhealed.loss));
+    return judge(sc, c, *model, true, verdict);
+}
+
+tsr_model *tsr_cutting_make(tsr_scope *sc, tsr_cutting *c)
+{
+    tsr_model *model =
+        K("FAST", 0) ? c->model : tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, false);
+    tsr_json_set_bool(sc, c->result, "healed", false);
+    if (!model || !c->study.texts.held_out.count)
+        return model;
+    tsr_verdict verdict;
+    if (K("FAST", 0))
+        return tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, c->heals);
+    if (!(c->heals ? try_healing(sc, c, &model, &verdict) : judge(sc, c, model, true, &verdict)))
+        return NULL;
+    if (!isfinite(verdict.loss)) {
+        tsr_fail(sc, "not-finite", c->model->path,
+                 "the loss of the %s model is NaN or infinite" TSR_FIX "%s",
+                 isfinite(verdict.base_loss) ? "cut" : "original",
+                 isfinite(verdict.base_loss) ? "cut less"
+                                             : "look for the cause with `tonsor doctor --deep`");
+        return NULL;
+    }
+    set_figure(sc, c->result, "perplexity_before", exp(verdict.base_loss));
+    set_figure(sc, c->result, "perplexity_after", exp(verdict.loss));
+    set_figure(sc, c->result, "kl_divergence", fmax(verdict.divergence, 0));
+    set_figure(sc, c->result, "top1_agreement", verdict.agreement);
+    return model;
+}
+
+/* ---- After ---------------------------------------------------------------------------------- */
+
+bool tsr_cutting_save(tsr_scope *sc, tsr_cutting *c, tsr_model *model, tsr_json *report)
+{
+    tsr_json_set_count(sc, c->result, "parameters", tsr_model_parameters(sc, model));
+    tsr_json_set_count(sc, c->result, "weight_bytes", weight_bytes(sc, model));
+    merge(sc, report, c->result);
+
+    /* The record has no times, so that the same command gives the same bytes. */
+    tsr_json *record = tsr_json_object(sc), *earlier = NULL;
+    tsr_json_set_count(sc, record, "cut_version", RECORD_VERSION);
+    tsr_json_set_text(sc, record, "tonsor", tsr_version());
+    merge(sc, record, c->result);
+    if (tsr_side_json(tsr_scope_muted(sc), &c->model->files, TSR_CUT_RECORD, &earlier) && earlier)
+        tsr_json_set(sc, record, "earlier_cut", tsr_json_copy(sc, earlier));
+    tsr_table_remove(sc, &model->files, TSR_CUT_RECORD);
+    bool ok = tsr_side_json_set(sc, &model->files, TSR_CUT_RECORD, record) &&
+              tsr_model_check(sc, model) &&
+              tsr_model_save(sc, model, c->destination, &c->write, report);
+    tsr_json_set_real(sc, report, "seconds", tsr_seconds() - c->study.started);
+    tsr_json_set_real(sc, report, "judging_seconds", c->judging_seconds);
+    return ok;
+}

@@ -1,0 +1,178 @@
+/* prune: make the blocks' matrices sparse. */
+#include <fnmatch.h>
+
+#include "base/context.h"
+#include "base/path.h"
+#include "compress/sparsity.h"
+#include "compress/update.h"
+#include "job/cutting.h"
+#include "job/job.h"
+#include "layout/open.h"
+
+typedef struct {
+    const char *source, *destination;
+    const tsr_read_options *read;
+    const tsr_write_options *write;
+    const tsr_prune_options *options;
+} arguments;
+
+static bool parse_sparsity(tsr_scope *sc, const char *text, tsr_sparsity *s)
+{
+    uint64_t pattern[2];
+    if (!text)
+        return tsr_fail(sc, "usage", NULL,
+                        "prune needs to know how much" TSR_FIX "pass --sparsity 0.5, 50%% or 2:4");
+    if (tsr_match(text, "#:#", pattern) && pattern[0] < pattern[1] && pattern[1] <= TSR_LONGEST_RUN)
+        *s = (tsr_sparsity){(double)pattern[0] / (double)pattern[1], pattern[0], pattern[1]};
+    else if (!tsr_parse_share(text, &s->share))
+        s->share = 0;
+    return (s->share > 0 && s->share < 1) ||
+           tsr_fail(sc, "usage", NULL,
+                    "--sparsity needs a share between 0 and 1, or N zeros in every M weights up to "
+                    "%d, not '%s'" TSR_FIX "pass 0.5, 50%% or 2:4, say",
+                    TSR_LONGEST_RUN, text);
+}
+
+static bool take_options(tsr_scope *sc, const tsr_prune_options *o, tsr_cut *cut)
+{
+    cut->method = o->method ? tsr_sparse_method_named(o->method) : &tsr_admm_by_output;
+    return parse_sparsity(sc, o->sparsity, &cut->sparsity) &&
+           (cut->method || tsr_fail(sc, "usage", NULL,
+                                    "prune has no method '%s'" TSR_FIX
+                                    "choose magnitude, wanda, sparsegpt, admm or admm-rows",
+                                    o->method));
+}
+
+/* ---- Which matrices ------------------------------------------------------------------------- */
+
+static bool matches(tsr_scope *sc, const char *pattern, const char *name)
+{
+    if (!strpbrk(pattern, "*?["))
+        return strstr(name, pattern);
+    return fnmatch(pattern, name, 0) == 0 ||
+           fnmatch(tsr_format(sc, "%s.weight", pattern), name, 0) == 0;
+}
+
+/* Sets the flag of every matrix that a pattern matches. Commas part patterns too. */
+static bool flag_matches(tsr_scope *sc, tsr_cutting *c, const char *option,
+                         const char *const *patterns, const tsr_table *matrices, bool *flags,
+                         bool value)
+{
+    for (; patterns && *patterns; patterns++) {
+        tsr_cutting_note(sc, c, option, *patterns);
+        char *rest = tsr_format(sc, "%s", *patterns);
+        for (const char *pattern; (pattern = strsep(&rest, ","));) {
+            bool used = false;
+            for (size_t i = 0; *pattern && i < matrices->count; i++) {
+                if (matches(sc, pattern, matrices->at[i].name)) {
+                    used = true;
+                    flags[i] = value;
+                }
+            }
+            if (!used)
+                return tsr_fail(
+                    sc, "usage", c->model->path,
+                    "%s '%s' matches no matrix in the blocks, whose names are like %s" TSR_FIX
+                    "give a part of a name, or all of it with wildcards",
+                    option, pattern, matrices->at[0].name);
+        }
+    }
+    return true;
+}
+
+static bool choose_matrices(tsr_scope *sc, tsr_cutting *c, const tsr_prune_options *o)
+{
+    tsr_table matrices = {0};
+    TSR_EACH(const tsr_entry, entry, &c->model->tensors)
+        if (tsr_is_block_matrix(tsr_model_place(c->model, entry->name)))
+            tsr_table_add(sc, &matrices, entry->name, entry->tensor);
+    bool *chosen = TSR_ARRAY(sc, bool, matrices.count);
+    memset(chosen, !o->include || !*o->include, matrices.count);
+    if (matrices.count && !(flag_matches(sc, c, "--include", o->include, &matrices, chosen, true) &&
+                            flag_matches(sc, c, "--exclude", o->exclude, &matrices, chosen, false)))
+        return false;
+    for (size_t i = 0; i < matrices.count; i++)
+        if (chosen[i])
+            tsr_table_add(sc, &c->cut.pruned, matrices.at[i].name, matrices.at[i].tensor);
+    return c->cut.pruned.count || tsr_fail(sc, "usage", c->model->path,
+                                           "no matrix is left to prune" TSR_FIX "exclude less");
+}
+
+/* ---- The result ----------------------------------------------------------------------------- */
+
+static tsr_model *update_of(tsr_scope *sc, const tsr_cutting *c, const tsr_model *model)
+{
+    tsr_model *update = tsr_model_new(sc, model->path);
+    update->layout = model->layout;
+    tsr_model_add_inputs(sc, update, c->model);
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (entry->tensor != tsr_table_get(&c->model->tensors, entry->name) ||
+            tsr_table_get(&c->cut.pruned, entry->name))
+            tsr_table_add(sc, &update->tensors, entry->name, entry->tensor);
+    return update;
+}
+
+static bool rehearse_update(tsr_scope *sc, const tsr_cutting *c, const char *path)
+{
+    if (tsr_equal(tsr_path_trim(sc, path), tsr_path_trim(sc, c->destination)))
+        return tsr_fail(sc, "usage", path,
+                        "the update and the model cannot both go here" TSR_FIX
+                        "give --save-update a file of its own");
+    return tsr_update_save(sc, update_of(sc, c, c->model), path,
+                           &(tsr_write_options){.force = c->write.force, .dry_run = true},
+                           tsr_json_object(sc));
+}
+
+static bool count_zeros(tsr_scope *sc, const tsr_cutting *c, const tsr_model *model)
+{
+    const tsr_zeros *counts = tsr_zeros_count(sc, model, false);
+    if (!counts)
+        return false;
+    tsr_zeros all = tsr_zeros_in_blocks(model, counts, NULL);
+    tsr_json_set_count(sc, c->result, "pruned", c->cut.pruned.count);
+    tsr_json_set_count(sc, c->result, "zeros", all.zeros);
+    tsr_json_set(sc, c->result, "sparsity", tsr_zeros_share(sc, all));
+    tsr_json_set_text(sc, c->result, "sparsity_pattern", tsr_zeros_pattern(sc, all));
+    tsr_explain_zeros(sc, model, tsr_json_get_real(c->result, "sparsity", 0),
+                      tsr_zeros_pattern(sc, all));
+    return true;
+}
+
+static tsr_status prune(tsr_scope *sc, void *arg, tsr_json *report)
+{
+    const arguments *a = arg;
+    tsr_prune_options o;
+    tsr_cutting c = {.source = a->source, .destination = a->destination};
+    if (!TSR_TAKE(sc, &o, a->options) ||
+        !tsr_cutting_take(sc, &c, a->read, a->write, o.calibration) ||
+        !take_options(sc, &o, &c.cut) || !(c.model = tsr_model_open(sc, a->source, &c.read)))
+        return TSR_FAILED;
+    c.heals = !o.method;
+    if (!tsr_cutting_open(sc, &c, "prune", true))
+        return TSR_FAILED;
+    tsr_cutting_note(sc, &c, "--sparsity", o.sparsity);
+    tsr_cutting_note(sc, &c, "--method", c.cut.method->name);
+    tsr_json_set_text(sc, c.result, "method", c.cut.method->name);
+    if (!choose_matrices(sc, &c, &o) ||
+        !tsr_cutting_rehearse(sc, &c, tsr_model_copy(sc, c.model), report) ||
+        (o.save_update && !rehearse_update(sc, &c, o.save_update)) ||
+        !tsr_cutting_begin(sc, &c, (tsr_effort){0}, report))
+        return TSR_FAILED;
+    if (c.write.dry_run)
+        return TSR_OK;
+
+    tsr_model *model = tsr_cutting_make(sc, &c), *update = model ? update_of(sc, &c, model) : NULL;
+    return model && count_zeros(sc, &c, model) && tsr_cutting_save(sc, &c, model, report) &&
+                   (!o.save_update ||
+                    tsr_update_save(sc, update, o.save_update, &c.write,
+                                    tsr_json_set(sc, report, "update", tsr_json_object(sc))))
+               ? TSR_OK
+               : TSR_FAILED;
+}
+
+tsr_status tsr_prune(tsr_context *context, const char *source, const char *destination,
+                     const tsr_read_options *read, const tsr_write_options *write,
+                     const tsr_prune_options *options)
+{
+    return tsr_job_run(context, prune, &(arguments){source, destination, read, write, options});
+}

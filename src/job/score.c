@@ -1,0 +1,127 @@
+/* score: the similarities, as a report that `drop --scores` can read. */
+#include "job/score.h"
+
+#include <math.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "job/job.h"
+#include "job/study.h"
+#include "layout/open.h"
+
+enum { SCORES_VERSION = 1, SAMPLED_WEIGHTS = 4096 };
+
+static const char *const kinds[] = {"block", "attn", "mlp"};
+
+/* FNV-1a over the signs of the first weights of each writer, which no layout or dtype changes. */
+static const char *fingerprint(tsr_scope *sc, const tsr_model *model)
+{
+    const tsr_engine *e = tsr_engine_new(sc, model, 1);
+    uint64_t hash = 0xCBF29CE484222325;
+    for (size_t sublayer = 0; e && sublayer < 2 * model->dims.layers; sublayer++) {
+        const tsr_tensor *t =
+            e->blocks[sublayer / 2].weights.at[tsr_writer_place(sublayer, 0)].source;
+        float values[SAMPLED_WEIGHTS];
+        size_t count = t ? tsr_min(SAMPLED_WEIGHTS, t->count) : 0;
+        if (t && !tsr_tensor_read(sc, t, 0, count, values))
+            return NULL;
+        for (size_t i = 0; i < count; i++)
+            hash = (hash ^ (signbit(values[i]) != 0)) * 0x100000001B3;
+    }
+    return e ? tsr_format(sc, "%016" PRIx64, hash) : NULL;
+}
+
+static double *read_list(tsr_scope *sc, const char *path, const tsr_json *similarity,
+                         const char *kind, size_t layers)
+{
+    const tsr_json *list = tsr_json_get(similarity, kind);
+    double *values = TSR_ARRAY(sc, double, layers);
+    bool ok = tsr_json_count(list) == layers;
+    for (size_t i = 0; ok && i < layers; i++) {
+        const tsr_json *value = tsr_json_at(list, i);
+        values[i] = value ? json_object_get_double(value) : NAN;
+        ok = !value || (tsr_json_is_number(value) && isfinite(values[i]));
+    }
+    if (!ok)
+        tsr_fail(sc, "bad-scores", path,
+                 "similarity.%s should list a number for each of the model's %zu blocks" TSR_FIX
+                 "make the file with `tonsor score --json`",
+                 kind, layers);
+    return ok ? values : NULL;
+}
+
+const tsr_scores *tsr_scores_read(tsr_scope *sc, const char *path, const tsr_model *model)
+{
+    const tsr_json *file = tsr_json_load(sc, path, json_type_object),
+                   *of = tsr_json_get(file, "model");
+    const char *ours = file ? fingerprint(sc, model) : NULL,
+               *theirs = tsr_json_get_text(of, "fingerprint"),
+               *source = tsr_json_get_text(of, "source");
+    if (!ours)
+        return NULL;
+    if (tsr_json_get_count(file, "scores_version", SCORES_VERSION) > SCORES_VERSION) {
+        tsr_fail(sc, "bad-scores", path,
+                 "these scores were written by a later Tonsor" TSR_FIX
+                 "upgrade, or run `tonsor score` again");
+        return NULL;
+    }
+    if (theirs && !tsr_equal(ours, theirs)) {
+        tsr_fail(sc, "bad-scores", path,
+                 "these scores were measured on another model, %s" TSR_FIX
+                 "run `tonsor score` on this one, or leave out --scores",
+                 source ? source : theirs);
+        return NULL;
+    }
+    tsr_scores *scores = TSR_NEW(sc, tsr_scores);
+    double **lists[] = {&scores->block, &scores->attn, &scores->mlp};
+    for (size_t i = 0; i < TSR_COUNT(kinds); i++)
+        if (!(*lists[i] = read_list(sc, path, tsr_json_get(file, "similarity"), kinds[i],
+                                    model->dims.layers)))
+            return NULL;
+    if (!theirs)
+        tsr_warn(sc, "bad-scores", path, "the file does not say which model it was measured on");
+    return scores;
+}
+
+typedef struct {
+    const char *source;
+    const tsr_read_options *read;
+    const tsr_engine_options *engine;
+} arguments;
+
+static tsr_status score(tsr_scope *sc, void *arg, tsr_json *report)
+{
+    const arguments *a = arg;
+    tsr_read_options read;
+    tsr_study study = {0};
+    const char *identity;
+    if (!TSR_TAKE(sc, &read, a->read) || !tsr_engine_options_take(sc, &study.engine, a->engine) ||
+        !(study.model = tsr_model_open(sc, a->source, &read)) ||
+        !(identity = fingerprint(sc, study.model)))
+        return TSR_FAILED;
+    tsr_json_set_count(sc, report, "scores_version", SCORES_VERSION);
+    tsr_json *model = tsr_json_set(sc, report, "model", tsr_json_object(sc));
+    tsr_json_set_text(sc, model, "source", a->source);
+    tsr_json_set_text(sc, model, "fingerprint", identity);
+
+    tsr_scores scores;
+    study.texts = tsr_texts_plan(study.model, &study.engine, false);
+    if (!tsr_study_begin(sc, &study, &(tsr_effort){.passes = 1}, false, report) ||
+        !tsr_scores_measure(sc, study.model, &study.calibration, NULL, 0, &scores))
+        return TSR_FAILED;
+    tsr_json *similarity = tsr_json_set(sc, report, "similarity", tsr_json_object(sc));
+    const double *lists[] = {scores.block, scores.attn, scores.mlp};
+    for (size_t i = 0; i < TSR_COUNT(kinds); i++) {
+        tsr_json *list = tsr_json_set(sc, similarity, kinds[i], tsr_json_array(sc));
+        for (const double *value = lists[i]; value < lists[i] + study.model->dims.layers; value++)
+            tsr_json_push(sc, list, isnan(*value) ? NULL : tsr_json_real(sc, *value));
+    }
+    tsr_json_set_real(sc, report, "seconds", tsr_seconds() - study.started);
+    return TSR_OK;
+}
+
+tsr_status tsr_score(tsr_context *context, const char *source, const tsr_read_options *read,
+                     const tsr_engine_options *engine)
+{
+    return tsr_job_run(context, score, &(arguments){source, read, engine});
+}
