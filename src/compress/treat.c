@@ -8,6 +8,9 @@
 
 enum { MOST_PIECES = 3 };
 
+/* A writer's targets hold all the error so far, of which its inputs explain little. */
+enum { READER_CAUTION = 4, WRITER_CAUTION = 10 };
+
 /* A matrix of the model: a tensor, one expert of a stack, or some rows of the head. */
 typedef struct {
     tsr_place place;
@@ -237,7 +240,7 @@ static bool prepare(treatment *t, piece first)
     if (method && method->prepare && !method->prepare(&c->solver, &t->sparsifier))
         return false;
     if (t->refits)
-        t->refit = tsr_refit_new(t->sc, &c->solver, m, t->writes);
+        t->refit = tsr_refit_new(t->sc, &c->solver, m, t->writes ? WRITER_CAUTION : READER_CAUTION);
     return !t->refits || tsr_refit_prepare(&c->solver, &t->refit, NULL);
 }
 

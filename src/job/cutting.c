@@ -223,9 +223,9 @@ static void set_figure(tsr_scope *sc, tsr_json *json, const char *key, double va
 /* Sets *model to the healed one if that is the better. */
 static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_verdict *verdict)
 {
-    tsr_verdict unhealed = {.loss = 1e9};
+    tsr_verdict unhealed;
     tsr_model *healed;
-    if ((!K("FAST", 0) && !judge(sc, c, *model, false, &unhealed)) ||
+    if (!judge(sc, c, *model, false, &unhealed) ||
         !(healed = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, true)) ||
         !judge(sc, c, healed, true, verdict))
         return false;
@@ -244,14 +244,11 @@ static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_ve
 
 tsr_model *tsr_cutting_make(tsr_scope *sc, tsr_cutting *c)
 {
-    tsr_model *model =
-        K("FAST", 0) ? c->model : tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, false);
+    tsr_model *model = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, false);
     tsr_json_set_bool(sc, c->result, "healed", false);
     if (!model || !c->study.texts.held_out.count)
         return model;
     tsr_verdict verdict;
-    if (K("FAST", 0))
-        return tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, c->heals);
     if (!(c->heals ? try_healing(sc, c, &model, &verdict) : judge(sc, c, model, true, &verdict)))
         return NULL;
     if (!isfinite(verdict.loss)) {

@@ -3,10 +3,10 @@
  * Inputs are scaled to unit norm, which gives the Gram matrix H a unit diagonal. From V = W and U =
  * 0, a round is
  *
- *     Z = the largest entries of V + U,    U += V - Z,    V = inverse(H + r I) (H W + r (Z - U))
+ *     Z = the largest entries of V + U,    U += V - Z,    V = inverse(H + I) (H W + Z - U)
  *
  * Only S = V + U is kept. The new U is S where that is marked and 0 elsewhere, and V is
- * W + r inverse(H + r I) (Z - U - W), so a round costs one product. */
+ * W + inverse(H + I) (Z - U - W), so a round costs one product. */
 #include "solve/solve.h"
 
 #include <math.h>
@@ -17,19 +17,17 @@ enum { TASK_ROWS = 32 };
 
 typedef struct {
     size_t rounds, choosing_rounds; /* after which the zeros stay where they are */
-    float damping, rate;
-    bool by_output, gradual;
+    float damping;
+    bool by_output;
 } schedule;
 
 static schedule schedule_of(const tsr_sparsifier *job)
 {
-    if (job->method == &tsr_admm)
-        return (schedule){20, 15, 0.1F, 1, false, false};
-    return (schedule){(size_t)K("AR", 20), (size_t)K("AC", 15), (float)K("AD", 0.01),
-                      (float)K("RHO", 1),  K("BYOUT", 1),       K("GRAD", 0)};
+    return job->method == &tsr_admm ? (schedule){20, 15, 0.1F, false}
+                                    : (schedule){10, 8, 0.01F, true};
 }
 
-/* Leaves the inputs' norms in job->vector, and r inverse(H + r I) in job->square. */
+/* Leaves the inputs' norms in job->vector, and inverse(H + I) in job->square. */
 static bool prepare(tsr_solver *s, tsr_sparsifier *job)
 {
     const tsr_moments *m = job->moments;
@@ -39,7 +37,7 @@ static bool prepare(tsr_solver *s, tsr_sparsifier *job)
     float top = s->al.math->largest(m->squares, m->inputs),
           least = top > 0 ? fmaxf(top * 1e-16F, 1e-30F) : 1;
     for (size_t i = 0; i < m->inputs; i++)
-        job->vector[i] = (plan.damping + plan.rate) * (m->squares[i] + least);
+        job->vector[i] = (plan.damping + 1) * (m->squares[i] + least);
     if (!tsr_gram_factor(s, u, m, job->vector, NULL))
         return false;
     for (size_t i = 0; i < m->inputs; i++)
@@ -47,7 +45,7 @@ static bool prepare(tsr_solver *s, tsr_sparsifier *job)
     for (size_t i = 0; i < m->inputs; i++)
         s->al.math->normalize(tsr_matrix_row(u, i), tsr_matrix_row(u, i), 0, 1, job->vector,
                               m->inputs);
-    return tsr_matrix_multiply(&s->al, job->square, plan.rate, u, u, TSR_A_T | TSR_UPPER) &&
+    return tsr_matrix_multiply(&s->al, job->square, 1, u, u, TSR_A_T | TSR_UPPER) &&
            tsr_matrix_mirror(&s->al, job->square);
 }
 
@@ -92,8 +90,7 @@ static bool choose(const tsr_solver *s, const state *t, tsr_sparsity goal, sched
     if (!tsr_score_magnitudes(s, t->marks, t->sum, NULL))
         return false;
     if (!goal.run)
-        return (plan.by_output ? tsr_mark_by_output : tsr_mark_overall)(
-            s, t->marks, goal.share * (plan.gradual ? ramp : 1));
+        return (plan.by_output ? tsr_mark_by_output : tsr_mark_overall)(s, t->marks, goal.share);
     size_t inputs = t->sum.rows, keep = goal.run - goal.zeros,
            nominees = inputs - inputs / goal.run * keep - tsr_min(inputs % goal.run, keep);
     return tsr_mark_runs(s, t->marks, goal) &&
@@ -123,4 +120,4 @@ static bool sparsify(tsr_solver *s, const tsr_sparsifier *job, tsr_matrix w)
 }
 
 const tsr_sparse_method tsr_admm = {"admm", TSR_NEEDS_GRAM, prepare, sparsify, 20},
-                        tsr_admm_by_output = {"admm-rows", TSR_NEEDS_GRAM, prepare, sparsify, 20};
+                        tsr_admm_by_output = {"admm-rows", TSR_NEEDS_GRAM, prepare, sparsify, 10};

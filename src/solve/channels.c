@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+enum { ROUNDS = 4 }; /* for single channels; heads are few, and go at once */
+
 /* Keeps the best units of the groups whose best add up to the most. */
 static void keep_best(tsr_scope *sc, const double *scores, size_t inputs, tsr_quota q, bool *kept)
 {
@@ -63,16 +65,13 @@ bool tsr_narrow_by_refits(tsr_solver *s, tsr_refit *refit, tsr_quota quota, tsr_
                           bool *kept)
 {
     tsr_scope *brief = tsr_scope_child(s->sc);
-    size_t rounds = quota.unit == 1 && quota.groups == 1 ? (size_t)K("ROUNDS", 4) : 1,
+    size_t rounds = quota.unit == 1 && quota.groups == 1 ? ROUNDS : 1,
            surplus = w.rows / quota.unit / quota.groups - quota.kept_units;
     bool ok = tsr_refit_hold(s, refit, w) && tsr_refit_prepare(s, refit, NULL);
     for (size_t left = rounds; ok && left--;) {
         tsr_quota step = quota;
         step.kept_units += surplus * left / rounds;
-        if (K("NORMS", 0))
-            tsr_narrow_by_norms(s, refit->moments, step, w, kept);
-        else
-            keep_best(brief, saliencies(brief, s, refit, w), w.rows, step, kept);
+        keep_best(brief, saliencies(brief, s, refit, w), w.rows, step, kept);
         ok = tsr_refit_prepare(s, refit, kept) && tsr_refit_solve(s, refit, w);
     }
     tsr_scope_free(brief);

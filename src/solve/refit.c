@@ -8,6 +8,8 @@
 #include "base/context.h"
 
 enum { MOST_ATTEMPTS = 12 };
+#define LIGHT_DAMPING 0.05
+#define FLOOR 0.01 /* of a typical input, so that one which was never active stays as it is */
 
 static size_t oblongs_for(tsr_solver_size size)
 {
@@ -65,22 +67,21 @@ static void set_damping(const tsr_refit *refit, double share)
     const tsr_moments *m = refit->moments;
     float typical = tsr_quantile(m->squares, m->inputs, m->inputs / 2, refit->damping);
     typical = typical > 0 ? typical : 1;
-    double mu = K("MU", 0.01);
     for (size_t i = 0; i < m->inputs; i++)
-        refit->damping[i] = (float)(share * ((1 - mu) * m->squares[i] + mu * typical));
+        refit->damping[i] = (float)(share * (m->squares[i] + FLOOR * typical));
 }
 
-tsr_refit tsr_refit_new(tsr_scope *sc, const tsr_solver *s, const tsr_moments *m, bool writer)
+tsr_refit tsr_refit_new(tsr_scope *sc, const tsr_solver *s, const tsr_moments *m, double caution)
 {
     tsr_refit refit = {m, TSR_ARRAY(sc, float, m->inputs), NULL,
                        tsr_matrix_in(s->squares[0], m->inputs, m->inputs)};
-    set_damping(&refit, (writer ? K("CW", 3) : K("CR", 3)) * (double)m->inputs / (double)m->tokens);
+    set_damping(&refit, caution * (double)m->inputs / (double)m->tokens);
     return refit;
 }
 
 bool tsr_refit_hold(const tsr_solver *s, const tsr_refit *refit, tsr_matrix w)
 {
-    set_damping(refit, K("ND", 0.03));
+    set_damping(refit, LIGHT_DAMPING);
     if (!tsr_matrix_mirror(&s->al, refit->moments->gram) ||
         !tsr_matrix_multiply(&s->al, tsr_solver_room(s, 1, w), 1, refit->moments->gram, w, 0))
         return false;

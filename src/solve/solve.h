@@ -7,8 +7,6 @@
 #define TSR_SOLVE_SOLVE_H
 
 #include "solve/moments.h"
-#include <stdlib.h>
-#define K(name, value) (getenv(name) ? atof(getenv(name)) : (value))
 
 typedef struct {
     size_t longest;         /* side of any matrix */
@@ -57,7 +55,9 @@ typedef struct {
     tsr_matrix factor;
 } tsr_refit;
 
-tsr_refit tsr_refit_new(tsr_scope *sc, const tsr_solver *s, const tsr_moments *m, bool writer);
+/* Whatever the inputs cannot explain is noise, of which a fit takes in a share of inputs / tokens,
+ * and passes it on to every later fit. So D is that share of the diagonal, times the caution. */
+tsr_refit tsr_refit_new(tsr_scope *sc, const tsr_solver *s, const tsr_moments *m, double caution);
 bool tsr_refit_prepare(tsr_solver *s, tsr_refit *refit, const bool *kept);
 
 /* Turns X'Y, which must be in the second oblong, into the right-hand side. */
@@ -79,8 +79,8 @@ typedef struct {
 } tsr_quota;
 
 /* Both flag the inputs that stay, and leave zeros in the others' rows of `w`. The first goes by the
- * norm of an input times that of its row. The second needs an aimed refit, and takes away, a few at
- * a time, what the rest can best make up for. */
+ * norm of an input times that of its row. The second starts from refitted weights, and takes away,
+ * a few at a time, what the rest can best make up for. */
 void tsr_narrow_by_norms(const tsr_solver *s, const tsr_moments *m, tsr_quota quota, tsr_matrix w,
                          bool *kept);
 bool tsr_narrow_by_refits(tsr_solver *s, tsr_refit *refit, tsr_quota quota, tsr_matrix w,
