@@ -4,12 +4,13 @@
 #define TSR_BASE_LIMITS_H
 
 enum {
-    TSR_MAX_HEADER_BYTES = 100 * 1000 * 1000, /* a safetensors header, JSON file or zip directory */
+    TSR_MAX_HEADER_BYTES = 100 * 1000 * 1000, /* a header, JSON file or zip directory */
     TSR_MAX_JSON_VALUES = 4 * 1000 * 1000,    /* in one document; an object counts as eight */
     TSR_MAX_PICKLE_BYTES = 256 << 20,
     TSR_MAX_PICKLE_VALUES = 16 * 1000 * 1000,
     TSR_MAX_PICKLE_STACK = 1000 * 1000,
     TSR_MAX_PICKLE_MEMO = 32 * 1000 * 1000,
+    TSR_MAX_GGUF_KEYS = 100 * 1000,
     TSR_MAX_TENSORS = 1000 * 1000, /* in one file or model */
     TSR_MAX_NAME_BYTES = 1024,
     TSR_MAX_RANK = 8,

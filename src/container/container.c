@@ -5,6 +5,7 @@
 #include "base/context.h"
 #include "base/path.h"
 #include "base/utf8.h"
+#include "container/gguf.h"
 #include "container/safetensors.h"
 #include "container/torch.h"
 
@@ -53,8 +54,6 @@ static const struct {
     {0, MAGIC("Rar!"), "archive", "a RAR archive", "unpack it with `unrar x` and give the result"},
     {257, MAGIC("ustar"), "archive", "a tar archive",
      "unpack it with `tar -xf` and give the result (from Composer, that is composer_states.pt)"},
-    {0, MAGIC("GGUF"), "unsupported", "a GGUF file, which Tonsor does not read",
-     "start from the checkpoint that it was made from"},
     {0, MAGIC("lmgg"), "unsupported", GGML},
     {0, MAGIC("fmgg"), "unsupported", GGML},
     {0, MAGIC("tjgg"), "unsupported", GGML},
@@ -150,7 +149,7 @@ static void explain(tsr_scope *sc, const tsr_file *file, tsr_bytes head)
     else
         tsr_fail(
             sc, "unsupported", file->path,
-            "expected a safetensors or torch.save file, found one that starts with bytes "
+            "expected a safetensors, torch.save or GGUF file, found one that starts with bytes "
             "%016" PRIx64 TSR_FIX
             "see what `file` makes of it; if it should be one, download or copy it again",
             __builtin_bswap64(tsr_take_uint(&(tsr_cursor){.rest = head}, tsr_min(head.size, 8))));
@@ -176,6 +175,8 @@ const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
     bool ok = false;
     if (tsr_torch_recognise(head))
         ok = tsr_torch_fill(sc, container, tsr_torch_open(sc, file, 0, file->size));
+    else if (tsr_gguf_recognise(head))
+        ok = tsr_gguf_read(sc, container, file);
     else if (tsr_safetensors_recognise(head))
         ok = tsr_safetensors_read(sc, container, file);
     else
@@ -216,4 +217,20 @@ bool tsr_container_add(tsr_scope *sc, tsr_container *container, tsr_bytes name,
                         "the name of tensor %s has a NUL or is not UTF-8", text);
     return tsr_table_add(sc, &container->tensors, text, tensor) ||
            tsr_fail(sc, "duplicate-tensor", container->path, "tensor %s is there twice", text);
+}
+
+bool tsr_container_ends_at(tsr_scope *sc, const tsr_file *file, uint64_t end)
+{
+    uint64_t size = file->size;
+    if (end > size)
+        return tsr_fail(sc, "truncated", file->path,
+                        "the file is cut short by %" PRIu64 " bytes: its header describes %" PRIu64
+                        " and it has %" PRIu64 TSR_FIX "download or copy the file again",
+                        end - size, end, size);
+    return end == size ||
+           tsr_fail(sc, "too-long", file->path,
+                    "the file is too long by %" PRIu64 " bytes: its header describes %" PRIu64
+                    " and it has %" PRIu64 ", as after a download that was resumed wrongly" TSR_FIX
+                    "delete the file, then download or copy it again",
+                    size - end, end, size);
 }

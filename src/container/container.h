@@ -9,12 +9,13 @@
 
 typedef struct {
     const char *path;
-    const char
-        *format;       /* "safetensors", "torch", "torch-legacy", "torch-unzipped", "dcp", "zero" */
-    tsr_table tensors; /* of a training checkpoint, only the weights */
+    /* "safetensors", "torch", "torch-legacy", "torch-unzipped", "dcp", "zero" or "gguf" */
+    const char *format;
+    tsr_table tensors;             /* of a training checkpoint, only the weights */
     tsr_json *metadata;            /* safetensors' __metadata__ */
     tsr_table embedded;            /* the files that Tonsor stored beside the tensors */
     const struct tsr_torch *torch; /* for the torch formats: everything else that was saved */
+    const struct tsr_gguf *gguf;   /* for GGUF: its keys */
     const char *nesting;           /* the keys that led to the weights, such as "state.model" */
     tsr_strings skipped;           /* the keys that were passed over on the way */
 } tsr_container;
@@ -25,6 +26,9 @@ const tsr_container *tsr_container_open(tsr_scope *sc, const char *path);
 /* For readers: checks a name from the file and the count so far, then adds the tensor. */
 bool tsr_container_add(tsr_scope *sc, tsr_container *container, tsr_bytes name,
                        const tsr_tensor *tensor);
+
+/* For readers: fails unless the file is as long as its header says. */
+bool tsr_container_ends_at(tsr_scope *sc, const tsr_file *file, uint64_t end);
 
 /* For readers: notes a key that was passed over. The list is for messages, and is kept short. */
 void tsr_container_skip(tsr_scope *sc, tsr_container *container, const char *key);

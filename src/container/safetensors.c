@@ -116,18 +116,7 @@ static bool order_by_offset(const reader *r)
         end += tsr_tensor_bytes(entry->tensor);
         tsr_table_add(sc, ordered, entry->name, entry->tensor);
     }
-    uint64_t size = r->file->size;
-    if (end > size)
-        return tsr_fail(sc, "truncated", path,
-                        "the file is cut short by %" PRIu64 " bytes: its header describes %" PRIu64
-                        " and it has %" PRIu64 TSR_FIX "download or copy the file again",
-                        end - size, end, size);
-    return end == size ||
-           tsr_fail(sc, "too-long", path,
-                    "the file is too long by %" PRIu64 " bytes: its header describes %" PRIu64
-                    " and it has %" PRIu64 ", as after a download that was resumed wrongly" TSR_FIX
-                    "delete the file, then download or copy it again",
-                    size - end, end, size);
+    return tsr_container_ends_at(sc, r->file, end);
 }
 
 bool tsr_safetensors_read(tsr_scope *sc, tsr_container *container, const tsr_file *file)

@@ -2,7 +2,9 @@
 #include "kernel/sets.h"
 
 #if defined(__x86_64__)
+#include <float.h>
 #include <immintrin.h>
+#include <string.h>
 
 #define AVX2 __attribute__((target("avx2,f16c")))
 
@@ -93,6 +95,73 @@ AVX2 static bool to_bf16(void *out, const float *in, size_t count)
     return all_fit(least_excess, TSR_BF16_TOO_LARGE) && tsr_scalar.to_bf16(codes, in, count);
 }
 
-const tsr_kernels tsr_avx2 = {"avx2", from_f16, from_bf16,     from_f8_e4m3,
-                              to_f16, to_bf16,  &tsr_math_avx2};
+/* ---- Q8_0, eight blocks at a time, so that their scales make one vector ---------------------- */
+
+/* As integers, magnitudes keep their order and NaN comes out on top. */
+AVX2 static __m256i largest_by_lane(const float *block)
+{
+    __m256i largest = _mm256_setzero_si256();
+    for (size_t i = 0; i < TSR_Q8_0_VALUES; i += LANES)
+        largest =
+            _mm256_max_epi32(largest, magnitude_of(_mm256_loadu_si256((const void *)(block + i))));
+    return largest;
+}
+
+/* Lane i has the largest magnitude in block i. Each step halves the lanes that a block takes. */
+AVX2 static __m256i largest_by_block(const float *in)
+{
+    __m256i twos[4], fours[2];
+    for (size_t i = 0; i < 4; i++, in += 2 * TSR_Q8_0_VALUES) {
+        __m256i a = largest_by_lane(in), b = largest_by_lane(in + TSR_Q8_0_VALUES);
+        twos[i] = _mm256_max_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    }
+    for (size_t i = 0; i < 2; i++)
+        fours[i] = _mm256_max_epi32(_mm256_unpacklo_epi64(twos[2 * i], twos[2 * i + 1]),
+                                    _mm256_unpackhi_epi64(twos[2 * i], twos[2 * i + 1]));
+    return _mm256_max_epi32(_mm256_permute2x128_si256(fours[0], fours[1], 0x20),
+                            _mm256_permute2x128_si256(fours[0], fours[1], 0x31));
+}
+
+AVX2 static __m256i rounded_codes(const float *in, __m256 inverse)
+{
+    __m256 codes = _mm256_mul_ps(_mm256_loadu_ps(in), inverse);
+    __m256 signs = _mm256_and_ps(codes, _mm256_set1_ps(-0.0F));
+    return _mm256_cvttps_epi32(
+        _mm256_add_ps(codes, _mm256_or_ps(signs, _mm256_set1_ps(TSR_ALMOST_HALF))));
+}
+
+/* Packing works within each half of a register, so a last shuffle restores the order. */
+AVX2 static __m256i block_codes(const float *in, __m256 inverse)
+{
+    __m256i bytes = _mm256_packs_epi16(
+        _mm256_packs_epi32(rounded_codes(in, inverse), rounded_codes(in + LANES, inverse)),
+        _mm256_packs_epi32(rounded_codes(in + 2 * LANES, inverse),
+                           rounded_codes(in + 3 * LANES, inverse)));
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+AVX2 bool tsr_to_q8_0_avx2(uint8_t *out, const float *in, size_t count)
+{
+    for (; count >= LANES; count -= LANES) {
+        __m256 scales = _mm256_div_ps(_mm256_castsi256_ps(largest_by_block(in)),
+                                      _mm256_set1_ps(TSR_Q8_0_LARGEST_CODE));
+        __m256 too_large = _mm256_castsi256_ps(_mm256_set1_epi32(TSR_F16_TOO_LARGE));
+        if (_mm256_movemask_ps(_mm256_cmp_ps(scales, too_large, _CMP_NLT_UQ)))
+            return false;
+        __m256 normal = _mm256_cmp_ps(scales, _mm256_set1_ps(FLT_MIN), _CMP_GE_OQ);
+        float inverses[LANES];
+        uint16_t halves[LANES];
+        _mm256_storeu_ps(inverses, _mm256_and_ps(normal, _mm256_div_ps(_mm256_set1_ps(1), scales)));
+        _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(scales, _MM_FROUND_TO_NEAREST_INT));
+        for (size_t i = 0; i < LANES; i++, in += TSR_Q8_0_VALUES, out += TSR_Q8_0_BYTES) {
+            memcpy(out, &halves[i], sizeof *halves);
+            _mm256_storeu_si256((void *)(out + sizeof *halves),
+                                block_codes(in, _mm256_set1_ps(inverses[i])));
+        }
+    }
+    return tsr_to_q8_0(out, in, count);
+}
+
+const tsr_kernels tsr_avx2 = {"avx2", from_f16, from_bf16,        from_f8_e4m3,
+                              to_f16, to_bf16,  tsr_to_q8_0_avx2, &tsr_math_avx2};
 #endif

@@ -11,6 +11,11 @@
 /* A set exists only on its own architecture. */
 extern const tsr_kernels tsr_scalar, tsr_avx2, tsr_avx512, tsr_neon;
 extern const tsr_math tsr_math_scalar, tsr_math_avx2, tsr_math_avx512, tsr_math_neon;
+tsr_pack_fn tsr_to_q8_0_avx2; /* which the AVX-512 set shares */
+
+/* Adding this, with a number's sign, and cutting off the fraction rounds ties away from zero. With
+ * a whole half, the sum itself would round the float just below 0.5 up to 1. */
+#define TSR_ALMOST_HALF 0.49999997F
 
 /* GELU's tanh form has tanh(slope * (x + cubic * x^3)). */
 #define TSR_GELU_SLOPE 0.7978845608F

@@ -26,6 +26,12 @@ static tsr_shape with_length(tsr_shape shape, size_t axis, uint64_t length)
     return shape;
 }
 
+/* The blocks that `t` decodes, if work along this axis leaves them whole; otherwise NULL. */
+static const tsr_tensor *whole_blocks(const tsr_tensor *t, size_t axis)
+{
+    return tsr_tensor_stored(t) != t && axis + 1 < t->shape.rank ? tsr_tensor_stored(t) : NULL;
+}
+
 /* ---- Reshape -------------------------------------------------------------------------------- */
 
 static bool read_same(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
@@ -41,6 +47,11 @@ const tsr_tensor *tsr_tensor_reshape(tsr_scope *sc, const tsr_tensor *t, tsr_sha
         t = t->inputs[0];
     if (tsr_shape_equal(shape, t->shape))
         return t;
+    const tsr_tensor *blocks = whole_blocks(t, 0);
+    if (blocks && shape.rank && shape.dims[shape.rank - 1] == t->shape.dims[t->shape.rank - 1]) {
+        shape.dims[shape.rank - 1] = blocks->shape.dims[t->shape.rank - 1];
+        return tsr_decode_like(sc, tsr_tensor_reshape(sc, blocks, shape), t);
+    }
     if (tsr_tensor_extent(t, &offset))
         return tsr_tensor_view(sc, t->dtype, shape, t->file, offset, NULL);
     return tsr_recipe_new(sc, sizeof *t, "reshape", read_same, t->dtype, shape, &t, 1);
@@ -121,12 +132,29 @@ static bool read_concat(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size
     return true;
 }
 
+/* NULL unless all the parts decode blocks of one type. */
+static const tsr_tensor *concat_blocks(tsr_scope *sc, const tsr_tensor *const *parts, size_t count,
+                                       size_t axis)
+{
+    tsr_tensors blocks = {0};
+    for (size_t i = 0; i < count; i++) {
+        const tsr_tensor *part = whole_blocks(parts[i], axis);
+        if (!part || part->dtype != tsr_tensor_stored(parts[0])->dtype)
+            return NULL;
+        TSR_PUSH(sc, &blocks, part);
+    }
+    return tsr_decode_like(sc, tsr_tensor_concat(sc, blocks.at, count, axis), parts[0]);
+}
+
 const tsr_tensor *tsr_tensor_concat(tsr_scope *sc, const tsr_tensor *const *parts, size_t count,
                                     size_t axis)
 {
     assert(count > 0);
     if (count == 1)
         return parts[0];
+    const tsr_tensor *decoded = concat_blocks(sc, parts, count, axis);
+    if (decoded)
+        return decoded;
     tsr_shape shape = with_length(parts[0]->shape, axis, 0);
     for (size_t i = 0; i < count; i++) {
         assert(parts[i]->dtype == parts[0]->dtype && axis < shape.rank &&
@@ -245,6 +273,8 @@ const tsr_tensor *tsr_tensor_slice(tsr_scope *sc, const tsr_tensor *t, size_t ax
         return t;
     if (length == 0 || t->count == 0)
         return tsr_tensor_zeros(sc, t->dtype, with_length(t->shape, axis, length));
+    if (whole_blocks(t, axis))
+        return tsr_decode_like(sc, tsr_tensor_slice(sc, t->inputs[0], axis, start, length), t);
     if (t->read == read_concat)
         return slice_parts(sc, (const concatenation *)t, axis, start, length);
     const tsr_tensor *view = tsr_view_slice(sc, t, axis, start, length);
@@ -254,6 +284,9 @@ const tsr_tensor *tsr_tensor_slice(tsr_scope *sc, const tsr_tensor *t, size_t ax
 const tsr_tensor *tsr_tensor_gather(tsr_scope *sc, const tsr_tensor *t, size_t axis,
                                     const uint64_t *indices, size_t count)
 {
+    if (whole_blocks(t, axis))
+        return tsr_decode_like(sc, tsr_tensor_gather(sc, t->inputs[0], axis, indices, count), t);
+
     /* A gather that undoes an earlier one leaves a slice of the original, or all of it. */
     const selection *earlier = t->read == read_selection ? (const selection *)t : NULL;
     bool consecutive = true, undoes = count && earlier && earlier->axis == axis;
@@ -267,4 +300,35 @@ const tsr_tensor *tsr_tensor_gather(tsr_scope *sc, const tsr_tensor *t, size_t a
     if (consecutive)
         return tsr_tensor_slice(sc, t, axis, count ? indices[0] : 0, count);
     return select_from(sc, t, axis, indices, 0, count);
+}
+
+/* ---- Transposition -------------------------------------------------------------------------- */
+
+/* A range's share of any one column is consecutive in the input, so one read fetches it. */
+static bool read_transposed(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count,
+                            void *out)
+{
+    uint64_t rows = t->shape.dims[0], columns = t->shape.dims[1];
+    size_t bytes = tsr_element_bytes(t);
+    char *in = tsr_scratch(sc, tsr_ceil_div(count, columns) * bytes);
+    bool ok = true;
+    for (size_t at = 0; ok && at < tsr_min(count, columns); at++) {
+        uint64_t row = (first + at) / columns, column = (first + at) % columns;
+        size_t run = tsr_ceil_div(count - at, columns);
+        ok = tsr_tensor_read(sc, t->inputs[0], column * rows + row, run, in);
+        tsr_copy_strided((char *)out + at * bytes, columns, in, 1, run, bytes);
+    }
+    tsr_scratch_release(sc, in);
+    return ok;
+}
+
+const tsr_tensor *tsr_tensor_transpose(tsr_scope *sc, const tsr_tensor *t)
+{
+    assert(t->shape.rank == 2);
+    tsr_shape shape = TSR_MATRIX(t->shape.dims[1], t->shape.dims[0]);
+    if (tsr_tensor_is_zeros(t))
+        return tsr_tensor_zeros(sc, t->dtype, shape);
+    return t->read == read_transposed ? t->inputs[0]
+                                      : tsr_recipe_new(sc, sizeof *t, "transpose", read_transposed,
+                                                       t->dtype, shape, &t, 1);
 }

@@ -33,6 +33,31 @@ const tsr_dtype_info tsr_dtypes[TSR_DTYPE_COUNT] = {
     [TSR_U16] = {"u16", TSR_UNSIGNED, 2, 1, "U16", "uint16", NULL, NULL},
     [TSR_U8] = {"u8", TSR_UNSIGNED, 1, 1, "U8", "uint8", "ByteStorage", NULL},
     [TSR_BOOL] = {"bool", TSR_UNSIGNED, 1, 1, "BOOL", "bool", "BoolStorage", NULL},
+    [TSR_Q4_0] = {"q4_0", TSR_PACKED, 18, .values = 32},
+    [TSR_Q4_1] = {"q4_1", TSR_PACKED, 20, .values = 32},
+    [TSR_Q5_0] = {"q5_0", TSR_PACKED, 22, .values = 32},
+    [TSR_Q5_1] = {"q5_1", TSR_PACKED, 24, .values = 32},
+    [TSR_Q8_0] = {"q8_0", TSR_PACKED, 34, .values = 32},
+    [TSR_Q2_K] = {"q2_k", TSR_PACKED, 84, .values = 256},
+    [TSR_Q3_K] = {"q3_k", TSR_PACKED, 110, .values = 256},
+    [TSR_Q4_K] = {"q4_k", TSR_PACKED, 144, .values = 256},
+    [TSR_Q5_K] = {"q5_k", TSR_PACKED, 176, .values = 256},
+    [TSR_Q6_K] = {"q6_k", TSR_PACKED, 210, .values = 256},
+    [TSR_Q8_K] = {"q8_k", TSR_PACKED, 292, .values = 256},
+    [TSR_IQ1_S] = {"iq1_s", TSR_PACKED, 50, .values = 256},
+    [TSR_IQ1_M] = {"iq1_m", TSR_PACKED, 56, .values = 256},
+    [TSR_IQ2_XXS] = {"iq2_xxs", TSR_PACKED, 66, .values = 256},
+    [TSR_IQ2_XS] = {"iq2_xs", TSR_PACKED, 74, .values = 256},
+    [TSR_IQ2_S] = {"iq2_s", TSR_PACKED, 82, .values = 256},
+    [TSR_IQ3_XXS] = {"iq3_xxs", TSR_PACKED, 98, .values = 256},
+    [TSR_IQ3_S] = {"iq3_s", TSR_PACKED, 110, .values = 256},
+    [TSR_IQ4_NL] = {"iq4_nl", TSR_PACKED, 18, .values = 32},
+    [TSR_IQ4_XS] = {"iq4_xs", TSR_PACKED, 136, .values = 256},
+    [TSR_TQ1_0] = {"tq1_0", TSR_PACKED, 54, .values = 256},
+    [TSR_TQ2_0] = {"tq2_0", TSR_PACKED, 66, .values = 256},
+    [TSR_Q1_0] = {"q1_0", TSR_PACKED, 18, .values = 128},
+    [TSR_MXFP4] = {"mxfp4", TSR_PACKED, 17, .values = 32},
+    [TSR_NVFP4] = {"nvfp4", TSR_PACKED, 36, .values = 64},
 };
 
 tsr_dtype tsr_dtype_parse(const char *name)
@@ -70,4 +95,9 @@ bool tsr_dtype_is_wide_float(tsr_dtype dtype)
 bool tsr_dtype_is_fp8(tsr_dtype dtype)
 {
     return tsr_dtypes[dtype].class == TSR_FLOAT && tsr_dtypes[dtype].bytes == 1;
+}
+
+bool tsr_dtype_is_blocks(tsr_dtype dtype)
+{
+    return dtype >= TSR_Q4_0;
 }

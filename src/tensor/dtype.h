@@ -30,18 +30,44 @@ typedef enum {
     TSR_U16,
     TSR_U8,
     TSR_BOOL,
+    TSR_Q4_0, /* From here on, GGUF's quantised blocks. */
+    TSR_Q4_1,
+    TSR_Q5_0,
+    TSR_Q5_1,
+    TSR_Q8_0,
+    TSR_Q2_K,
+    TSR_Q3_K,
+    TSR_Q4_K,
+    TSR_Q5_K,
+    TSR_Q6_K,
+    TSR_Q8_K,
+    TSR_IQ1_S,
+    TSR_IQ1_M,
+    TSR_IQ2_XXS,
+    TSR_IQ2_XS,
+    TSR_IQ2_S,
+    TSR_IQ3_XXS,
+    TSR_IQ3_S,
+    TSR_IQ4_NL,
+    TSR_IQ4_XS,
+    TSR_TQ1_0,
+    TSR_TQ2_0,
+    TSR_Q1_0,
+    TSR_MXFP4,
+    TSR_NVFP4,
     TSR_DTYPE_COUNT,
 } tsr_dtype;
 
 typedef enum { TSR_FLOAT, TSR_PACKED, TSR_COMPLEX, TSR_SIGNED, TSR_UNSIGNED } tsr_dtype_class;
 
 /* An element is always whole bytes: types narrower than a byte are packed along the last axis, as
- * PyTorch packs them. A spelling is NULL where that format lacks the type. */
+ * PyTorch packs them, and a quantised block is one element too. A spelling is NULL where that
+ * format lacks the type. */
 typedef struct {
     const char *name;
     tsr_dtype_class class;
-    uint8_t bytes;
-    uint8_t values; /* in one element */
+    uint16_t bytes;
+    uint16_t values; /* in one element */
     const char *safetensors, *torch, *torch_storage;
     const char *aliases; /* what else users type */
 } tsr_dtype_info;
@@ -56,5 +82,6 @@ tsr_dtype tsr_dtype_of_torch(const char *name); /* "bfloat16" or "BFloat16Storag
 /* f64, f32, f16 or bf16: floats that stand for themselves, without a scale. */
 bool tsr_dtype_is_wide_float(tsr_dtype dtype);
 bool tsr_dtype_is_fp8(tsr_dtype dtype);
+bool tsr_dtype_is_blocks(tsr_dtype dtype);
 
 #endif

@@ -27,4 +27,8 @@ void tsr_copy_strided(void *out, size_t out_stride, const void *in, size_t in_st
 const tsr_tensor *tsr_view_slice(tsr_scope *sc, const tsr_tensor *t, size_t axis, uint64_t start,
                                  uint64_t length);
 
+/* Decodes blocks that were taken from those of `decoded`. */
+const tsr_tensor *tsr_decode_like(tsr_scope *sc, const tsr_tensor *blocks,
+                                  const tsr_tensor *decoded);
+
 #endif

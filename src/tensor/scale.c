@@ -1,4 +1,4 @@
-/* Recipes that apply scales, and the quantisation that makes them. */
+/* Recipes that apply scales and offsets, and the quantisation that makes them. */
 #include "tensor/recipe.h"
 
 #include <assert.h>
@@ -75,6 +75,30 @@ const tsr_tensor *tsr_tensor_scale(tsr_scope *sc, const tsr_tensor *t, const tsr
     s->block_columns = block_columns;
     tsr_recipe_mix(&s->tensor, (uint64_t[]){block_rows, block_columns}, 2 * sizeof block_rows);
     return &s->tensor;
+}
+
+typedef struct {
+    tsr_tensor tensor;
+    float addend;
+} offsetting;
+
+static bool read_offset(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
+{
+    bool ok = tsr_tensor_read(sc, t->inputs[0], first, count, out);
+    for (size_t i = 0; ok && i < count; i++)
+        ((float *)out)[i] += ((const offsetting *)t)->addend;
+    return ok;
+}
+
+const tsr_tensor *tsr_tensor_offset(tsr_scope *sc, const tsr_tensor *t, float addend)
+{
+    if (t->read == read_offset && ((const offsetting *)t)->addend == -addend)
+        return t->inputs[0];
+    t = tsr_tensor_cast(sc, t, TSR_F32, "to be offset");
+    offsetting *o = tsr_recipe_new(sc, sizeof *o, "offset", read_offset, TSR_F32, t->shape, &t, 1);
+    o->addend = addend;
+    tsr_recipe_mix(&o->tensor, &addend, sizeof addend);
+    return &o->tensor;
 }
 
 typedef struct {

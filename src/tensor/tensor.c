@@ -28,6 +28,14 @@ const char *tsr_shape_text(tsr_scope *sc, tsr_shape shape)
     return tsr_format(sc, "[%s]", tsr_buffer_text(&text));
 }
 
+tsr_shape tsr_tensor_value_shape(const tsr_tensor *t)
+{
+    tsr_shape shape = t->shape;
+    if (shape.rank)
+        shape.dims[shape.rank - 1] *= tsr_dtypes[t->dtype].values;
+    return shape;
+}
+
 void *tsr_recipe_new(tsr_scope *sc, size_t size, const char *kind, tsr_read_fn *read,
                      tsr_dtype dtype, tsr_shape shape, const tsr_tensor *const *inputs,
                      size_t input_count)
@@ -128,4 +136,9 @@ static bool read_zeros(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_
 const tsr_tensor *tsr_tensor_zeros(tsr_scope *sc, tsr_dtype dtype, tsr_shape shape)
 {
     return tsr_recipe_new(sc, sizeof(tsr_tensor), "zeros", read_zeros, dtype, shape, NULL, 0);
+}
+
+bool tsr_tensor_is_zeros(const tsr_tensor *t)
+{
+    return t->read == read_zeros;
 }

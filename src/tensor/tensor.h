@@ -49,6 +49,9 @@ static inline uint64_t tsr_tensor_bytes(const tsr_tensor *t)
     return t->count * tsr_element_bytes(t);
 }
 
+/* The shape in values, of which a packed element holds several. */
+tsr_shape tsr_tensor_value_shape(const tsr_tensor *t);
+
 /* The one operation: `count` elements from `first` on, in row-major order. It is by element rather
  * than by row because a row can be larger than memory allows. The scratch memory that it takes
  * does not depend on `count`. */
@@ -71,6 +74,7 @@ bool tsr_tensor_extent(const tsr_tensor *t, uint64_t *offset);
 const tsr_tensor *tsr_tensor_memory(tsr_scope *sc, tsr_dtype dtype, tsr_shape shape,
                                     const void *data);
 const tsr_tensor *tsr_tensor_zeros(tsr_scope *sc, tsr_dtype dtype, tsr_shape shape);
+bool tsr_tensor_is_zeros(const tsr_tensor *t); /* made so, rather than found to be */
 
 /* Files that are not weights travel as vectors of bytes. */
 const tsr_tensor *tsr_tensor_of_file(tsr_scope *sc, const tsr_file *file);
@@ -90,6 +94,9 @@ const tsr_tensor *tsr_tensor_gather(tsr_scope *sc, const tsr_tensor *t, size_t a
 const tsr_tensor *tsr_tensor_concat(tsr_scope *sc, const tsr_tensor *const *parts, size_t count,
                                     size_t axis);
 
+/* Of a matrix. */
+const tsr_tensor *tsr_tensor_transpose(tsr_scope *sc, const tsr_tensor *t);
+
 /* ---- Arithmetic (cast.c, scale.c) ----------------------------------------------------------- */
 
 /* From any float, integer or bool to f64, f32, f16 or bf16. A finite value that is too large fails
@@ -106,8 +113,27 @@ const tsr_tensor *tsr_tensor_byteswap(tsr_scope *sc, const tsr_tensor *t);
 const tsr_tensor *tsr_tensor_scale(tsr_scope *sc, const tsr_tensor *t, const tsr_tensor *grid,
                                    uint64_t block_rows, uint64_t block_columns);
 
+/* In f32, t + addend. Taking away what was added gives back the very tensor. */
+const tsr_tensor *tsr_tensor_offset(tsr_scope *sc, const tsr_tensor *t, float addend);
+
 /* A matrix as FP8 codes, and for each row the f32 scale, [rows, 1], that brings them back. */
 const tsr_tensor *tsr_tensor_quantize(tsr_scope *sc, const tsr_tensor *t, const char *name,
                                       const tsr_tensor **scales);
+
+/* ---- Quantised blocks (blocks.c). `name` is for messages. ----------------------------------- */
+
+/* The f32 values of blocks; any other tensor as it is. Rearranging whole rows of the result
+ * rearranges the blocks, so they are still there to be copied. */
+const tsr_tensor *tsr_tensor_decode(tsr_scope *sc, const tsr_tensor *t, const char *name);
+
+/* The reverse: the blocks that `t` decodes, or else `t`. */
+const tsr_tensor *tsr_tensor_stored(const tsr_tensor *t);
+
+/* Not every type of block can be decoded. This fails for the others, as reading would; `purpose`
+ * completes "cannot ...". */
+bool tsr_tensor_require_values(tsr_scope *sc, const tsr_tensor *t, const char *purpose);
+
+/* The rows must be whole blocks. A value that a block cannot hold fails the read. */
+const tsr_tensor *tsr_tensor_q8_0(tsr_scope *sc, const tsr_tensor *t, const char *name);
 
 #endif
