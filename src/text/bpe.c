@@ -6,6 +6,7 @@
 #include "text/bpe.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/checked.h"
 #include "base/context.h"
@@ -104,6 +105,31 @@ void tsr_bpe_set_merge(tsr_bpe *bpe, tsr_merge merge, uint32_t rank)
     uint64_t key = key_of(merge.left, merge.right);
     *probe(bpe, key) = (pair){key, rank, merge.joined};
     bpe->joins[right_edge(bpe, merge.left)][left_edge(bpe, merge.right)] = true;
+}
+
+bool tsr_bpe_has_merge(const tsr_bpe *bpe, tsr_merge merge)
+{
+    return probe(bpe, key_of(merge.left, merge.right))->key != 0;
+}
+
+/* Merges that share a rank make different tokens. */
+static int by_rank(const void *first, const void *second)
+{
+    const tsr_ranked_merge *a = first, *b = second;
+    return a->rank != b->rank
+               ? (a->rank > b->rank) - (a->rank < b->rank)
+               : (a->merge.joined > b->merge.joined) - (a->merge.joined < b->merge.joined);
+}
+
+tsr_ranked_merges tsr_bpe_merges(tsr_scope *sc, const tsr_bpe *bpe)
+{
+    tsr_ranked_merges list = {TSR_ARRAY(sc, tsr_ranked_merge, bpe->pair_slots), 0, bpe->pair_slots};
+    for (const pair *p = bpe->pairs; p < bpe->pairs + bpe->pair_slots; p++)
+        if (p->key)
+            list.at[list.count++] = (tsr_ranked_merge){
+                {(uint32_t)((p->key - 1) >> 32), (uint32_t)(p->key - 1), p->joined}, p->rank};
+    qsort(list.at, list.count, sizeof *list.at, by_rank);
+    return list;
 }
 
 /* ---- Merging -------------------------------------------------------------------------------- */

@@ -41,6 +41,16 @@ bool tsr_bpe_read_pair(tsr_scope *sc, tsr_bpe *bpe, tsr_bytes vocab_json, tsr_by
 bool tsr_bpe_read_vocabulary(tsr_scope *sc, tsr_bpe *bpe, const tsr_vocabulary *vocabulary);
 
 uint32_t tsr_bpe_find(const tsr_bpe *bpe, tsr_bytes text); /* or TSR_NO_TOKEN */
+bool tsr_bpe_has_merge(const tsr_bpe *bpe, tsr_merge merge);
+
+typedef struct {
+    tsr_merge merge;
+    uint32_t rank;
+} tsr_ranked_merge;
+
+typedef TSR_VEC(tsr_ranked_merge) tsr_ranked_merges;
+
+tsr_ranked_merges tsr_bpe_merges(tsr_scope *sc, const tsr_bpe *bpe); /* the best first */
 
 /* One thread's room to work in, which grows in its scope. */
 typedef struct tsr_merger tsr_merger;

@@ -187,25 +187,31 @@ static void set_token(tsr_scope *sc, tsr_json *config, const char *key, const to
         tsr_json_set(sc, config, key, tsr_json_bytes(sc, t->vocabulary.pieces.at[id].text));
 }
 
-static tsr_json *make_config(tsr_scope *sc, const tokenizer *t, uint64_t max_tokens)
+tsr_json *tsr_tokenizer_config_new(tsr_scope *sc, bool adds_bos)
 {
     tsr_json *config = tsr_json_object(sc);
-    tsr_json_set_bool(sc, config, "add_bos_token", true);
+    tsr_json_set_bool(sc, config, "add_bos_token", adds_bos);
     tsr_json_set_bool(sc, config, "add_eos_token", false);
-    set_token(sc, config, "bos_token", t, t->bos);
-    if (t->chat_template)
-        tsr_json_set_text(sc, config, "chat_template", t->chat_template);
     tsr_json_set_bool(sc, config, "clean_up_tokenization_spaces", false);
-    set_token(sc, config, "eos_token", t, t->eos);
     tsr_json *inputs = tsr_json_set(sc, config, "model_input_names", tsr_json_array(sc));
     tsr_json_push(sc, inputs, tsr_json_text(sc, "input_ids"));
     tsr_json_push(sc, inputs, tsr_json_text(sc, "attention_mask"));
-    if (max_tokens)
-        tsr_json_set_count(sc, config, "model_max_length", max_tokens);
     /* The one class that takes tokenizer.json as it stands in transformers 4 and 5 alike.
      * LlamaTokenizer would build a pipeline of its own, with other ids at leading spaces. */
     tsr_json_set_text(sc, config, "tokenizer_class", "PreTrainedTokenizerFast");
+    return config;
+}
+
+static tsr_json *make_config(tsr_scope *sc, const tokenizer *t, uint64_t max_tokens)
+{
+    tsr_json *config = tsr_tokenizer_config_new(sc, true);
+    set_token(sc, config, "bos_token", t, t->bos);
+    set_token(sc, config, "eos_token", t, t->eos);
     set_token(sc, config, "unk_token", t, tsr_vocabulary_first(&t->vocabulary, TSR_PIECE_UNKNOWN));
+    if (max_tokens)
+        tsr_json_set_count(sc, config, "model_max_length", max_tokens);
+    if (t->chat_template)
+        tsr_json_set_text(sc, config, "chat_template", t->chat_template);
     return config;
 }
 

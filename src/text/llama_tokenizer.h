@@ -33,6 +33,9 @@ typedef struct {
 bool tsr_tokenizer_to_hf(tsr_scope *sc, const char *path, tsr_bytes meta_file,
                          tsr_tokenizer_style style, tsr_hf_tokenizer *out);
 
+/* The start of a tokenizer_config.json for a tokenizer.json that Tonsor made. */
+tsr_json *tsr_tokenizer_config_new(tsr_scope *sc, bool adds_bos);
+
 struct tsr_vocabulary;
 
 /* Reads the same files, with their special tokens. The vocabulary may borrow from the file. */

@@ -98,10 +98,11 @@ static tsr_json *split_user_defined(tsr_scope *sc, const tsr_vocabulary *vocabul
     return split(sc, tsr_buffer_bytes(&pattern));
 }
 
-static tsr_json *split_words(tsr_scope *sc, const char *pattern)
+static tsr_json *split_words(tsr_scope *sc, const char *const *patterns)
 {
     tsr_json *steps = tsr_json_array(sc);
-    tsr_json_push(sc, steps, split(sc, tsr_bytes_of(pattern)));
+    for (; *patterns; patterns++)
+        tsr_json_push(sc, steps, split(sc, tsr_bytes_of(*patterns)));
     tsr_json_push(sc, steps, step(sc, byte_level));
     return sequence(sc, "pretokenizers", steps);
 }
@@ -146,11 +147,19 @@ void tsr_pipeline_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t 
         normalizer_steps(sc, vocabulary->add_dummy_prefix, vocabulary->squeeze_spaces);
     tsr_json_set(sc, document, "normalizer", pattern ? NULL : sequence(sc, "normalizers", steps));
     tsr_json_set(sc, document, "pre_tokenizer",
-                 pattern ? split_words(sc, pattern) : split_user_defined(sc, vocabulary));
+                 pattern ? split_words(sc, (const char *[]){pattern, NULL})
+                         : split_user_defined(sc, vocabulary));
     tsr_json_set(sc, document, "post_processor",
-                 start_with(sc, vocabulary->pieces.at[bos].text, bos));
+                 bos == TSR_ABSENT ? NULL : start_with(sc, vocabulary->pieces.at[bos].text, bos));
     tsr_json_set(sc, document, "decoder",
                  pattern ? step(sc, byte_level) : join_pieces(sc, vocabulary));
+}
+
+void tsr_pipeline_write_byte_level(tsr_scope *sc, const char *const *patterns, tsr_json *document)
+{
+    tsr_json_set(sc, document, "normalizer", NULL);
+    tsr_json_set(sc, document, "pre_tokenizer", split_words(sc, patterns));
+    tsr_json_set(sc, document, "decoder", step(sc, byte_level));
 }
 
 /* ---- Reading -------------------------------------------------------------------------------- */

@@ -6,9 +6,14 @@
 #include "base/str.h"
 #include "text/vocabulary.h"
 
-/* Sets "normalizer", "pre_tokenizer", "post_processor" and "decoder" in `document`. */
+/* Sets "normalizer", "pre_tokenizer", "post_processor" and "decoder" in `document`. The piece
+ * `bos`, unless it is TSR_ABSENT, will start every text. */
 void tsr_pipeline_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos,
                         tsr_json *document);
+
+/* Sets "pre_tokenizer" and "decoder" for byte-level tokens, and no "normalizer". Each pattern in
+ * turn cuts the text; NULL ends them. */
+void tsr_pipeline_write_byte_level(tsr_scope *sc, const char *const *patterns, tsr_json *document);
 
 /* Sets the vocabulary's pattern, or its treatment of spaces, and lists the user-defined pieces.
  * Fails, naming the step, unless the two do what SentencePiece or tiktoken would. */

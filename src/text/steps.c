@@ -32,6 +32,7 @@ typedef struct {
     tsr_merger *merger;
     tsr_tokens *ids;
     tsr_buffer text;
+    bool ends_words;
 } run;
 
 static bool pass(run *r, size_t index, stretch s);
@@ -217,6 +218,7 @@ static bool pass(run *r, size_t index, stretch s)
         if (r->merger)
             return tsr_merger_encode(r->owner, r->merger, s.text, r->ids);
         tsr_put(r->owner, &r->text, s.text.at, s.text.size);
+        tsr_put_fill(r->owner, &r->text, (char)TSR_WORD_END, r->ends_words);
         return true;
     }
     const tsr_step *step = &r->steps->at[index];
@@ -251,10 +253,19 @@ bool tsr_steps_encode(tsr_scope *sc, const tsr_steps *steps, const tsr_bpe *bpe,
     return run_steps(&r, text);
 }
 
-bool tsr_steps_apply(tsr_scope *sc, const char *path, const tsr_steps *steps, tsr_bytes *text)
+static bool rewrite(run r, tsr_bytes *text)
 {
-    run r = {tsr_scope_child(sc), path, steps, .owner = sc};
     bool ok = run_steps(&r, *text);
     *text = tsr_buffer_bytes(&r.text);
     return ok;
+}
+
+bool tsr_steps_apply(tsr_scope *sc, const char *path, const tsr_steps *steps, tsr_bytes *text)
+{
+    return rewrite((run){tsr_scope_child(sc), path, steps, .owner = sc}, text);
+}
+
+bool tsr_steps_cut(tsr_scope *sc, const char *path, const tsr_steps *steps, tsr_bytes *text)
+{
+    return rewrite((run){tsr_scope_child(sc), path, steps, .owner = sc, .ends_words = true}, text);
 }

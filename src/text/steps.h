@@ -8,6 +8,9 @@
 #include "text/characters.h"
 #include "text/pattern.h"
 
+#define TSR_GPT2_WORDS                                                                             \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
 /* A token that is cut out of the text whole. */
 typedef struct {
     tsr_bytes text;
@@ -75,5 +78,9 @@ bool tsr_steps_encode(tsr_scope *sc, const tsr_steps *steps, const tsr_bpe *bpe,
 
 /* Changes `text` by steps that do not cut it. `path` is for messages. */
 bool tsr_steps_apply(tsr_scope *sc, const char *path, const tsr_steps *steps, tsr_bytes *text);
+
+/* The same by any steps but added tokens, with this byte, which no UTF-8 has, after each word. */
+enum { TSR_WORD_END = 0xFF };
+bool tsr_steps_cut(tsr_scope *sc, const char *path, const tsr_steps *steps, tsr_bytes *text);
 
 #endif

@@ -5,9 +5,6 @@
 #include "base/utf8.h"
 #include "text/steps.h"
 
-static const char gpt2_words[] =
-    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-
 typedef struct {
     tsr_scope *sc;
     const char *path;
@@ -150,7 +147,7 @@ static bool read_byte_level(const reader *r)
     tsr_step space = {TSR_STEP_PREPEND, .text = tsr_bytes_of(" "), .unless_there = true};
     return (!tsr_json_get_bool(r->json, "add_prefix_space", true) || add(r, space)) &&
            (!tsr_json_get_bool(r->json, "use_regex", true) ||
-            add_split(r, gpt2_words, TSR_ISOLATED)) &&
+            add_split(r, TSR_GPT2_WORDS, TSR_ISOLATED)) &&
            add(r, (tsr_step){.kind = TSR_STEP_BYTE_LEVEL});
 }
 

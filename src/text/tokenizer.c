@@ -5,20 +5,8 @@
 #include "base/context.h"
 #include "base/limits.h"
 #include "base/utf8.h"
-#include "text/decoder.h"
 #include "text/pipeline.h"
-#include "text/steps.h"
-
-struct tsr_tokenizer {
-    tsr_bpe bpe;
-    tsr_steps steps;
-    tsr_decoder decoder;
-    tsr_tokens prefix;
-    uint32_t eos;
-    TSR_VEC(tsr_added_token) added;
-    tsr_map added_places; /* by text */
-    size_t new_count;     /* of those that the model lacks */
-};
+#include "text/tokenizer_parts.h"
 
 /* ---- Added tokens --------------------------------------------------------------------------- */
 
@@ -183,6 +171,8 @@ static bool finish(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *pipeline,
         return false;
     uint32_t eos = id_of(t, content_of(tsr_json_get(config, "eos_token")));
     t->eos = eos == TSR_NO_TOKEN ? t->eos : eos;
+    t->bos = id_of(t, content_of(tsr_json_get(config, "bos_token")));
+    t->pad = id_of(t, content_of(tsr_json_get(config, "pad_token")));
     return read_steps(sc, t, pipeline) &&
            read_post_processor(sc, t, tsr_json_get(pipeline, "post_processor")) &&
            tsr_decoder_read(sc, t->bpe.path, tsr_json_get(pipeline, "decoder"), &t->decoder);
@@ -241,12 +231,11 @@ const tsr_tokenizer *tsr_tokenizer_open_json(tsr_scope *sc, const char *path, ts
 /* Where there is no tokenizer.json, the config decides. */
 static void choose_prefix(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *config)
 {
-    uint32_t bos = id_of(t, content_of(tsr_json_get(config, "bos_token")));
     bool wanted = tsr_json_get_bool(config, "add_bos_token", t->prefix.count);
-    if (!wanted || bos != TSR_NO_TOKEN)
+    if (!wanted || t->bos != TSR_NO_TOKEN)
         t->prefix.count = 0;
-    if (wanted && bos != TSR_NO_TOKEN)
-        TSR_PUSH(sc, &t->prefix, bos);
+    if (wanted && t->bos != TSR_NO_TOKEN)
+        TSR_PUSH(sc, &t->prefix, t->bos);
 }
 
 static bool add_special_pieces(tsr_scope *sc, tsr_tokenizer *t)

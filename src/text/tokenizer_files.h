@@ -5,6 +5,7 @@
 #ifndef TSR_TEXT_TOKENIZER_FILES_H
 #define TSR_TEXT_TOKENIZER_FILES_H
 
+#include "base/json.h"
 #include "base/str.h"
 #include "text/vocabulary.h"
 
@@ -35,5 +36,15 @@ bool tsr_tokenizer_json_read(tsr_scope *sc, const char *path, tsr_bytes file,
 
 /* Needs the merges. The piece `bos` will start every text. */
 tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos);
+
+/* The same for a tokenizer that is neither quite SentencePiece's nor tiktoken's. */
+typedef struct {
+    tsr_json *pipeline;     /* as from tsr_pipeline_write */
+    bool whole_words;       /* "ignore_merges" */
+    const char *unstripped; /* if not NULL, added tokens other than these swallow the space after */
+} tsr_json_style;
+
+tsr_bytes tsr_tokenizer_json_write_as(tsr_scope *sc, const tsr_vocabulary *vocabulary,
+                                      tsr_json_style style);
 
 #endif

@@ -59,12 +59,6 @@ static bool was_added(const tsr_vocabulary *vocabulary, uint64_t id, tsr_bytes t
            tsr_bytes_start_with(piece->text, text.at, text.size);
 }
 
-static bool is_byte_name(const char *text)
-{
-    const char *digits = tsr_after(text, "<0x");
-    return digits && strspn(digits, "0123456789ABCDEF") == 2 && tsr_equal(digits + 2, ">");
-}
-
 static bool read_token(reader *r, uint64_t id, tsr_bytes spelt)
 {
     tsr_vocabulary *vocabulary = r->vocabulary;
@@ -73,7 +67,7 @@ static bool read_token(reader *r, uint64_t id, tsr_bytes spelt)
         return malformed(r, tsr_format(r->sc, "token %" PRIu64, id));
     const char *text = tsr_substring(r->sc, tsr_buffer_text(&r->text), r->text.count);
     tsr_piece piece = {.text = {(const uint8_t *)text, r->text.count}, .kind = TSR_PIECE_NORMAL};
-    if (vocabulary->byte_fallback && is_byte_name(text))
+    if (vocabulary->byte_fallback && tsr_is_byte_name(piece.text))
         piece.kind = TSR_PIECE_BYTE;
     else
         piece.score = vocabulary->pattern ? -(float)id : NO_MERGE_SCORE;

@@ -11,6 +11,7 @@ typedef struct {
 typedef struct {
     tsr_scope *sc;
     const tsr_vocabulary *vocabulary;
+    tsr_json_style style;
     tsr_buffer out;
     size_t entries;   /* in the current list so far */
     tsr_buffer spelt; /* the current byte-level token */
@@ -52,26 +53,34 @@ static void put_again(writer *w, size_t id)
     tsr_put(w->sc, &w->out, w->out.at + w->places[id].start, w->places[id].size);
 }
 
+static bool is_added(const tsr_piece *piece)
+{
+    return tsr_piece_is_special(piece) || piece->kind == TSR_PIECE_ADDED;
+}
+
 static void put_added_tokens(writer *w)
 {
     open_list(w, "  \"added_tokens\": [");
     for (size_t id = 0; id < w->vocabulary->pieces.count; id++) {
-        if (!tsr_piece_is_special(&w->vocabulary->pieces.at[id]))
+        const tsr_piece *piece = &w->vocabulary->pieces.at[id];
+        if (!is_added(piece))
             continue;
+        bool rstrip = w->style.unstripped &&
+                      !tsr_is_one_of(tsr_piece_name(w->sc, w->vocabulary, id), w->style.unstripped);
         start_entry(w);
         tsr_put_format(w->sc, &w->out, "{\"id\": %zu, \"content\": ", id);
         put_string(w, id);
-        put(w, ", \"single_word\": false, \"lstrip\": false, \"rstrip\": false, "
-               "\"normalized\": false, \"special\": true}");
+        tsr_put_format(w->sc, &w->out,
+                       ", \"single_word\": false, \"lstrip\": false, \"rstrip\": %s, "
+                       "\"normalized\": false, \"special\": %s}",
+                       rstrip ? "true" : "false", tsr_piece_is_special(piece) ? "true" : "false");
     }
     put(w, "\n  ],\n");
 }
 
-static void put_pipeline(writer *w, size_t bos)
+static void put_pipeline(writer *w)
 {
-    tsr_json *pipeline = tsr_json_object(w->sc);
-    tsr_pipeline_write(w->sc, w->vocabulary, bos, pipeline);
-    TSR_EACH_MEMBER(member, pipeline)
+    TSR_EACH_MEMBER(member, w->style.pipeline)
         tsr_put_format(w->sc, &w->out, "  \"%s\": %s,\n", member.key,
                        tsr_json_dump(w->sc, member.value, 0));
 }
@@ -85,15 +94,12 @@ static void put_options(writer *w)
         put(w, "null");
     else
         put_string(w, unknown);
-
-    /* No merges lead to a user-defined piece, so it too must be looked up as a whole word. */
-    bool whole_words = vocabulary->pattern ||
-                       tsr_vocabulary_first(vocabulary, TSR_PIECE_USER_DEFINED) != TSR_ABSENT;
     tsr_put_format(w->sc, &w->out,
                    ", \"continuing_subword_prefix\": null, \"end_of_word_suffix\": null, "
                    "\"fuse_unk\": %s, \"byte_fallback\": %s, \"ignore_merges\": %s,\n",
                    vocabulary->pattern ? "false" : "true",
-                   vocabulary->byte_fallback ? "true" : "false", whole_words ? "true" : "false");
+                   vocabulary->byte_fallback ? "true" : "false",
+                   w->style.whole_words ? "true" : "false");
 }
 
 static void put_vocab(writer *w)
@@ -145,19 +151,20 @@ static size_t generous_size(const tsr_vocabulary *vocabulary)
 {
     size_t bytes = 8192;
     TSR_EACH(const tsr_piece, piece, &vocabulary->pieces)
-        bytes += 4 * piece->text.size + (tsr_piece_is_special(piece) ? 160 : 32);
+        bytes += 4 * piece->text.size + (is_added(piece) ? 160 : 32);
     return bytes;
 }
 
-tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos)
+tsr_bytes tsr_tokenizer_json_write_as(tsr_scope *sc, const tsr_vocabulary *vocabulary,
+                                      tsr_json_style style)
 {
     size_t bytes = generous_size(vocabulary);
     tsr_scope *temporary = tsr_scope_child(sc);
-    writer w = {sc, vocabulary, .out = {.at = tsr_alloc(sc, bytes, 1), .capacity = bytes},
+    writer w = {sc, vocabulary, style, .out = {.at = tsr_alloc(sc, bytes, 1), .capacity = bytes},
                 .places = TSR_ARRAY(temporary, place, vocabulary->pieces.count)};
     put(&w, "{\n  \"version\": \"1.0\",\n  \"truncation\": null,\n  \"padding\": null,\n");
     put_added_tokens(&w);
-    put_pipeline(&w, bos);
+    put_pipeline(&w);
     put(&w, "  \"model\": {");
     put_options(&w);
     put_vocab(&w);
@@ -165,4 +172,14 @@ tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabula
     put(&w, "}\n}\n");
     tsr_scope_free(temporary);
     return tsr_buffer_bytes(&w.out);
+}
+
+tsr_bytes tsr_tokenizer_json_write(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t bos)
+{
+    /* No merges lead to a user-defined piece, so it too must be looked up as a whole word. */
+    bool whole_words = vocabulary->pattern ||
+                       tsr_vocabulary_first(vocabulary, TSR_PIECE_USER_DEFINED) != TSR_ABSENT;
+    tsr_json_style style = {tsr_json_object(sc), whole_words, NULL};
+    tsr_pipeline_write(sc, vocabulary, bos, style.pipeline);
+    return tsr_tokenizer_json_write_as(sc, vocabulary, style);
 }

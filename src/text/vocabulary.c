@@ -95,7 +95,7 @@ static bool spells_byte(const tsr_vocabulary *vocabulary, uint8_t byte)
                                    (vocabulary->pattern ? TSR_PIECE_NORMAL : TSR_PIECE_BYTE);
 }
 
-bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
+bool tsr_vocabulary_hash(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
 {
     vocabulary->slot_count = 1;
     while (vocabulary->slot_count < 2 * vocabulary->pieces.count)
@@ -104,7 +104,13 @@ bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocab
     for (size_t id = 0; id < vocabulary->pieces.count; id++)
         if (!index_piece(sc, path, vocabulary, id))
             return false;
+    return true;
+}
 
+bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary)
+{
+    if (!tsr_vocabulary_hash(sc, path, vocabulary))
+        return false;
     if (!vocabulary->pattern && tsr_vocabulary_first(vocabulary, TSR_PIECE_UNKNOWN) == TSR_ABSENT)
         return tsr_fail(sc, "bad-tokenizer", path, "no token stands for unknown text");
     for (unsigned byte = 0; byte < 256; byte++)
@@ -131,4 +137,11 @@ const char *tsr_piece_name(tsr_scope *sc, const tsr_vocabulary *vocabulary, size
 {
     tsr_bytes text = vocabulary->pieces.at[id].text;
     return tsr_substring(sc, text.at, text.size);
+}
+
+bool tsr_is_byte_name(tsr_bytes text)
+{
+    static const char digits[] = "0123456789ABCDEF";
+    return text.size == strlen("<0x00>") && tsr_bytes_start_with(text, "<0x", 3) &&
+           memchr(digits, text.at[3], 16) && memchr(digits, text.at[4], 16) && text.at[5] == '>';
 }

@@ -10,14 +10,15 @@
 
 #define TSR_SPACE_MARK "\xE2\x96\x81" /* U+2581, which SentencePiece writes for a space */
 
-/* The numbers are SentencePiece's. */
+/* The numbers are SentencePiece's and GGUF's, but for the last. */
 typedef enum {
     TSR_PIECE_NORMAL = 1,
     TSR_PIECE_UNKNOWN,
     TSR_PIECE_CONTROL,      /* a special token: plain text never yields it */
     TSR_PIECE_USER_DEFINED, /* cut out of the text whole, before any merge */
     TSR_PIECE_UNUSED,
-    TSR_PIECE_BYTE, /* "<0x0A>": spells characters that have no piece */
+    TSR_PIECE_BYTE,  /* "<0x0A>": spells characters that have no piece */
+    TSR_PIECE_ADDED, /* not special, yet cut out like one, before the text is prepared */
 } tsr_piece_kind;
 
 typedef struct {
@@ -60,6 +61,9 @@ bool tsr_vocabulary_set(tsr_scope *sc, const char *path, tsr_vocabulary *vocabul
 /* Call once, when every piece is set. Checks that together they can spell any text. */
 bool tsr_vocabulary_index(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary);
 
+/* The same without that check. */
+bool tsr_vocabulary_hash(tsr_scope *sc, const char *path, tsr_vocabulary *vocabulary);
+
 /* ---- Looking up (vocabulary.c) --------------------------------------------------------------- */
 
 /* The id of the piece with this text, or of the first of a kind; TSR_ABSENT if there is none. */
@@ -69,6 +73,9 @@ size_t tsr_vocabulary_first(const tsr_vocabulary *vocabulary, tsr_piece_kind kin
 
 /* The piece's text, for messages and for names that hold no NUL. */
 const char *tsr_piece_name(tsr_scope *sc, const tsr_vocabulary *vocabulary, size_t id);
+
+/* Whether it is spelt as a byte's piece is. */
+bool tsr_is_byte_name(tsr_bytes text);
 
 static inline bool tsr_piece_is_special(const tsr_piece *piece)
 {

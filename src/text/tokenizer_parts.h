@@ -1,0 +1,19 @@
+/* The inside of an open tokenizer, for those who write it in another form. */
+#ifndef TSR_TEXT_TOKENIZER_PARTS_H
+#define TSR_TEXT_TOKENIZER_PARTS_H
+
+#include "text/decoder.h"
+#include "text/steps.h"
+
+struct tsr_tokenizer {
+    tsr_bpe bpe;
+    tsr_steps steps;
+    tsr_decoder decoder;
+    tsr_tokens prefix;
+    uint32_t bos, eos, pad; /* as its files name them, or TSR_NO_TOKEN */
+    TSR_VEC(tsr_added_token) added;
+    tsr_map added_places; /* by text */
+    size_t new_count;     /* of those that the model lacks */
+};
+
+#endif
