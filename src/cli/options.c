@@ -68,8 +68,8 @@ static const option_row options[] = {
     {FOR_ENGINE, "memory", "SIZE", SIZE, AT(engine.memory_bytes), "such as 8GB (default: half of what is allowed)"},
     {FOR_ENGINE, "scratch", "DIR", TEXT, AT(engine.scratch), "for what does not fit (default: beside DST, or $TMPDIR)"},
 
-    {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, safetensors, torch"},
-    {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16 or fp8 (default: the source's)"},
+    {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, gguf, safetensors, torch"},
+    {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16, fp8 or q8_0 (default: the source's)"},
     {FOR_WRITERS, "max-shard-size", "SIZE", SIZE, AT(write.max_shard_bytes), "such as 500MB or 2GiB (default: 5GB)"},
     {FOR_WRITERS, "mp", "N", POSITIVE, AT(write.ranks), "ranks in Meta's layout (default: the source's)"},
     {FOR_WRITERS, "checklist", NULL, FLAG, AT(write.checklist), "add Meta's checklist.chk, at the cost of an MD5 pass"},

@@ -108,6 +108,17 @@ static bool period(const renumbering *r, const char *key, tsr_json **value)
     return tsr_json_count(tsr_json_get(r->stack->config, list)) > 0;
 }
 
+/* GGUF has one value for all blocks, or one for each. */
+static bool one_or_each(const renumbering *r, const char *key, tsr_json **value)
+{
+    return !json_object_is_type(*value, json_type_array) || one_for_each(r, key, value);
+}
+
+static bool period_or_each(const renumbering *r, const char *key, tsr_json **value)
+{
+    return (json_object_is_type(*value, json_type_array) ? one_for_each : period)(r, key, value);
+}
+
 static bool only_in_place(const renumbering *r, const char *key, tsr_json **value)
 {
     (void)key, (void)value;
@@ -214,9 +225,13 @@ static const struct {
      "drop_attn_list drop_mlp_list",
      layer_numbers, true, false},
     {"per_layer_config pruned_heads", keyed_by_layer, true, false},
-    {"max_window_layers first_k_dense_replace num_dense_layers", count_from_start, true, false},
+    {"attention_head_count attention_head_count_kv *feed_forward_length swiglu_clamp_* xielu_*",
+     one_or_each, true, false},
+    {"attention_sliding_window_pattern", period_or_each, true, false},
+    {"max_window_layers first_k_dense_replace num_dense_layers leading_dense_block_count",
+     count_from_start, true, false},
     {"*sliding_window_pattern decoder_sparse_step interleave_moe_layer_step no_rope_layer_interval "
-     "*_layer_period "
+     "*_layer_period moe_every_n_layers "
      "moe_layer_freq full_attention_interval global_attn_every_n_layers",
      period, false, false},
     {"quantization_config compression_config", module_names, false, false},
@@ -238,7 +253,7 @@ static bool is_unset(const tsr_json *value)
 static const char *remedy(const renumbering *r, const char *key, rule_fn *rule)
 {
     uint64_t length = tsr_json_get_count(r->stack->config, key, 0);
-    if (rule == period && length)
+    if ((rule == period || rule == period_or_each) && length)
         return tsr_format(r->sc, "drop only the last blocks, or %" PRIu64 " in a row", length);
     if (rule == module_names)
         return "name each module there in full";
@@ -267,7 +282,10 @@ static bool follow(const renumbering *r, tsr_json *config, const char *key, bool
             "true" TSR_FIX "%s",
             key, tsr_json_dump(r->sc, tsr_json_get(config, key), 0),
             remedy(r, key, ruled ? rules[i].apply : NULL));
-    *described |= ruled && rules[i].tells_kinds;
+    bool is_same_for_all = ruled &&
+                           (rules[i].apply == one_or_each || rules[i].apply == period_or_each) &&
+                           !tsr_json_count(value);
+    *described |= ruled && rules[i].tells_kinds && !is_same_for_all;
     if (value)
         tsr_json_set(r->sc, config, key, value);
     else
@@ -312,6 +330,15 @@ static bool may_hide_windows(const tsr_json *config, const char *type)
            !tsr_is_one_of(type, "ministral phimoe starcoder2");
 }
 
+/* The same in GGUF, where only some architectures read a key for it. Others leave RoPE out of every
+ * fourth block. */
+static bool gguf_hides_kinds(const tsr_json *config, const char *architecture)
+{
+    return tsr_is_one_of(architecture, "smollm3 llama4 smallthinker afmoe exaone4") ||
+           (!is_unset(tsr_json_get(config, "attention_sliding_window")) &&
+            !tsr_json_get(config, "attention_sliding_window_pattern"));
+}
+
 /* Lists what would otherwise be derived from the new numbers, or fails if that is not known. The
  * language model inside a larger one may be of a known family. */
 static bool spell_out(const renumbering *r, tsr_model *model)
@@ -331,11 +358,17 @@ static bool spell_out(const renumbering *r, tsr_model *model)
         return true;
     }
     const char *type = tsr_model_type(text);
-    if (tsr_is_one_of(type, "diffllama esmc"))
+    if (tsr_is_one_of(type, "diffllama esmc gguf/minicpm gguf/minicpm3 gguf/gemma2 gguf/gemma3"))
         return tsr_fail(r->sc, "unsure", model->path,
                         "a %s block computes with its own number or with the number of blocks, so "
                         "the kept ones would change" TSR_FIX "drop them with the model's own code",
                         type);
+    const char *architecture = tsr_after(type, "gguf/");
+    if (architecture && r->moves && gguf_hides_kinds(text->config, architecture))
+        return tsr_fail(r->sc, "unsure", model->path,
+                        "llama.cpp tells the kinds of attention in a %s model apart by the blocks' "
+                        "numbers, which would change" TSR_FIX "drop only the last blocks",
+                        architecture);
     return !r->moves || !may_hide_windows(text->config, type) ||
            tsr_fail(r->sc, "unsure", model->path,
                     "the config has a sliding window, but no layer_types to say which blocks use "

@@ -29,7 +29,8 @@ static stacks numbered_series(tsr_scope *sc, const tsr_table *tensors)
 
 static void find_count_key(const tsr_model *model, tsr_stack *stack)
 {
-    static const char *const keys[] = {"num_hidden_layers", "n_layer", "n_layers", "num_layers"};
+    static const char *const keys[] = {"num_hidden_layers", "n_layer", "n_layers", "num_layers",
+                                       "block_count"};
     tsr_json *text_config = tsr_json_get(model->config, "text_config");
     tsr_json *config =
         json_object_is_type(text_config, json_type_object) ? text_config : model->config;

@@ -3,6 +3,7 @@
 #include "base/context.h"
 #include "job/job.h"
 #include "layout/find.h"
+#include "layout/gguf.h"
 #include "layout/open.h"
 
 typedef struct {
@@ -75,7 +76,7 @@ static void describe(tsr_scope *sc, visit *v, const tsr_source *source, const ts
     tsr_json_set_text(sc, json, "model_type", tsr_json_get_text(model->config, "model_type"));
     if (opens)
         tsr_json_set_count(sc, json, "parameters", tsr_model_parameters(sc, model));
-    tsr_json_set_text(sc, json, "quantization", tsr_model_quantization(model));
+    tsr_json_set_text(sc, json, "quantization", tsr_source_quantization(model));
     tsr_json_set_count(sc, json, "files", model->containers.count);
     tsr_json_set_bool(sc, json, "chosen", source == v->chosen);
     tsr_json_set_bool(sc, json, "opens", opens);

@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "compress/sparsity.h"
 #include "job/job.h"
+#include "layout/gguf.h"
 #include "layout/naming.h"
 #include "layout/open.h"
 
@@ -34,22 +35,23 @@ static void describe_architecture(tsr_scope *sc, const tsr_model *model, tsr_jso
 
 static void describe_storage(tsr_scope *sc, const tsr_model *model, tsr_json *report)
 {
-    const size_t *originals = tsr_table_originals(sc, &model->tensors);
+    tsr_table tensors = tsr_gguf_origin(model) ? tsr_gguf_stored(sc, model) : model->tensors;
+    const size_t *originals = tsr_table_originals(sc, &tensors);
     uint64_t bytes[TSR_DTYPE_COUNT] = {0}, total = 0;
-    for (size_t i = 0; i < model->tensors.count; i++) {
-        const tsr_tensor *t = model->tensors.at[i].tensor;
+    for (size_t i = 0; i < tensors.count; i++) {
+        const tsr_tensor *t = tensors.at[i].tensor;
         uint64_t size = originals[i] == i ? tsr_tensor_bytes(t) : 0;
         bytes[t->dtype] = tsr_add(bytes[t->dtype], size);
         total = tsr_add(total, size);
     }
     tsr_json_set_count(sc, report, "parameters", tsr_model_parameters(sc, model));
     tsr_json_set_count(sc, report, "bytes", total);
-    tsr_json_set_count(sc, report, "tensor_count", model->tensors.count);
+    tsr_json_set_count(sc, report, "tensor_count", tensors.count);
     tsr_json *dtypes = tsr_json_set(sc, report, "dtypes", tsr_json_object(sc));
     for (tsr_dtype dtype = 0; dtype < TSR_DTYPE_COUNT; dtype++)
         if (bytes[dtype])
             tsr_json_set_count(sc, dtypes, tsr_dtypes[dtype].name, bytes[dtype]);
-    tsr_json_set_text(sc, report, "quantization", tsr_model_quantization(model));
+    tsr_json_set_text(sc, report, "quantization", tsr_source_quantization(model));
     if (model->ranks)
         tsr_json_set_count(sc, report, "ranks", model->ranks);
 
@@ -66,14 +68,17 @@ static void describe_storage(tsr_scope *sc, const tsr_model *model, tsr_json *re
 
 static tsr_json *list_tensors(tsr_scope *sc, const tsr_model *model)
 {
-    tsr_table stored = tsr_model_as_stored(sc, model);
+    tsr_table stored =
+        tsr_gguf_origin(model) ? tsr_gguf_stored(sc, model) : tsr_model_as_stored(sc, model);
     tsr_json *list = tsr_json_array(sc);
     TSR_EACH(const tsr_entry, entry, &stored) {
         tsr_json *json = tsr_json_push(sc, list, tsr_json_object(sc));
         tsr_json_set_text(sc, json, "name", entry->name);
         tsr_json_set_text(sc, json, "dtype", tsr_dtypes[entry->tensor->dtype].name);
-        tsr_json_set(sc, json, "shape",
-                     tsr_json_counts(sc, entry->tensor->shape.dims, entry->tensor->shape.rank));
+        tsr_shape shape = tsr_dtype_is_blocks(entry->tensor->dtype)
+                              ? tsr_tensor_value_shape(entry->tensor)
+                              : entry->tensor->shape;
+        tsr_json_set(sc, json, "shape", tsr_json_counts(sc, shape.dims, shape.rank));
     }
     return list;
 }

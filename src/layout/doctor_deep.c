@@ -6,6 +6,7 @@
 #include "base/context.h"
 #include "base/path.h"
 #include "container/torch.h"
+#include "layout/gguf.h"
 #include "model/dropped.h"
 #include "tensor/scan.h"
 
@@ -90,9 +91,10 @@ static void ask_of_container(examination *e, const tsr_container *container)
     const size_t *originals = tsr_table_originals(e->sc, &container->tensors);
     for (size_t i = 0; i < container->tensors.count; i++) {
         const tsr_entry *entry = &container->tensors.at[i];
-        if (originals[i] == i && entry->tensor->count &&
-            tsr_dtypes[entry->tensor->dtype].class == TSR_FLOAT)
-            ask(e, &s, TSR_PROBE_VALUES, entry->tensor, entry->name);
+        const tsr_tensor *t = tsr_tensor_decode(e->sc, entry->tensor, entry->name);
+        if (originals[i] == i && t->count && tsr_dtypes[t->dtype].class == TSR_FLOAT &&
+            !tsr_tensor_is_opaque(t))
+            ask(e, &s, TSR_PROBE_VALUES, t, entry->name);
     }
     if (container->torch && container->torch->zip)
         ask_for_crcs(e, &s, container->torch->zip);
@@ -138,6 +140,8 @@ static void find_owners(examination *e)
 
 static tsr_place place_of(const examination *e, const question *q)
 {
+    if (tsr_gguf_origin(e->model))
+        return tsr_gguf_place(e->model, q->name);
     size_t owner = tsr_map_get(&e->names, tsr_bytes_of(q->name));
     return tsr_model_place(e->model,
                            owner == TSR_ABSENT ? q->name : e->model->tensors.at[owner].name);

@@ -30,7 +30,7 @@ static bool is_wanted(const tsr_source *source, const tsr_layout *wanted)
 }
 
 /* The first choices of all layouts come before any layout's fallback. Files that belong to no
- * layout count only where there is nothing else. */
+ * layout count only where there is nothing else, and GGUF files only on request. */
 static tsr_sources bids_on(tsr_scope *sc, const tsr_listing *folder, const tsr_layout *wanted)
 {
     tsr_sources bids = {0}, ordered = {0};
@@ -39,7 +39,8 @@ static tsr_sources bids_on(tsr_scope *sc, const tsr_listing *folder, const tsr_l
     for (size_t i = 0; (layout = tsr_layout_at(i)); i++) {
         if (layout->is_plain && claimed)
             break;
-        layout->find(sc, folder, &bids);
+        if (layout != &tsr_gguf_layout || layout == wanted)
+            layout->find(sc, folder, &bids);
         TSR_EACH(const tsr_source, bid, &bids)
             claimed |= !layout->is_plain && is_wanted(bid, wanted);
     }
@@ -187,7 +188,12 @@ bool tsr_sources_find(tsr_scope *sc, const char *path, const char *layout, tsr_s
                        : (tsr_source){.layout = &tsr_plain_torch, .folder = parent, .path = path});
         return true;
     }
-    return search_folder(sc, &s, path, 0) && (found->count || explain_nothing(sc, &s, path));
+    if (!search_folder(sc, &s, path, 0))
+        return false;
+    /* A GGUF file is made from a checkpoint, so it is the model only where there is no other. */
+    if (!found->count && !s.wanted)
+        search_folder(sc, &(search){.found = found, .wanted = &tsr_gguf_layout}, path, 0);
+    return found->count || explain_nothing(sc, &s, path);
 }
 
 /* ---- Choosing ------------------------------------------------------------------------------- */
@@ -212,7 +218,7 @@ static bool same_series(tsr_scope *sc, const tsr_source *a, const tsr_source *b,
 static bool is_other_form(tsr_scope *sc, const tsr_source *chosen, const tsr_source *other)
 {
     if (tsr_equal(chosen->folder, other->folder))
-        return !chosen->layout->is_plain;
+        return !chosen->layout->is_plain && chosen->layout != &tsr_gguf_layout;
     return tsr_after(other->folder, tsr_path_join(sc, chosen->folder, "original")) ||
            same_series(sc, chosen, other, "mp#");
 }

@@ -45,6 +45,7 @@ static const weight_set weight_sets[] = {
     {"composer", "", "latest-rank0.pt", false},
     {"safetensors", "", "*.safetensors", false},
     {"composer torch", "", "*.pt *.pth *.bin *.ckpt", false},
+    {"gguf", "", "*.gguf", false},
 };
 
 typedef struct {

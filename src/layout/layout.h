@@ -55,11 +55,12 @@ struct tsr_layout {
     bool (*plan)(tsr_scope *sc, tsr_model *model, const tsr_write_options *options, tsr_plan *plan);
 
     bool is_folder;
-    bool is_plain; /* tensors keep the source's names, and no config is needed */
+    bool is_plain;    /* tensors keep the source's names, and no config is needed */
+    bool sets_dtypes; /* `plan` applies --dtype itself, and not to every tensor */
 };
 
 extern const tsr_layout tsr_hf, tsr_hf_bin, tsr_meta, tsr_mistral, tsr_composer, tsr_adapter,
-    tsr_dcp, tsr_zero, tsr_plain_safetensors, tsr_plain_torch;
+    tsr_dcp, tsr_zero, tsr_plain_safetensors, tsr_plain_torch, tsr_gguf_layout;
 
 /* A fit_fp8 for layouts that hold none. */
 bool tsr_holds_no_fp8(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,

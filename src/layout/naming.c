@@ -4,8 +4,7 @@
 #include "base/context.h"
 #include "model/config.h"
 
-/* The place that a foreign name stands for; without a row if it stands for none. */
-static tsr_place place_of(const tsr_naming *naming, const tsr_model *model, const char *name)
+tsr_place tsr_naming_place(const tsr_naming *naming, const tsr_model *model, const char *name)
 {
     const char *rest = tsr_after(name, naming->prefix);
     uint64_t layer = 0, expert = 0;
@@ -30,7 +29,7 @@ bool tsr_naming_import(tsr_scope *sc, const tsr_naming *naming, const tsr_model 
 {
     *canonical = (tsr_table){0};
     TSR_EACH(const tsr_entry, entry, tensors) {
-        tsr_place place = place_of(naming, model, entry->name);
+        tsr_place place = tsr_naming_place(naming, model, entry->name);
         if (!tsr_table_add(sc, canonical,
                            place.row ? tsr_model_name(sc, model, place) : entry->name,
                            entry->tensor))

@@ -12,6 +12,9 @@ typedef struct tsr_naming {
     bool interleaved; /* RoPE pairs neighbouring rows of a head, not its two halves */
 } tsr_naming;
 
+/* The place that a foreign name stands for; without a row if it stands for none. */
+tsr_place tsr_naming_place(const tsr_naming *naming, const tsr_model *model, const char *name);
+
 /* The tensors under canonical names, for the model's family. Those that the naming does not know
  * keep theirs. Rows are left in the order they have. */
 bool tsr_naming_import(tsr_scope *sc, const tsr_naming *naming, const tsr_model *model,

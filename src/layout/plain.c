@@ -5,6 +5,7 @@
 #include "base/path.h"
 #include "container/safetensors.h"
 #include "container/torch.h"
+#include "layout/gguf.h"
 #include "layout/naming.h"
 #include "layout/side_files.h"
 #include "model/dropped.h"
@@ -59,6 +60,8 @@ bool tsr_file_model_read(tsr_scope *sc, const tsr_source *source, const tsr_hint
     const tsr_container *container = tsr_model_open_file(sc, model, source->path);
     if (!container)
         return false;
+    if (container->gguf)
+        return tsr_gguf_model_read(sc, model, hints);
     model->layout = container->torch ? tsr_plain_torch.name : tsr_plain_safetensors.name;
     if (container->nesting && tsr_after(container->nesting, "state.model"))
         model->layout = tsr_composer.name;

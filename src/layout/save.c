@@ -7,6 +7,7 @@
 #include "container/publish.h"
 #include "layout/composer.h"
 #include "layout/destination.h"
+#include "layout/gguf.h"
 
 /* ---- Options -------------------------------------------------------------------------------- */
 
@@ -18,11 +19,13 @@ static tsr_dtype wanted_dtype(const tsr_write_options *options)
 bool tsr_write_options_check(tsr_scope *sc, const tsr_write_options *options)
 {
     tsr_dtype dtype = wanted_dtype(options);
-    if (options->dtype && !tsr_dtype_is_wide_float(dtype) && dtype != TSR_F8_E4M3)
+    if (options->dtype && !tsr_dtype_is_wide_float(dtype) && dtype != TSR_F8_E4M3 &&
+        dtype != TSR_Q8_0)
         return tsr_fail(sc, "usage", NULL,
                         "%s is not a dtype that Tonsor converts to" TSR_FIX
-                        "choose f32, f16, bf16, f64 or fp8",
-                        options->dtype);
+                        "choose f32, f16, bf16, f64, fp8 or q8_0%s",
+                        options->dtype,
+                        tsr_dtype_is_blocks(dtype) ? ", and leave the rest to llama-quantize" : "");
     if (options->ranks < 0)
         return tsr_fail(sc, "usage", NULL, "the number of ranks must be positive");
     return !options->layout || tsr_layout_named(sc, options->layout, true);
@@ -52,13 +55,17 @@ static const tsr_layout *choose_layout(tsr_scope *sc, const tsr_model *model,
 static bool options_apply(tsr_scope *sc, const tsr_layout *layout, const tsr_write_options *options)
 {
     bool is_hf = layout == &tsr_hf || layout == &tsr_hf_bin;
-    const char *idle = options->ranks && layout != &tsr_meta       ? "--mp"
-                       : options->checklist && layout != &tsr_meta ? "--checklist"
-                       : options->max_shard_bytes && !is_hf        ? "--max-shard-size"
-                       : options->chat_template && !is_hf          ? "--chat-template"
-                       : options->instruct && !is_hf               ? "--instruct"
-                       : wanted_dtype(options) == TSR_F8_E4M3 && !layout->fp8_choice ? "--dtype fp8"
-                                                                                     : NULL;
+    bool is_gguf = layout == &tsr_gguf_layout;
+    tsr_dtype dtype = wanted_dtype(options);
+    const char *idle = options->ranks && layout != &tsr_meta          ? "--mp"
+                       : options->checklist && layout != &tsr_meta    ? "--checklist"
+                       : options->max_shard_bytes && !is_hf           ? "--max-shard-size"
+                       : options->chat_template && !is_hf && !is_gguf ? "--chat-template"
+                       : options->instruct && !is_hf && !is_gguf      ? "--instruct"
+                       : dtype == TSR_F8_E4M3 && !layout->fp8_choice  ? "--dtype fp8"
+                       : dtype == TSR_Q8_0 && !is_gguf                ? "--dtype q8_0"
+                       : dtype == TSR_F64 && is_gguf                  ? "--dtype f64"
+                                                                      : NULL;
     return !idle ||
            tsr_fail(sc, "usage", NULL, "%s does not apply to the %s layout", idle, layout->name);
 }
@@ -76,7 +83,7 @@ static uint64_t weight_bytes(const tsr_model *model)
 static bool retype(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
                    const tsr_write_options *options)
 {
-    tsr_dtype dtype = wanted_dtype(options);
+    tsr_dtype dtype = layout->sets_dtypes ? TSR_NO_DTYPE : wanted_dtype(options);
     if (tsr_dtype_is_wide_float(dtype))
         return tsr_model_cast(sc, model, dtype);
 
@@ -146,6 +153,9 @@ bool tsr_model_save(tsr_scope *sc, tsr_model *model, const char *destination,
         return tsr_fail(sc, "usage", NULL, "the destination is an empty string");
     const tsr_layout *layout = choose_layout(sc, model, destination, options);
     if (!layout || !options_apply(sc, layout, options))
+        return false;
+    if (tsr_gguf_origin(model) && layout != &tsr_gguf_layout &&
+        !tsr_gguf_leave(sc, model, layout, options->dtype != NULL))
         return false;
     if (!layout->is_plain &&
         !(tsr_model_explain_lack(sc, model, TSR_ERROR) && layout->accept(sc, model, options) &&

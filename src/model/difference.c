@@ -163,9 +163,13 @@ static bool pair_up(tsr_scope *sc, const side *a, const side *b, pairs *p, tsr_c
         const tsr_tensor *y = comparable(sc, b->model, other, entry->tensor->dtype);
         if (!x || !y)
             return false;
-        const char *dtypes =
-            tsr_format(sc, "%s in A, %s in B", tsr_dtypes[entry->tensor->dtype].name,
-                       tsr_dtypes[other->tensor->dtype].name);
+        if (tsr_tensor_is_opaque(x) && tsr_tensor_stored(x)->dtype == tsr_tensor_stored(y)->dtype) {
+            x = tsr_tensor_stored(x); /* equal blocks are equal values, whatever those are */
+            y = tsr_tensor_stored(y);
+        }
+        const char *dtypes = tsr_format(sc, "%s in A, %s in B",
+                                        tsr_dtypes[tsr_tensor_stored(entry->tensor)->dtype].name,
+                                        tsr_dtypes[tsr_tensor_stored(other->tensor)->dtype].name);
         if (!tsr_shape_equal(x->shape, y->shape)) {
             tsr_difference_add(sc, result->differences, "shape", entry->name,
                                tsr_format(sc, "%s in A, %s in B", tsr_shape_text(sc, x->shape),
@@ -183,17 +187,19 @@ static bool pair_up(tsr_scope *sc, const side *a, const side *b, pairs *p, tsr_c
     return true;
 }
 
-static void add_mismatch(tsr_scope *sc, const tsr_entry *entry, tsr_mismatch m,
-                         tsr_comparison *result)
+static void add_mismatch(tsr_scope *sc, const tsr_entry *entry, const tsr_tensor *compared,
+                         tsr_mismatch m, tsr_comparison *result)
 {
-    tsr_shape index = entry->tensor->shape;
+    tsr_shape index = compared->shape;
     uint64_t rest = m.first;
-    for (size_t axis = index.rank; axis--; rest /= entry->tensor->shape.dims[axis])
-        index.dims[axis] = rest % entry->tensor->shape.dims[axis];
+    for (size_t axis = index.rank; axis--; rest /= compared->shape.dims[axis])
+        index.dims[axis] = rest % compared->shape.dims[axis];
     tsr_json *difference = tsr_difference_add(
         sc, result->differences, "values", entry->name,
-        tsr_format(sc, "%" PRIu64 " of %" PRIu64 " values differ, by up to %.3g, the first at %s",
-                   m.count, entry->tensor->count, m.largest_gap, tsr_shape_text(sc, index)));
+        tsr_format(sc, "%" PRIu64 " of %" PRIu64 " %s differ, by up to %.3g, the first at %s",
+                   m.count, compared->count,
+                   tsr_dtype_is_blocks(compared->dtype) ? "blocks" : "values", m.largest_gap,
+                   tsr_shape_text(sc, index)));
     tsr_json_set_count(sc, difference, "count", m.count);
     tsr_json_set(sc, difference, "max_abs_difference",
                  isfinite(m.largest_gap) ? tsr_json_real(sc, m.largest_gap) : NULL);
@@ -223,7 +229,7 @@ bool tsr_models_compare(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, 
         return false;
     for (size_t i = 0; i < p.entries.count; i++)
         if (mismatches[i].count)
-            add_mismatch(sc, p.entries.at[i], mismatches[i], result);
+            add_mismatch(sc, p.entries.at[i], p.b.at[i], mismatches[i], result);
     if (p.retyped.count)
         tsr_note(sc, "not-a-difference", NULL,
                  "%zu tensors differ in dtype and are compared by value, such as %s",

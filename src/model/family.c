@@ -61,8 +61,8 @@ size_t tsr_row_rank(const tsr_row *row)
 
 size_t tsr_block_name_length(const char *name, uint64_t *layer)
 {
-    static const char *const stacks[] = {"layers.#.", "layer.#.",     "blocks.#.",
-                                         "block.#.",  "resblocks.#.", "h.#."};
+    static const char *const stacks[] = {"layers.#.",    "layer.#.", "blocks.#.", "block.#.",
+                                         "resblocks.#.", "h.#.",     "blk.#."};
     for (const char *at = name; *at; at++) {
         for (size_t i = 0; (at == name || strchr("._", at[-1])) && i < TSR_COUNT(stacks); i++) {
             const char *end = tsr_match_start(at, stacks[i], layer);

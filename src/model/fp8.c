@@ -68,6 +68,9 @@ bool tsr_model_is_packed(const tsr_model *model)
 
 bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose)
 {
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!tsr_tensor_require_values(sc, entry->tensor, purpose))
+            return false;
     const tsr_entry *packed = first_packed(model);
     const char *scheme = tsr_model_quantization(model);
     if (!scheme && packed && tsr_match_any(packed->name, "*.absmax *.SCB"))

@@ -21,8 +21,8 @@ bool tsr_has_quantized_tensors(const tsr_model *model);
  * its settings in a file of their own, the tensors' names give one away. */
 bool tsr_model_is_packed(const tsr_model *model);
 
-/* Fails, naming the scheme, if the model's weights are packed integers (GPTQ, AWQ, ...). `purpose`
- * completes "cannot ...". */
+/* Fails, naming the scheme, if the model's weights are packed integers (GPTQ, AWQ, ...) or
+ * blocks that Tonsor cannot decode. `purpose` completes "cannot ...". */
 bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose);
 
 typedef struct {

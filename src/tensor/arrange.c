@@ -47,6 +47,8 @@ const tsr_tensor *tsr_tensor_reshape(tsr_scope *sc, const tsr_tensor *t, tsr_sha
         t = t->inputs[0];
     if (tsr_shape_equal(shape, t->shape))
         return t;
+    if (tsr_tensor_is_zeros(t))
+        return tsr_tensor_zeros(sc, t->dtype, shape);
     const tsr_tensor *blocks = whole_blocks(t, 0);
     if (blocks && shape.rank && shape.dims[shape.rank - 1] == t->shape.dims[t->shape.rank - 1]) {
         shape.dims[shape.rank - 1] = blocks->shape.dims[t->shape.rank - 1];
@@ -156,11 +158,15 @@ const tsr_tensor *tsr_tensor_concat(tsr_scope *sc, const tsr_tensor *const *part
     if (decoded)
         return decoded;
     tsr_shape shape = with_length(parts[0]->shape, axis, 0);
+    bool all_zeros = true;
     for (size_t i = 0; i < count; i++) {
         assert(parts[i]->dtype == parts[0]->dtype && axis < shape.rank &&
                tsr_shape_equal(with_length(parts[i]->shape, axis, shape.dims[axis]), shape));
         shape.dims[axis] += parts[i]->shape.dims[axis];
+        all_zeros &= tsr_tensor_is_zeros(parts[i]);
     }
+    if (all_zeros)
+        return tsr_tensor_zeros(sc, parts[0]->dtype, shape);
     concatenation *c = tsr_recipe_new(sc, sizeof *c + (count + 1) * sizeof *c->starts, "concat",
                                       read_concat, parts[0]->dtype, shape, parts, count);
     c->axis = axis;
@@ -271,7 +277,7 @@ const tsr_tensor *tsr_tensor_slice(tsr_scope *sc, const tsr_tensor *t, size_t ax
     assert(axis < t->shape.rank && tsr_fits(start, length, t->shape.dims[axis]));
     if (length == t->shape.dims[axis])
         return t;
-    if (length == 0 || t->count == 0)
+    if (length == 0 || t->count == 0 || tsr_tensor_is_zeros(t))
         return tsr_tensor_zeros(sc, t->dtype, with_length(t->shape, axis, length));
     if (whole_blocks(t, axis))
         return tsr_decode_like(sc, tsr_tensor_slice(sc, t->inputs[0], axis, start, length), t);
@@ -297,6 +303,8 @@ const tsr_tensor *tsr_tensor_gather(tsr_scope *sc, const tsr_tensor *t, size_t a
     }
     if (undoes)
         return tsr_tensor_slice(sc, t->inputs[0], axis, position(earlier, indices[0]), count);
+    if (tsr_tensor_is_zeros(t))
+        return tsr_tensor_zeros(sc, t->dtype, with_length(t->shape, axis, count));
     if (consecutive)
         return tsr_tensor_slice(sc, t, axis, count ? indices[0] : 0, count);
     return select_from(sc, t, axis, indices, 0, count);

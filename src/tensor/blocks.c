@@ -27,10 +27,15 @@ typedef struct {
 
 /* ---- Decoding ------------------------------------------------------------------------------- */
 
+bool tsr_tensor_is_opaque(const tsr_tensor *t)
+{
+    return tsr_tensor_stored(t) != t && !unpackers[t->inputs[0]->dtype];
+}
+
 bool tsr_tensor_require_values(tsr_scope *sc, const tsr_tensor *t, const char *purpose)
 {
     const tsr_tensor *blocks = tsr_tensor_stored(t);
-    return blocks == t || unpackers[blocks->dtype] ||
+    return !tsr_tensor_is_opaque(t) ||
            tsr_fail(sc, "quantized", blocks->file ? blocks->file->path : NULL,
                     "cannot %s: tensor %s is %s, which Tonsor can list, compare and copy, but not "
                     "decode" TSR_FIX "start from a file in 16 bits, Q8_0 or one of the K types",

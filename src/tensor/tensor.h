@@ -129,8 +129,10 @@ const tsr_tensor *tsr_tensor_decode(tsr_scope *sc, const tsr_tensor *t, const ch
 /* The reverse: the blocks that `t` decodes, or else `t`. */
 const tsr_tensor *tsr_tensor_stored(const tsr_tensor *t);
 
-/* Not every type of block can be decoded. This fails for the others, as reading would; `purpose`
- * completes "cannot ...". */
+/* Whether `t` stands for blocks of a type that Tonsor cannot decode, so that reading it fails. */
+bool tsr_tensor_is_opaque(const tsr_tensor *t);
+
+/* Fails if it does; `purpose` completes "cannot ...". */
 bool tsr_tensor_require_values(tsr_scope *sc, const tsr_tensor *t, const char *purpose);
 
 /* The rows must be whole blocks. A value that a block cannot hold fails the read. */

@@ -1,0 +1,183 @@
+/* Planning a GGUF file: which keys, and which type for each tensor. */
+#include "layout/gguf.h"
+
+#include "base/context.h"
+#include "model/dropped.h"
+
+enum { QUANTIZATION_VERSION = 2 };
+
+/* The dtypes that Tonsor converts to, with llama.cpp's number for a file that is mostly so. */
+static const struct {
+    tsr_dtype dtype;
+    uint64_t file_type;
+} file_types[] = {{TSR_F32, 0}, {TSR_F16, 1}, {TSR_Q8_0, 7}, {TSR_BF16, 32}};
+
+static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *options)
+{
+    const tsr_gguf *origin = tsr_gguf_origin(model);
+    if (!model->family && !origin)
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "Tonsor does not know how llama.cpp has a model that is %s" TSR_FIX
+                        "write Hugging Face's layout, and give that to llama.cpp's "
+                        "convert_hf_to_gguf.py",
+                        tsr_model_type(model));
+    if (!options->dtype && !origin && tsr_model_dtype(model) == TSR_F64)
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "llama.cpp does not run f64 weights" TSR_FIX "pass --dtype f32");
+    if ((options->dtype || !origin) && !tsr_model_require_values(sc, model, "write it as GGUF"))
+        return false;
+    if (options->dtype && !tsr_fp8_dequantize(sc, model, TSR_F32))
+        return false;
+    /* What was dropped before a GGUF file was written is zeros there already. */
+    return (origin && !tsr_dropped_loader(model)) || tsr_model_make_whole(sc, model, "llama.cpp's");
+}
+
+/* ---- Types ---------------------------------------------------------------------------------- */
+
+typedef struct {
+    tsr_scope *sc;
+    const tsr_model *model;
+    tsr_dtype wanted;    /* or TSR_NO_DTYPE */
+    tsr_table before;    /* the source's tensors, if it is GGUF */
+    tsr_strings ragged;  /* matrices whose rows are not whole blocks */
+    tsr_strings decoded; /* matrices that were in blocks, and have been changed */
+} typing;
+
+static bool fills_blocks(const tsr_tensor *t, tsr_dtype dtype)
+{
+    return t->shape.dims[t->shape.rank - 1] % tsr_dtypes[dtype].values == 0;
+}
+
+/* Bytes of zeros are values of zero in every type that Tonsor decodes. */
+static const tsr_tensor *as_it_is(typing *y, const tsr_entry *entry)
+{
+    const tsr_tensor *t = tsr_tensor_stored(entry->tensor),
+                     *old = tsr_table_get(&y->before, entry->name);
+    if (!old || !tsr_dtype_is_blocks(old->dtype) || tsr_dtype_is_blocks(t->dtype))
+        return t;
+    if (tsr_tensor_is_zeros(t) && tsr_shape_equal(t->shape, tsr_tensor_value_shape(old)))
+        return tsr_tensor_zeros(y->sc, old->dtype, old->shape);
+    if (!tsr_tensor_extent(t, &(uint64_t){0}))
+        TSR_PUSH(y->sc, &y->decoded, entry->name);
+    return t;
+}
+
+/* llama.cpp computes with vectors only in f32. Routers and positions are small, and sensitive. Of a
+ * model without a family, whatever its source has in f32 beside narrower types is left so too. */
+static bool stays_wide(const typing *y, const tsr_entry *entry)
+{
+    return entry->tensor->shape.rank < 2 ||
+           tsr_match_any(entry->name, "*.ffn_gate_inp.weight position_embd.weight") ||
+           (!y->model->family && tsr_tensor_stored(entry->tensor)->dtype == TSR_F32);
+}
+
+static const tsr_tensor *typed(typing *y, const tsr_entry *entry)
+{
+    const tsr_tensor *t = entry->tensor;
+    bool from_gguf = y->before.count;
+    if (!tsr_dtype_is_wide_float(t->dtype) ||
+        (from_gguf && !y->wanted && (t->shape.rank > 1 || !y->model->family)))
+        return as_it_is(y, entry);
+    if (stays_wide(y, entry))
+        return tsr_tensor_cast(y->sc, t, TSR_F32, entry->name);
+    if (y->wanted != TSR_Q8_0)
+        return y->wanted ? tsr_tensor_cast(y->sc, t, y->wanted, entry->name) : t;
+    if (fills_blocks(t, TSR_Q8_0))
+        return tsr_tensor_q8_0(y->sc, t, entry->name);
+    TSR_PUSH(y->sc, &y->ragged, entry->name);
+    return t->dtype == TSR_BF16 ? t : tsr_tensor_cast(y->sc, t, TSR_F16, entry->name);
+}
+
+static void choose_types(tsr_scope *sc, const tsr_model *model, tsr_dtype wanted, tsr_table *stored)
+{
+    typing y = {.sc = sc, .model = model, .wanted = wanted, .before = tsr_gguf_stored(sc, model)};
+    TSR_EACH(tsr_entry, entry, stored)
+        entry->tensor = typed(&y, entry);
+    if (y.ragged.count)
+        tsr_warn(sc, "no-smaller", NULL,
+                 "q8_0 needs rows that are a multiple of %d long, so these stay in 16 bits: %s",
+                 tsr_dtypes[TSR_Q8_0].values, tsr_join_some(sc, &y.ragged));
+    if (y.decoded.count)
+        tsr_warn(sc, "dequantized", NULL,
+                 "these were quantised and have changed, so they are written in f32: %s" TSR_FIX
+                 "pass --dtype q8_0, or give the result to llama-quantize --allow-requantize",
+                 tsr_join_some(sc, &y.decoded));
+}
+
+/* ---- Keys ----------------------------------------------------------------------------------- */
+
+/* Whether a key of the source's is still true, unless it is set anew. */
+static bool still_stands(tsr_scope *sc, const tsr_model *model, const char *key, bool same_size)
+{
+    if (tsr_after(key, "tokenizer."))
+        return tsr_gguf_tokens_stand(model);
+    if (tsr_is_one_of(key, "general.size_label general.parameter_count"))
+        return same_size;
+    if (tsr_match_any(key, "general.* quantize.*"))
+        return true;
+    const char *before = tsr_gguf_get_text(sc, tsr_gguf_origin(model), "general.architecture");
+    if (!model->family)
+        return !before;
+    return !tsr_gguf_config_owns(tsr_architecture_named(before), key);
+}
+
+static tsr_gguf carried_keys(tsr_scope *sc, const tsr_model *model, size_t tensor_count)
+{
+    tsr_gguf keys = {0};
+    const tsr_gguf *origin = tsr_gguf_origin(model);
+    bool same_size = tsr_gguf_stored(sc, model).count == tensor_count;
+    for (size_t i = 0; origin && i < origin->count; i++)
+        if (still_stands(sc, model, origin->at[i].key, same_size))
+            tsr_gguf_set(sc, &keys, origin->at[i]);
+    return keys;
+}
+
+static void set_file_type(tsr_scope *sc, tsr_gguf *keys, tsr_dtype dtype)
+{
+    for (size_t i = 0; i < TSR_COUNT(file_types); i++)
+        if (file_types[i].dtype == dtype)
+            tsr_gguf_set_count(sc, keys, "general.file_type", file_types[i].file_type);
+    tsr_gguf_set_count(sc, keys, "general.quantization_version", QUANTIZATION_VERSION);
+}
+
+static void embed_config(tsr_scope *sc, tsr_model *model, tsr_gguf *keys)
+{
+    tsr_config_make_portable(sc, model);
+    tsr_json_remove(model->config, "auto_map"); /* whose code does not come along */
+    tsr_gguf_set_text(sc, keys, TSR_GGUF_CONFIG, tsr_json_dump(sc, model->config, 0));
+}
+
+static bool plan_model(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,
+                       tsr_plan *plan)
+{
+    tsr_gguf fresh = {0};
+    tsr_table stored = model->family ? (tsr_table){0} : model->tensors;
+    if (model->family
+            ? !tsr_gguf_fit(sc, model) || !tsr_gguf_config_write(sc, model, &fresh, &stored) ||
+                  !tsr_gguf_export(sc, model, &stored)
+            : !tsr_gguf_plain_keys(sc, model, &fresh))
+        return false;
+    tsr_dtype wanted = options->dtype ? tsr_dtype_parse(options->dtype) : TSR_NO_DTYPE;
+    choose_types(sc, model, wanted, &stored);
+
+    tsr_gguf keys = carried_keys(sc, model, stored.count);
+    TSR_EACH(const tsr_gguf_value, value, &fresh)
+        tsr_gguf_set(sc, &keys, *value);
+    if (wanted || !tsr_gguf_origin(model))
+        set_file_type(sc, &keys, wanted ? wanted : tsr_model_dtype(model));
+    if (!tsr_gguf_tokens_write(sc, model, options, &keys))
+        return false;
+    if (model->family)
+        embed_config(sc, model, &keys);
+    return tsr_gguf_plan(sc, tsr_plan_add(sc, plan, "model.gguf"), &stored, &keys);
+}
+
+const tsr_layout tsr_gguf_layout = {
+    .name = "gguf",
+    .find = tsr_gguf_find,
+    .read = tsr_file_model_read,
+    .accept = accept,
+    .fit_fp8 = tsr_holds_no_fp8,
+    .plan = plan_model,
+    .sets_dtypes = true,
+};
