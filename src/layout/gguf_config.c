@@ -130,6 +130,12 @@ static bool slides(uint64_t layer, uint64_t period)
     return !period || (layer + 1) % period;
 }
 
+/* Which, unlike Gemma 2, has no windows in llama.cpp unless the file gives their length. */
+static bool is_gemma_3(const tsr_model *model)
+{
+    return tsr_json_has(model->defaults, "sliding_window_pattern");
+}
+
 /* ---- Reading -------------------------------------------------------------------------------- */
 
 /* A list with the same value for every layer is as good as that value. */
@@ -190,8 +196,8 @@ static void read_windows(tsr_gguf_reading *r)
         return;
     uint64_t period =
         count_of(r, "attention_sliding_window_pattern", r->architecture->window_period);
-    if (!window && tsr_json_has(model->defaults, "sliding_window_pattern"))
-        period = 1; /* Gemma 3 has no usual window in llama.cpp */
+    if (!window && is_gemma_3(model))
+        period = 1;
     tsr_json *types = tsr_json_array(sc);
     for (uint64_t layer = 0; layer < model->dims.layers; layer++)
         tsr_json_push(
@@ -257,25 +263,30 @@ static bool follows_period(const tsr_model *model, const tsr_json *types, uint64
     return true;
 }
 
+/* llama.cpp fails on a model whose blocks have a period, and all have a window or all have none. */
 static bool write_windows(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys)
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
-    uint64_t window = tsr_config_window(model), usual = architecture->window_period;
+    uint64_t window = tsr_config_window(model), usual = architecture->window_period,
+             layers = model->dims.layers, period = 1;
+    const tsr_json *types = usual ? tsr_config_layer_types(sc, model) : NULL;
+    while (usual && period <= layers && !follows_period(model, types, period))
+        period++;
+    if (usual && period == 1 && is_gemma_3(model))
+        return true;
+    if (usual && period == 1) { /* a window as long as the context is none */
+        window = 0;
+        period = usual;
+    }
     if (usual || (window && tsr_equal(architecture->name, "phi3")))
         tsr_gguf_set_count(sc, keys, "attention.sliding_window",
                            window ? window : model->dims.positions);
-    const tsr_json *types = usual ? tsr_config_layer_types(sc, model) : NULL;
-    if (!usual || follows_period(model, types, usual))
-        return true;
-    for (uint64_t period = 1; period <= model->dims.layers + 1; period++) {
-        if (follows_period(model, types, period)) {
-            tsr_gguf_set_count(sc, keys, "attention.sliding_window_pattern", period);
-            return true;
-        }
-    }
-    return tsr_fail(sc, "cannot-express", model->path,
-                    "llama.cpp's %s gives full attention to every Nth block, and this model's "
-                    "layer_types follow no such period" TSR_FIX
+    if (usual && period != usual)
+        tsr_gguf_set_count(sc, keys, "attention.sliding_window_pattern", period);
+    return period <= layers ||
+           tsr_fail(sc, "cannot-express", model->path,
+                    "llama.cpp's %s gives full attention to every Nth block, and to at least one; "
+                    "this model's layer_types follow no such period" TSR_FIX
                     "drop only the last blocks or %" PRIu64 " in a row, or keep the numbering "
                     "with --attn and --mlp",
                     architecture->name, usual);

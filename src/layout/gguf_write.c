@@ -106,7 +106,7 @@ static void choose_types(tsr_scope *sc, const tsr_model *model, tsr_dtype wanted
 
 /* ---- Keys ----------------------------------------------------------------------------------- */
 
-/* Whether a key of the source's is still true, unless it is set anew. */
+/* Whether a key of the source's that is not set anew is still true. */
 static bool still_stands(tsr_scope *sc, const tsr_model *model, const char *key, bool same_size)
 {
     if (tsr_after(key, "tokenizer."))
@@ -121,14 +121,19 @@ static bool still_stands(tsr_scope *sc, const tsr_model *model, const char *key,
     return !tsr_gguf_config_owns(tsr_architecture_named(before), key);
 }
 
-static tsr_gguf carried_keys(tsr_scope *sc, const tsr_model *model, size_t tensor_count)
+/* The source's keys in their order, then the new ones. */
+static tsr_gguf merged_keys(tsr_scope *sc, const tsr_model *model, const tsr_gguf *fresh,
+                            size_t tensor_count)
 {
     tsr_gguf keys = {0};
     const tsr_gguf *origin = tsr_gguf_origin(model);
     bool same_size = tsr_gguf_stored(sc, model).count == tensor_count;
     for (size_t i = 0; origin && i < origin->count; i++)
-        if (still_stands(sc, model, origin->at[i].key, same_size))
+        if (tsr_gguf_get(fresh, origin->at[i].key) ||
+            still_stands(sc, model, origin->at[i].key, same_size))
             tsr_gguf_set(sc, &keys, origin->at[i]);
+    TSR_EACH(const tsr_gguf_value, value, fresh)
+        tsr_gguf_set(sc, &keys, *value);
     return keys;
 }
 
@@ -144,6 +149,8 @@ static void embed_config(tsr_scope *sc, tsr_model *model, tsr_gguf *keys)
 {
     tsr_config_make_portable(sc, model);
     tsr_json_remove(model->config, "auto_map"); /* whose code does not come along */
+    tsr_json_remove(model->config, "dtype"); /* which the tensors say, even after llama-quantize */
+    tsr_json_remove(model->config, "torch_dtype");
     tsr_gguf_set_text(sc, keys, TSR_GGUF_CONFIG, tsr_json_dump(sc, model->config, 0));
 }
 
@@ -160,9 +167,7 @@ static bool plan_model(tsr_scope *sc, tsr_model *model, const tsr_write_options 
     tsr_dtype wanted = options->dtype ? tsr_dtype_parse(options->dtype) : TSR_NO_DTYPE;
     choose_types(sc, model, wanted, &stored);
 
-    tsr_gguf keys = carried_keys(sc, model, stored.count);
-    TSR_EACH(const tsr_gguf_value, value, &fresh)
-        tsr_gguf_set(sc, &keys, *value);
+    tsr_gguf keys = merged_keys(sc, model, &fresh, stored.count);
     if (wanted || !tsr_gguf_origin(model))
         set_file_type(sc, &keys, wanted ? wanted : tsr_model_dtype(model));
     if (!tsr_gguf_tokens_write(sc, model, options, &keys))
