@@ -6,13 +6,14 @@ set -eu
 pins=$(cd "$(dirname "$0")/../tests/interop" && pwd)
 judges=${TONSOR_JUDGES:-${XDG_CACHE_HOME:-$HOME/.cache}/tonsor/judges}
 stamp=$judges/tonsor-pins # Empty while an installation is under way.
+conda=$(command -v micromamba || command -v mamba || command -v conda || true)
 
 wanted() {
     sed '/^#/d' "$pins/environment.yml" "$pins/transformers4.txt"
 }
 
 with_conda() {
-    "$1" env create --quiet --yes --prefix "$judges" --file "$pins/environment.yml"
+    "$conda" env create --quiet --yes --prefix "$1" --file "$pins/$2"
 }
 
 # The same pins under pip's names. The system's Python may be too old for the pinned NumPy.
@@ -33,8 +34,7 @@ install() {
     fi
     echo "Installing PyTorch and transformers into $judges"
     trap 'mkdir -p "$judges" && touch "$stamp"' EXIT
-    conda=$(command -v micromamba || command -v mamba || command -v conda || true)
-    if [ -n "$conda" ]; then with_conda "$conda"; else with_pip; fi
+    if [ -n "$conda" ]; then with_conda "$judges" environment.yml; else with_pip; fi
     "$judges/bin/python" -m pip install --quiet --root-user-action ignore --no-deps \
         --target "$judges/transformers4" --requirement "$pins/transformers4.txt"
     wanted >"$stamp"
@@ -49,7 +49,21 @@ install_apart() {
     cp "$pins/$1.txt" "$judges/$1/tonsor-pins"
 }
 
+# Only conda-forge has it built. Without it, the tests that it judges are skipped.
+install_llama_cpp() {
+    cmp -s "$pins/llama-cpp.yml" "$judges/llama.cpp/tonsor-pins" && return
+    rm -rf "${judges:?}/llama.cpp"
+    if [ -z "$conda" ]; then
+        echo "Not installing llama.cpp, which needs micromamba, mamba or conda"
+        return
+    fi
+    with_conda "$judges/llama.cpp" llama-cpp.yml
+    cp "$pins/llama-cpp.yml" "$judges/llama.cpp/tonsor-pins"
+}
+
 wanted | cmp -s - "$stamp" || install >&2
 install_apart deepspeed >&2
 install_apart meta >&2
+install_apart gguf >&2
+install_llama_cpp >&2
 echo "$judges"

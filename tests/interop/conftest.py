@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("judge")
+pytest.register_assert_rewrite("judge", "llama_cpp")
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +45,12 @@ def smollm2():
         cached_file(SMOLLM2, "config.json")
     except OSError as error:
         pytest.skip(f"transformers cannot fetch {SMOLLM2}: {error}")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(tmp_path_factory):
+    from llama_cpp import PREFIX, LlamaCpp
+
+    if not (PREFIX / "tonsor-pins").exists():
+        pytest.skip("llama.cpp is not installed: that needs micromamba, mamba or conda")
+    return LlamaCpp(tmp_path_factory.mktemp("llama.cpp"))
