@@ -11,6 +11,7 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
+from harness.gguf import Gguf, blocks, small_llama
 from harness.llama import Llama
 from harness.shards import Dcp, Zero, grid
 from harness.tensors import Tensor, write_safetensors
@@ -259,6 +260,41 @@ def meta_folder():
     yield folder_of(save, write_safetensors, "consolidated.safetensors", **mistral)
 
 
+def gguf():
+    def llama(architecture="llama", **keys):
+        model = small_llama("f16", 2, architecture, hidden=8)
+        model.keys |= {f"{architecture}.{key}": value for key, value in keys.items()}
+        return model
+
+    yield bytes(small_llama("q4_0", layers=1))
+    yield bytes(llama(**{"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}))
+    yield bytes(llama("deci", feed_forward_length=[12, 12], leading_dense_block_count=1))
+    yield bytes(Gguf({"general.alignment": 2}, {"a": blocks(random.Random(0), (1, 256), "q6_k")}))
+
+    model = llama()
+    model.tensors["rope_freqs.weight"] = Tensor.of([2.0])
+    model.keys["tonsor.config"] = json.dumps(Llama(**SIZES).config)
+    model.keys |= {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2"}
+    model.keys |= {"tokenizer.ggml.merges": ["a b"], "tokenizer.chat_template": "{{ x }}"}
+    yield bytes(model)
+
+    model = llama(expert_count=2, expert_used_count=1)
+    for name, t in list(model.tensors.items()):
+        if name.split(".")[-2] in ("ffn_gate", "ffn_up", "ffn_down"):
+            del model.tensors[name]
+            model.tensors[name.replace(".weight", "_exps.weight")] = tensor(
+                2, *t.shape, dtype="f16"
+            )
+            model.tensors[f"{name[:5]}.ffn_gate_inp.weight"] = tensor(2, 8)
+    yield bytes(model)
+
+    model = llama("gemma2", **{"attention.sliding_window": 4})
+    for layer in range(2):
+        for name in ("post_attention_norm", "post_ffw_norm"):
+            model.tensors[f"blk.{layer}.{name}.weight"] = tensor(8)
+    yield bytes(model)
+
+
 def data_files():
     records = [{"text": "ab\n😀", "meta": {"id": "}"}}, {"text": ["a", ""]}, "b"]
     for text in ("ab\r\n\r\né😀", json.dumps(records), "\n".join(map(json.dumps, records))):
@@ -281,5 +317,6 @@ SEEDS = {
     "tokenizer-json": tokenizer_json,
     "hf-folder": hf_folder,
     "meta-folder": meta_folder,
+    "gguf": gguf,
     "data": data_files,
 }

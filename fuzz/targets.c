@@ -14,8 +14,10 @@
 #include "container/dcp.h"
 #include "container/torch.h"
 #include "container/zero.h"
+#include "layout/model_tokenizer.h"
 #include "layout/open.h"
 #include "text/data.h"
+#include "text/gguf_tokenizer.h"
 
 /* In the input of a target that takes a folder, this starts each file; a line with the name
  * follows, then the content. */
@@ -154,14 +156,18 @@ static bool meta_tokenizer(tsr_scope *sc, tsr_bytes input)
 static bool hf_tokenizer(tsr_scope *sc, tsr_bytes input)
 {
     tsr_bytes converted;
-    encode_and_spell(sc, tsr_tokenizer_open_json(sc, "input", input, NULL));
+    const tsr_tokenizer *tokenizer = tsr_tokenizer_open_json(sc, "input", input, NULL);
+    encode_and_spell(sc, tokenizer);
+    if (tokenizer && input.size % 8 == 0) /* trying its steps takes long */
+        tsr_tokenizer_to_gguf(sc, tokenizer, 300, &(tsr_gguf){0});
     return tsr_tokenizer_to_meta(sc, "input", input, &converted);
 }
 
 /* A dry run plans all that a conversion would write. */
 static bool model(tsr_scope *sc, tsr_bytes input)
 {
-    static const char *const layouts[] = {"hf", "hf-bin", "meta", "mistral", "composer", "torch"};
+    static const char *const layouts[] = {"hf",       "hf-bin", "meta", "mistral",
+                                          "composer", "torch",  "gguf"};
     tsr_context *context = tsr_scope_context(sc);
     const char *folder = write_folder(sc, input);
     tsr_write_options write = {
@@ -172,6 +178,26 @@ static bool model(tsr_scope *sc, tsr_bytes input)
     const tsr_model *opened = tsr_model_open(sc, folder, &(tsr_read_options){0});
     return opened && read_tensors(sc, &opened->tensors) &&
            tsr_convert(context, folder, tsr_path_join(sc, folder, "out"), NULL, &write) == TSR_OK;
+}
+
+/* A GGUF file is a container, a config and a tokenizer in one. */
+static bool gguf(tsr_scope *sc, tsr_bytes input)
+{
+    tsr_context *context = tsr_scope_context(sc);
+    const char *path = write_file(sc, "input", input), *out = tsr_path_join(sc, workplace, "out");
+    tsr_write_options write = {.size = sizeof write,
+                               .layout = input.size / 32 % 3 ? "gguf" : "hf",
+                               .dtype = input.size / 32 % 3 == 1 ? "q8_0" : NULL,
+                               .dry_run = true};
+    const tsr_model *opened = tsr_model_open(sc, path, &(tsr_read_options){0});
+    if (!opened)
+        return false;
+    tsr_scope *quiet = tsr_scope_muted(sc);
+    read_tensors(quiet, &opened->tensors);
+    encode_and_spell(sc, tsr_model_tokenizer(quiet, opened));
+    tsr_drop(context, path, out, NULL, &write,
+             &(tsr_drop_options){.size = sizeof(tsr_drop_options), .blocks = "0"});
+    return tsr_convert(context, path, out, NULL, &write) == TSR_OK;
 }
 
 static bool data(tsr_scope *sc, tsr_bytes input)
@@ -209,6 +235,7 @@ static const struct target {
     {"tokenizer-json", hf_tokenizer},
     {"hf-folder", model},
     {"meta-folder", model},
+    {"gguf", gguf},
     {"data", data},
 };
 

@@ -54,6 +54,20 @@ def test_there_and_back(tonsor, tensors, large, tmp_path, options):
     tonsor("diff", large, tmp_path / "back/7/out", "--threads", 7)
 
 
+def test_gguf(tonsor, tmp_path):
+    config = LARGE | {"hidden_size": 96, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    rng, source = random.Random(0), write_byte_tokenizer(tmp_path)
+    (source / "config.json").write_text(json.dumps(config))
+    tensors = {
+        name: Tensor("f32", shape, rng.randbytes(4 * math.prod(shape)).translate(SMALL_CODES))
+        for name, shape in shapes(config).items()
+    }
+    write_weights(source, tensors)
+    small = convert(tonsor, source, tmp_path / "q8", "--dtype", "q8_0", name="out.gguf")
+    back = convert(tonsor, small, tmp_path / "back")
+    tonsor("diff", source, back, "--atol", max(tensors["model.embed_tokens.weight"].values) / 200)
+
+
 def test_quantising_and_comparing(tonsor, large, tmp_path):
     fp8 = convert(tonsor, large, tmp_path / "fp8", "--dtype", "fp8")
     wide = convert(tonsor, fp8, tmp_path / "wide", "--dtype", "bf16")

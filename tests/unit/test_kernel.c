@@ -211,6 +211,54 @@ static void every_set_gives_the_scalar_bits(tsr_scope *sc)
     }
 }
 
+/* Seventeen blocks are two vectors of them, and one more. */
+enum { BLOCKS = 17, BLOCK_VALUES = BLOCKS * TSR_Q8_0_VALUES };
+
+/* A largest value of 127 makes the scale 1, so the codes are the values rounded. */
+static void q8_0_rounds_ties_away_from_zero(void **state)
+{
+    (void)state;
+    float in[BLOCK_VALUES], back[TSR_Q8_0_VALUES];
+    uint8_t blocks[BLOCKS * TSR_Q8_0_BYTES];
+    for (size_t i = 0; i < BLOCK_VALUES; i++) {
+        size_t block = i / TSR_Q8_0_VALUES, whole = i / 6;
+        float tie = (float)whole + 0.5F, near = i % 3 ? nextafterf(tie, i % 3 == 1 ? 0 : 200) : tie;
+        in[i] = (i % 2 ? -1.0F : 1.0F) * (i % TSR_Q8_0_VALUES == 31 - block ? 127 : near);
+    }
+    const tsr_kernels *set;
+    EACH_SET(set) {
+        assert_true(set->to_q8_0(blocks, in, BLOCKS));
+        for (size_t i = 0; i < BLOCK_VALUES; i++) {
+            tsr_from_q8_0(back, blocks + i / TSR_Q8_0_VALUES * TSR_Q8_0_BYTES);
+            assert_true(back[i % TSR_Q8_0_VALUES] == roundf(in[i]));
+        }
+    }
+}
+
+static void q8_0_at_every_scale(void **state)
+{
+    (void)state;
+    float in[BLOCK_VALUES];
+    uint8_t wanted[BLOCKS * TSR_Q8_0_BYTES], found[sizeof wanted];
+    const tsr_kernels *set;
+    for (int exponent = -160; exponent < 30; exponent++) {
+        for (size_t i = 0; i < BLOCK_VALUES; i++)
+            in[i] = ldexpf(sinf((float)(i * i)) * (float)(i % 41) / 40, exponent);
+        bool fits = tsr_to_q8_0(wanted, in, BLOCKS);
+        assert_int_equal(fits, exponent < 23); /* 127 times the largest f16 */
+        EACH_SET(set) {
+            assert_int_equal(set->to_q8_0(found, in, BLOCKS), fits);
+            assert_true(!fits || memcmp(found, wanted, sizeof found) == 0);
+        }
+    }
+    for (size_t bad = 0; bad < BLOCK_VALUES; bad++) {
+        memset(in, 0, sizeof in);
+        in[bad] = bad % 3 ? NAN : -INFINITY;
+        EACH_SET(set)
+            assert_false(set->to_q8_0(found, in, BLOCKS));
+    }
+}
+
 static void the_environment_can_name_a_set(void **state)
 {
     (void)state;
@@ -233,6 +281,8 @@ int main(void)
         SCOPED(widens_every_code),
         SCOPED(narrows_to_nearest_even),
         SCOPED(every_set_gives_the_scalar_bits),
+        cmocka_unit_test(q8_0_rounds_ties_away_from_zero),
+        cmocka_unit_test(q8_0_at_every_scale),
         cmocka_unit_test(the_environment_can_name_a_set),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -258,6 +258,10 @@ static void converting(tsr_scope *sc)
                     .source = tiny_model_as(sc, "composer", 0),
                     .layout = "hf",
                     .dtype = "bf16"});
+    sweep(sc, (job){.name = "gguf to gguf",
+                    .source = tiny_model_as(sc, "gguf", 0),
+                    .layout = "gguf",
+                    .dtype = "f16"});
 }
 
 static void comparing(tsr_scope *sc)

@@ -505,6 +505,54 @@ static void only_the_same_stored_bytes_are_tied(tsr_scope *sc)
     assert_memory_equal(tsr_table_originals(sc, &table), wanted, sizeof wanted);
 }
 
+static void a_transposition_is_right_in_any_range(tsr_scope *sc)
+{
+    world w = new_world(sc);
+    for (uint64_t seed = 0; seed < 40; seed++) {
+        reseed(&w, seed);
+        uint64_t rows = 1 + below(&w, 60), columns = 1 + below(&w, seed ? 60 : LARGE / 60);
+        tsr_dtype dtype = dtypes[seed % TSR_COUNT(dtypes)];
+        const tsr_tensor *t =
+            tsr_tensor_view(w.sc, dtype, TSR_MATRIX(rows, columns), w.files[dtype], 1, NULL);
+        known turned = blank(&w, tsr_tensor_transpose(w.sc, t));
+        for (uint64_t i = 0; i < t->count; i++)
+            turned.values[i % columns * rows + i / columns] = w.stored[i];
+        check(&w, turned);
+        assert_ptr_equal(tsr_tensor_transpose(w.sc, turned.tensor), t);
+    }
+}
+
+/* Whole numbers, with 127 in each block, are exact in q8_0. */
+static void blocks_stay_whole_while_their_rows_do(tsr_scope *sc)
+{
+    enum { ROWS = 5, COLUMNS = 96 };
+    static const uint64_t order[] = {3, 0, 4};
+    world w = new_world(sc);
+    for (size_t i = 0; i < ROWS * COLUMNS; i += 32)
+        w.stored[i + below(&w, 32)] = 127;
+    const tsr_tensor *values = tsr_tensor_memory(sc, TSR_F64, TSR_MATRIX(ROWS, COLUMNS), w.stored),
+                     *blocks = tsr_tensor_q8_0(sc, values, "a"),
+                     *decoded = tsr_tensor_decode(sc, blocks, "a");
+    assert_ptr_equal(tsr_tensor_q8_0(sc, decoded, "a"), blocks);
+
+    const tsr_tensor *parts[] = {tsr_tensor_gather(sc, decoded, 0, order, TSR_COUNT(order)),
+                                 tsr_tensor_slice(sc, decoded, 0, 1, 1)};
+    known rows = blank(&w, tsr_tensor_reshape(sc, tsr_tensor_concat(sc, parts, 2, 0),
+                                              (tsr_shape){3, {2, 2, COLUMNS}})),
+          columns = blank(&w, tsr_tensor_slice(sc, decoded, 1, 30, 40));
+    for (size_t i = 0; i < rows.tensor->count; i++)
+        rows.values[i] =
+            w.stored[(i < 3 * COLUMNS ? order[i / COLUMNS] : 1) * COLUMNS + i % COLUMNS];
+    for (size_t i = 0; i < columns.tensor->count; i++)
+        columns.values[i] = w.stored[i / 40 * COLUMNS + 30 + i % 40];
+    assert_int_equal(tsr_tensor_stored(rows.tensor)->dtype, TSR_Q8_0);
+    assert_int_equal(tsr_tensor_stored(columns.tensor)->dtype, TSR_F32);
+    for (int i = 0; i < 20; i++) {
+        check(&w, rows);
+        check(&w, columns);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -518,6 +566,8 @@ int main(void)
         SCOPED(comparing_finds_each_changed_value),
         SCOPED(comparing_knows_the_odd_values),
         SCOPED(only_the_same_stored_bytes_are_tied),
+        SCOPED(a_transposition_is_right_in_any_range),
+        SCOPED(blocks_stay_whole_while_their_rows_do),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
