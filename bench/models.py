@@ -49,11 +49,7 @@ NOISE_VALUES = 1_000_003  # a prime, so that no two heads or tensors come out eq
 
 
 def name_for(stem: str, layout: str) -> str:
-    return f"{stem}.pt" if layout in ("composer", "torch") else stem
-
-
-def flags_for(layout: str) -> list[str]:
-    return ["--to", layout, "--no-sync", *(["--mp", "2"] if layout == "meta" else [])]
+    return stem + {"composer": ".pt", "torch": ".pt", "gguf": ".gguf"}.get(layout, "")
 
 
 def bytes_under(path: Path) -> int:
@@ -87,10 +83,17 @@ class Model:
     folder: Path
     config: dict[str, Any]
     sparse: bool = False
+    tokenizer: Path | None = None  # which GGUF files then hold
 
     @property
     def size(self) -> int:
         return sum(2 * math.prod(shape) for shape in shapes(self.config).values())
+
+    def flags_for(self, layout: str) -> list[str]:
+        flags = ["--to", layout, "--no-sync", *(["--mp", "2"] if layout == "meta" else [])]
+        return flags + ["--tokenizer", str(self.tokenizer)] * bool(
+            self.tokenizer and layout == "gguf"
+        )
 
     def stored_as(self, layout: str) -> Path:
         path = self.folder / name_for(layout, layout)
@@ -99,7 +102,7 @@ class Model:
         if layout == "hf":
             self.generate(path)
             return path
-        command = ["convert", self.stored_as("hf"), path, *flags_for(layout), "--quiet"]
+        command = ["convert", self.stored_as("hf"), path, *self.flags_for(layout), "--quiet"]
         subprocess.run([self.tonsor, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
         for file in (path, *path.rglob("*")):
             if self.sparse and file.is_file():

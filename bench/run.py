@@ -14,13 +14,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
 from harness.meta import write_sparse_405b
 from measure import Contender, Words, alternate, remove, timed
-from models import TEN_TIMES, TINYLLAMA, Model, bytes_under, flags_for, name_for
+from models import TEN_TIMES, TINYLLAMA, Model, bytes_under, name_for
 
 MAX_PEAK_MIB = 64
 MAX_INSPECT_MS = 30
@@ -35,13 +35,13 @@ class Case:
     name: str
     source: str  # a layout
     target: str
-    dtype: str | None = None  # as PyTorch spells it
+    dtype: str | None = None  # as PyTorch or GGUF spells it
     max_ratio: float = 1.2
     peer_suffix: str | None = None  # of the file that the Python peer writes, if it takes part
     ten_times: bool = False  # also measure memory on the large model
 
     def words(self, model: Model, output: Path) -> Words:
-        flags = [*flags_for(self.target), *(["--dtype", self.dtype] if self.dtype else [])]
+        flags = [*model.flags_for(self.target), *(["--dtype", self.dtype] if self.dtype else [])]
         return [model.tonsor, "convert", model.stored_as(self.source), output, *flags]
 
 
@@ -54,7 +54,13 @@ CASES = [
     Case("hf-to-meta", "hf", "meta", max_ratio=1.5),
     Case("cast-f16", "hf", "hf", "float16", 1.5, peer_suffix=".safetensors", ten_times=True),
     Case("cast-f32", "hf", "hf", "float32", 1.5, peer_suffix=".safetensors"),
+    Case("hf-to-gguf", "hf", "gguf", max_ratio=1.5, ten_times=True),
+    Case("hf-to-q8_0", "hf", "gguf", "q8_0", 2.5, ten_times=True),
+    Case("gguf-to-hf", "gguf", "hf", max_ratio=1.5),
 ]
+
+# Below 2^-14, f16 has steps of 2^-24. Q8_0 errs by half a step, and the noise stays below 0.127.
+TOLERANCES = {None: "0", "float32": "0", "float16": "6e-8", "q8_0": "6e-4"}
 
 
 def against(value: float, limit: float, digits: int = 0) -> str:
@@ -83,8 +89,8 @@ def race(case: Case, model: Model, scratch: Path, rounds: int) -> list[str]:
     source = model.stored_as(case.source)
     result, output = (scratch / name_for(stem, case.target) for stem in ("result", "output"))
     timed(case.words(model, result))
-    # A fast wrong answer is worth nothing. Below 2^-14, f16 has steps of 2^-24.
-    timed([model.tonsor, "diff", source, result, *(["--atol", "6e-8"] if case.dtype else [])])
+    # A fast wrong answer is worth nothing.
+    timed([model.tonsor, "diff", source, result, "--atol", TOLERANCES[case.dtype]])
     larger = max(source, result, key=bytes_under)
 
     ours = Contender(case.words(model, output), output)
@@ -180,6 +186,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, help="shrink both models, for a quick try")
     parser.add_argument("--scratch", type=Path, help="needs 35 GB; default: beside the program")
     parser.add_argument("--tokenizer", type=Path, help="Llama 3's tokenizer.model, for 405b")
+    parser.add_argument("--llama-2", type=Path, help="its tokenizer.model, for the GGUF cases")
     parser.add_argument("--mergekit", type=Path, help="its mergekit-yaml, as the peer for drop")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
@@ -195,7 +202,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.scratch or tonsor.parent) as folder:
         scratch = Path(folder)
         print(describe_machine(tonsor, scratch))
-        model = Model(tonsor, scratch / "tinyllama", TINYLLAMA | depth)
+        model = Model(tonsor, scratch / "tinyllama", TINYLLAMA | depth, tokenizer=arguments.llama_2)
         if cases := [case for case in CASES if case.name in arguments.names]:
             print_table(
                 [*COLUMNS, "Python, s", "Its MiB"],
@@ -211,7 +218,9 @@ def main() -> None:
             heading = ["405B in FP8, as sparse files", "s", "Peak MiB"]
             print_table(heading, plans_405b(tonsor, scratch, arguments))
         if "ten-times" in arguments.names:
-            model = Model(tonsor, scratch / "ten-times", TEN_TIMES | depth, sparse=True)
+            model = replace(
+                model, folder=scratch / "ten-times", config=TEN_TIMES | depth, sparse=True
+            )
             print_table(
                 ["Ten times the size", "GB", "Peak MiB"],
                 (memory(case, model, scratch) for case in CASES if case.ten_times),
