@@ -94,7 +94,7 @@ static void ask_of_container(examination *e, const tsr_container *container)
         const tsr_tensor *t = tsr_tensor_decode(e->sc, entry->tensor, entry->name);
         if (originals[i] == i && t->count && tsr_dtypes[t->dtype].class == TSR_FLOAT &&
             !tsr_tensor_is_opaque(t))
-            ask(e, &s, TSR_PROBE_VALUES, t, entry->name);
+            ask(e, &s, TSR_PROBE_VALUES, entry->tensor, entry->name);
     }
     if (container->torch && container->torch->zip)
         ask_for_crcs(e, &s, container->torch->zip);
@@ -201,7 +201,7 @@ static const char *describe_values(tsr_scope *sc, const question *q)
                       nans ? tsr_format(sc, "NaN in %" PRIu64, nans) : "",
                       nans && infinities ? " and " : "",
                       infinities ? tsr_format(sc, "infinity in %" PRIu64, infinities) : "",
-                      q->probe.tensor->count);
+                      tsr_shape_count(tsr_tensor_value_shape(q->probe.tensor)));
 }
 
 /* Each tensor has a finding of its own, until there are so many that only their number matters. */

@@ -112,7 +112,8 @@ static bool make_llama(tsr_scope *sc, tsr_model *model)
                           place.row ? tsr_model_name(sc, model, place) : entry->name,
                           entry->tensor);
     }
-    if (tsr_row_has_bias(&old, &old.family->rows[TSR_GROUP_ATTN][1]))
+    const tsr_row *queries = tsr_family_row(old.family, TSR_Q, NULL);
+    if (queries && tsr_row_has_bias(&old, queries))
         tsr_config_set(sc, model, "attention_bias", tsr_json_bool(sc, true));
     return true;
 }

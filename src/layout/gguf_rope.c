@@ -133,28 +133,30 @@ static uint64_t read_channels(tsr_gguf_reading *r)
     double share = (double)channels / head_dim;
     if (share * head_dim < (double)channels) /* transformers rounds the product down */
         share = nextafter(share, 1);
-    if (tsr_json_has(r->model->defaults, "partial_rotary_factor") && share <= 1)
+    bool may_be_partial = tsr_json_has(r->model->defaults, "partial_rotary_factor");
+    if (channels > MAX_CHANNELS || (may_be_partial ? share > 1 : share != 1))
+        r->obstacle = tsr_format(r->sc, "RoPE on %" PRIu64 " channels of a head", channels);
+    else if (may_be_partial)
         tsr_config_set(r->sc, r->model, "partial_rotary_factor", tsr_json_real(r->sc, share));
-    else if (share != 1)
-        r->obstacle = "RoPE on more or less than each whole head";
     return channels;
 }
 
 bool tsr_gguf_rope_read(tsr_gguf_reading *r)
 {
     tsr_scope *sc = r->sc;
-    if (!tsr_json_has(r->model->defaults, "rope_theta"))
+    size_t tensors = 0;
+    TSR_EACH(const tsr_entry, entry, r->stored)
+        tensors += tsr_is_one_of(entry->name, TSR_ROPE_TENSORS);
+    if (!tensors && !tsr_json_has(r->model->defaults, "rope_theta"))
         return true;
-    size_t count = read_channels(r) / 2, tensors = 0;
+    size_t count = read_channels(r) / 2;
+    if (r->obstacle)
+        return true;
     const float *divisors, *lists[2];
     if (!load_floats(sc, tsr_table_get(r->stored, FREQUENCIES), count, &divisors) ||
         !load_floats(sc, tsr_table_get(r->stored, longrope_lists[0].tensor), count, &lists[0]) ||
         !load_floats(sc, tsr_table_get(r->stored, longrope_lists[1].tensor), count, &lists[1]))
         return false;
-    TSR_EACH(const tsr_entry, entry, r->stored)
-        tensors += tsr_is_one_of(entry->name, TSR_ROPE_TENSORS);
-    if (r->obstacle)
-        return true;
 
     const char *type = tsr_json_get_text(r->plain, "rope_scaling_type"),
                *kinds = r->architecture->rope_tensors;

@@ -43,10 +43,13 @@ static tsr_json *stops_in(tsr_scope *sc, const tsr_gguf *keys)
         if (id < tokens->count && !lists(ids, id))
             tsr_json_push(sc, ids, tsr_json_int(sc, (int64_t)id));
     }
-    tsr_cursor texts = {.rest = tokens->items};
+    const tsr_gguf_value *types = tsr_gguf_get_array(keys, TSR_GGML("token_type"), TSR_GGUF_I32);
+    tsr_cursor texts = {.rest = tokens->items},
+               kinds = {.rest = types ? types->items : tsr_bytes_of("")};
     for (uint64_t id = 0; id < tokens->count; id++) {
+        bool is_special = tsr_take_uint(&kinds, 4) == TSR_PIECE_CONTROL;
         tsr_bytes text = tsr_gguf_take_text(&texts);
-        for (size_t i = 0; tsr_bytes_start_with(text, "<", 1) && i < TSR_COUNT(known_stops); i++)
+        for (size_t i = 0; is_special && i < TSR_COUNT(known_stops); i++)
             if (tsr_bytes_are(text, known_stops[i]) && !lists(ids, id))
                 tsr_json_push(sc, ids, tsr_json_int(sc, (int64_t)id));
     }
@@ -106,7 +109,7 @@ void tsr_gguf_tokens_read(tsr_scope *sc, tsr_model *model)
         tsr_table_set(sc, &model->files, "tokenizer.json", tsr_tensor_of_bytes(sc, json));
         tsr_side_json_set(sc, &model->files, "tokenizer_config.json", config);
     }
-    tsr_relay_as_warnings(sc, quiet, "the tokenizer is of use only to another GGUF file");
+    tsr_tokenizer_relay(sc, quiet, "the tokenizer is of use only to another GGUF file");
     read_ids(sc, model, keys);
 }
 

@@ -21,6 +21,11 @@ static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *opt
                         "write Hugging Face's layout, and give that to llama.cpp's "
                         "convert_hf_to_gguf.py",
                         tsr_model_type(model));
+    if (!model->family && options->dtype)
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "Tonsor does not know which tensors of a model that is %s llama.cpp needs "
+                        "in f32" TSR_FIX "change the type with llama-quantize",
+                        tsr_model_type(model));
     if (!options->dtype && !origin && tsr_model_dtype(model) == TSR_F64)
         return tsr_fail(sc, "cannot-express", model->path,
                         "llama.cpp does not run f64 weights" TSR_FIX "pass --dtype f32");
@@ -43,11 +48,6 @@ typedef struct {
     tsr_strings decoded; /* matrices that were in blocks, and have been changed */
 } typing;
 
-static bool fills_blocks(const tsr_tensor *t, tsr_dtype dtype)
-{
-    return t->shape.dims[t->shape.rank - 1] % tsr_dtypes[dtype].values == 0;
-}
-
 /* Bytes of zeros are values of zero in every type that Tonsor decodes. */
 static const tsr_tensor *as_it_is(typing *y, const tsr_entry *entry)
 {
@@ -62,27 +62,18 @@ static const tsr_tensor *as_it_is(typing *y, const tsr_entry *entry)
     return t;
 }
 
-/* llama.cpp computes with vectors only in f32. Routers and positions are small, and sensitive. Of a
- * model without a family, whatever its source has in f32 beside narrower types is left so too. */
-static bool stays_wide(const typing *y, const tsr_entry *entry)
-{
-    return entry->tensor->shape.rank < 2 ||
-           tsr_match_any(entry->name, "*.ffn_gate_inp.weight position_embd.weight") ||
-           (!y->model->family && tsr_tensor_stored(entry->tensor)->dtype == TSR_F32);
-}
-
 static const tsr_tensor *typed(typing *y, const tsr_entry *entry)
 {
     const tsr_tensor *t = entry->tensor;
-    bool from_gguf = y->before.count;
-    if (!tsr_dtype_is_wide_float(t->dtype) ||
-        (from_gguf && !y->wanted && (t->shape.rank > 1 || !y->model->family)))
+    bool from_gguf = y->before.count, is_vector = t->shape.rank < 2;
+    if (!y->model->family || (from_gguf && !y->wanted && !is_vector))
         return as_it_is(y, entry);
-    if (stays_wide(y, entry))
+    /* llama.cpp computes with vectors only in f32. The other two are small, and sensitive. */
+    if (is_vector || tsr_match_any(entry->name, "*.ffn_gate_inp.weight position_embd.weight"))
         return tsr_tensor_cast(y->sc, t, TSR_F32, entry->name);
     if (y->wanted != TSR_Q8_0)
         return y->wanted ? tsr_tensor_cast(y->sc, t, y->wanted, entry->name) : t;
-    if (fills_blocks(t, TSR_Q8_0))
+    if (t->shape.dims[t->shape.rank - 1] % tsr_dtypes[TSR_Q8_0].values == 0)
         return tsr_tensor_q8_0(y->sc, t, entry->name);
     TSR_PUSH(y->sc, &y->ragged, entry->name);
     return t->dtype == TSR_BF16 ? t : tsr_tensor_cast(y->sc, t, TSR_F16, entry->name);

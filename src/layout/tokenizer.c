@@ -24,8 +24,7 @@ static const char *path_of(const tsr_entry *file)
     return file->tensor->file ? file->tensor->file->path : file->name;
 }
 
-/* A tokenizer that cannot be converted does not stop the weights, so its errors become warnings. */
-static void relay(tsr_scope *sc, const tsr_scope *quiet, const char *outcome)
+void tsr_tokenizer_relay(tsr_scope *sc, const tsr_scope *quiet, const char *outcome)
 {
     const tsr_finding *f;
     for (size_t i = 0; (f = tsr_context_finding(tsr_scope_context(quiet), i)); i++)
@@ -117,7 +116,7 @@ static bool make_hf_files(tsr_scope *sc, tsr_model *model, const tsr_entry *meta
                                  model->dims.positions};
     bool converted = tsr_tokenizer_to_hf(options->instruct ? sc : quiet, path_of(meta_file), bytes,
                                          style, &made);
-    relay(sc, quiet, "the tokenizer is copied but not converted");
+    tsr_tokenizer_relay(sc, quiet, "the tokenizer is copied but not converted");
     if (!converted)
         return !options->instruct;
     if (made.token_count > model->dims.vocab)
@@ -241,6 +240,6 @@ bool tsr_tokenizer_for_meta(tsr_scope *sc, tsr_model *model)
         return false;
     if (tsr_tokenizer_to_meta(quiet, path_of(&file), json, &made))
         tsr_table_set(sc, &model->files, "tokenizer.model", tsr_tensor_of_bytes(sc, made));
-    relay(sc, quiet, "the output has no tokenizer.model");
+    tsr_tokenizer_relay(sc, quiet, "the output has no tokenizer.model");
     return true;
 }

@@ -10,6 +10,10 @@ tsr_generation tsr_model_generation(tsr_scope *sc, const tsr_model *model);
 
 bool tsr_has_tokenizer(const tsr_table *files);
 
+/* Says again what a muted scope met. A tokenizer that cannot be converted does not stop the
+ * weights, so errors become warnings, each after the `outcome`. */
+void tsr_tokenizer_relay(tsr_scope *sc, const tsr_scope *quiet, const char *outcome);
+
 /* Replaces the model's tokenizer by the one at `source`: a file, a folder or a hub name. */
 bool tsr_tokenizer_replace(tsr_scope *sc, tsr_model *model, const char *source);
 

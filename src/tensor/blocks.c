@@ -27,6 +27,11 @@ typedef struct {
 
 /* ---- Decoding ------------------------------------------------------------------------------- */
 
+tsr_unpack_fn *tsr_unpacker(tsr_dtype dtype)
+{
+    return unpackers[dtype];
+}
+
 bool tsr_tensor_is_opaque(const tsr_tensor *t)
 {
     return tsr_tensor_stored(t) != t && !unpackers[t->inputs[0]->dtype];

@@ -2,6 +2,7 @@
 #ifndef TSR_TENSOR_RECIPE_H
 #define TSR_TENSOR_RECIPE_H
 
+#include "kernel/blocks.h"
 #include "tensor/tensor.h"
 
 /* No recipe is asked for more elements than this at once. */
@@ -26,6 +27,9 @@ void tsr_copy_strided(void *out, size_t out_stride, const void *in, size_t in_st
 /* A slice of a view as a view, or NULL if `t` is not one. */
 const tsr_tensor *tsr_view_slice(tsr_scope *sc, const tsr_tensor *t, size_t axis, uint64_t start,
                                  uint64_t length);
+
+/* NULL unless the dtype is blocks that can be decoded. */
+tsr_unpack_fn *tsr_unpacker(tsr_dtype dtype);
 
 /* Decodes blocks that were taken from those of `decoded`. */
 const tsr_tensor *tsr_decode_like(tsr_scope *sc, const tsr_tensor *blocks,

@@ -8,9 +8,10 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/parallel.h"
+#include "tensor/recipe.h"
 #include "tensor/sweep.h"
 
-enum { BLOCK_BYTES = 1 << 20, STRETCH_BYTES = 64 << 20, WIDEST_ELEMENT = 8, RUN_WORDS = 32 };
+enum { BLOCK_BYTES = 1 << 20, STRETCH_BYTES = 64 << 20, WIDEST_ELEMENT = 512, RUN_WORDS = 32 };
 
 /* ---- Answering ------------------------------------------------------------------------------ */
 
@@ -31,9 +32,8 @@ static const struct {
     [TSR_F8_E8M0] = {.only_nan = 0xFF},
 };
 
-static void count_values(tsr_probe *probe, const uint8_t *at, size_t size)
+static void count_values(tsr_probe *probe, tsr_dtype dtype, const uint8_t *at, size_t size)
 {
-    tsr_dtype dtype = probe->tensor->dtype;
     size_t width = tsr_dtypes[dtype].bytes;
     uint64_t limit = floats[dtype].not_finite, nans = 0, infinities = 0, any = 0;
     for (size_t i = 0; i < size; i += width) {
@@ -53,10 +53,10 @@ static void count_values(tsr_probe *probe, const uint8_t *at, size_t size)
 
 /* Treats a word as lanes. With the signs cleared, adding what `not_finite` lacks of the sign bit
  * carries into that bit exactly for NaN and infinity, so healthy data needs no branch. */
-static void look_at_values(tsr_probe *probe, const uint8_t *at, size_t size)
+static void look_at_values(tsr_probe *probe, tsr_dtype dtype, const uint8_t *at, size_t size)
 {
-    size_t bits = 8 * tsr_element_bytes(probe->tensor), run_bytes = RUN_WORDS * sizeof(uint64_t);
-    uint64_t limit = floats[probe->tensor->dtype].not_finite;
+    size_t bits = 8 * (size_t)tsr_dtypes[dtype].bytes, run_bytes = RUN_WORDS * sizeof(uint64_t);
+    uint64_t limit = floats[dtype].not_finite;
     uint64_t ones = UINT64_MAX / (UINT64_MAX >> (64 - bits)), signs = ones << (bits - 1);
     uint64_t lift = signs - ones * limit, any = 0, lifted = 0;
     size_t done = 0;
@@ -71,14 +71,29 @@ static void look_at_values(tsr_probe *probe, const uint8_t *at, size_t size)
     if (any)
         atomic_store(&probe->nonzero, true);
     done = lifted & signs ? 0 : done;
-    count_values(probe, at + done, size - done);
+    count_values(probe, dtype, at + done, size - done);
+}
+
+static void look_at_blocks(tsr_probe *probe, const uint8_t *at, size_t size)
+{
+    const tsr_dtype_info *type = &tsr_dtypes[probe->tensor->dtype];
+    tsr_unpack_fn *unpack = tsr_unpacker(probe->tensor->dtype);
+    float values[4096];
+    for (const uint8_t *end = at + size; at < end;) {
+        size_t count = 0;
+        for (; at < end && count < TSR_COUNT(values); at += type->bytes, count += type->values)
+            unpack(values + count, at);
+        look_at_values(probe, TSR_F32, (const uint8_t *)values, count * sizeof *values);
+    }
 }
 
 /* `at` holds whole elements, from byte `first` of the tensor on. */
 static void show(tsr_probe *probe, uint64_t first, const uint8_t *at, size_t size)
 {
-    if (probe->kind == TSR_PROBE_VALUES) {
-        look_at_values(probe, at, size);
+    if (probe->kind == TSR_PROBE_VALUES && tsr_dtype_is_blocks(probe->tensor->dtype)) {
+        look_at_blocks(probe, at, size);
+    } else if (probe->kind == TSR_PROBE_VALUES) {
+        look_at_values(probe, probe->tensor->dtype, at, size);
     } else if (probe->kind == TSR_PROBE_DIGEST) {
         tsr_digest_add(probe->digest, at, size);
     } else { /* A CRC is linear, so its pieces may come in any order. */

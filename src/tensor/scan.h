@@ -8,7 +8,7 @@
 #include "tensor/tensor.h"
 
 typedef enum {
-    TSR_PROBE_VALUES, /* of a float tensor */
+    TSR_PROBE_VALUES, /* of a float tensor, or of blocks that can be decoded */
     TSR_PROBE_CRC,    /* of a tensor's bytes */
     TSR_PROBE_DIGEST, /* of a tensor that is a whole file */
 } tsr_probe_kind;

@@ -57,6 +57,7 @@ static bool read_pieces(reader *r)
     if (!per_token(r, TSR_GGML("scores"), TSR_GGUF_F32, tokens->count, &scores) ||
         !per_token(r, TSR_GGML("token_type"), TSR_GGUF_I32, tokens->count, &types))
         return false;
+    vocabulary->spelt = r->pre != NULL;
     tsr_vocabulary_reserve(r->sc, vocabulary, tokens->count);
     size_t real_count = 0;
     for (uint64_t id = 0; id < tokens->count; id++) {
@@ -159,6 +160,10 @@ bool tsr_tokenizer_of_gguf(tsr_scope *sc, const char *path, const tsr_gguf *keys
                                                                !r.pre || r.pre->whole_words);
         const char *name = tsr_gguf_get_text(r.sc, keys, "general.name");
         tsr_json_style style = {tsr_json_object(r.sc), r.pre && r.pre->whole_words, NULL};
+        if (tsr_gguf_get_flag(keys, TSR_GGML("add_eos_token"), false))
+            tsr_warn(sc, "tokenizer-differs", path,
+                     "llama.cpp ends every text with the EOS token, and the tokenizer.json that is "
+                     "made of these keys does not");
         if (name && (strcasestr(name, "phi-3") || strcasestr(name, "phi3")))
             style.unstripped = TSR_PHI_3_UNSTRIPPED;
         tsr_pipeline_write(r.sc, &r.vocabulary, adds_bos ? bos : TSR_ABSENT, style.pipeline);

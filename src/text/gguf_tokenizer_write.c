@@ -101,6 +101,7 @@ static bool check_rows(const writer *w, uint64_t rows)
 static bool list_pieces(writer *w, uint64_t rows)
 {
     const tsr_bpe *bpe = &w->tokenizer->bpe;
+    w->vocabulary.spelt = w->treatment.pre != NULL;
     tsr_vocabulary_reserve(w->sc, &w->vocabulary, rows);
     bool *is_merged = TSR_ARRAY(w->sc, bool, bpe->tokens.count);
     TSR_EACH(const tsr_ranked_merge, ranked, &w->merges)

@@ -26,9 +26,10 @@ bool tsr_vocabulary_set(tsr_scope *sc, const char *path, tsr_vocabulary *vocabul
     if (id >= TSR_MAX_TOKENS)
         return tsr_fail(sc, "limit", path, "there is a token %" PRIu64 "; the limit is %d tokens",
                         id, TSR_MAX_TOKENS);
-    if (piece.text.size > TSR_MAX_TOKEN_BYTES)
-        return tsr_fail(sc, "limit", path, "token %" PRIu64 " has %zu bytes; the limit is %d", id,
-                        piece.text.size, TSR_MAX_TOKEN_BYTES);
+    size_t most_bytes = (vocabulary->spelt ? 2 : 1) * (size_t)TSR_MAX_TOKEN_BYTES;
+    if (piece.text.size > most_bytes)
+        return tsr_fail(sc, "limit", path, "token %" PRIu64 " has %zu bytes; the limit is %zu", id,
+                        piece.text.size, most_bytes);
     if (!piece.text.size)
         return tsr_fail(sc, "bad-tokenizer", path, "token %" PRIu64 " is empty", id);
 

@@ -40,6 +40,10 @@ typedef struct tsr_vocabulary {
      * word that is a piece is taken whole. NULL in SentencePiece's kind, whose pieces are UTF-8. */
     const char *pattern;
 
+    /* Of neither kind: byte-level pieces as tokenizer.json spells them, in up to two bytes for
+     * each. The merges must come with them. */
+    bool spelt;
+
     /* SentencePiece's kind only. */
     bool byte_fallback;    /* characters with no piece become byte pieces, not the unknown one */
     bool add_dummy_prefix; /* a space goes before the text */

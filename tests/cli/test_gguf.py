@@ -310,13 +310,17 @@ def test_a_tokenizer_that_cannot_be_read_is_still_copied(tonsor, small, out, tmp
 
 
 def test_doctor_reads_the_values_in_blocks(tonsor, small, file):
-    assert tonsor.json("doctor", file, "--deep")["findings"] == []
+    report = tonsor.json("doctor", file, "--deep")
+    assert report["findings"] == []
+    sizes = [len(t.data) for t in small.tensors.values()]
+    padding = sum(-size % 32 for size in sizes[:-1])  # neighbours are read in one go
+    assert report["bytes_read"] == sum(sizes) + padding
     up, down = (small.tensors[f"blk.1.ffn_{name}.weight"] for name in ("up", "down"))
     small.tensors["blk.1.ffn_up.weight"] = Tensor("q8_0", up.shape, up.data[:-34] + b"\xff" * 34)
     small.tensors["blk.1.ffn_down.weight"] = Tensor("q8_0", down.shape, bytes(len(down.data)))
     report = tonsor.json("doctor", small.save(file), "--deep", status=1)
     assert codes(report, "error") == ["not-finite", "all-zero"]
-    assert "NaN in 32 " in findings(report, "error")[0]["message"]
+    assert "NaN in 32 of 6144 " in findings(report, "error")[0]["message"]
 
 
 def test_a_type_that_is_not_decoded(tonsor, out, tmp_path):
@@ -371,6 +375,7 @@ def test_blocks_that_are_told_apart_by_their_numbers(tonsor, out, tmp_path, arch
 def test_settings_keep_their_keys_types(tonsor, out, tmp_path):
     source = novel(tmp_path, depth=Value(U8, 1))
     tonsor.refuses("convert", source, out, "--set", "depth=256", code="bad-config")
+    tonsor.refuses("convert", source, out, "--dtype", "f16", says="llama-quantize")
     tonsor.refuses("convert", source, out, "--set", "width=1", code="cannot-express")
     tonsor("convert", source, out, "--set", "depth=255")
     assert Gguf.read(out).keys["novel.depth"] == Value(U8, 255)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.gguf import small_llama
 from harness.hub import (
     PROXY_VARIABLES,
     Hub,
@@ -343,6 +344,11 @@ def test_a_lone_composer_file(tonsor, hub, folder, tmp_path):
     hub.publish(NAME, {"run.pt": (tmp_path / "run.pt").read_bytes(), "optimizer.pt": b"unused"})
     assert tonsor.json("inspect", NAME, "--from", "composer")["layout"] == "composer"
     assert hub.downloaded == {"run.pt"}
+
+
+def test_a_lone_gguf_file(tonsor, hub):
+    hub.publish(NAME, {"README.md": b"", "small-q8_0.gguf": bytes(small_llama())})
+    assert tonsor.json("inspect", NAME)["layout"] == "gguf"
 
 
 def test_the_config_may_name_the_weights(tonsor, hub):

@@ -167,6 +167,15 @@ def test_a_rule_that_llama_cpp_lacks_is_refused(tonsor, tmp_path, normalizer, st
     tonsor.refuses("convert", source, tmp_path / "out.gguf", code="unsupported-tokenizer")
 
 
+def test_a_token_of_512_spaces_as_pythia_has(judge_both_ways, tmp_path):
+    runs = ["Ġ" * 2**power for power in range(10)]
+    pieces = [*sorted(pre.ByteLevel.alphabet()), *runs[1:]]
+    vocab = {piece: place for place, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, [(run, run) for run in runs[:-1]]))
+    tokenizer.pre_tokenizer, texts = GPT2_BYTES, ["a" + " " * 700]
+    judge_both_ways(saved(tokenizer, tmp_path / "in"), texts, ids_of(tokenizer, texts))
+
+
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
 def test_from_the_hub(judge_both_ways, request, tmp_path, name):
     if name == SMOLLM2:
