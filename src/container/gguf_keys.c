@@ -1,6 +1,7 @@
 /* GGUF's keys and values. */
 #include "container/gguf.h"
 
+#include <assert.h>
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
@@ -37,6 +38,7 @@ void tsr_gguf_put_text(tsr_scope *sc, tsr_buffer *items, tsr_bytes text)
 /* What an integer of this type makes of the low bytes of `bits`. */
 static int64_t integer_of(uint64_t bits, tsr_gguf_type type)
 {
+    assert(types[type].bytes);
     unsigned unused = 64 - 8U * types[type].bytes;
     return types[type].kind == SIGNED ? (int64_t)(bits << unused) >> unused
                                       : (int64_t)(bits << unused >> unused);

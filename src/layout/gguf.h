@@ -93,7 +93,7 @@ tsr_json *tsr_gguf_rope_scaling(tsr_scope *sc, const tsr_model *model);
 /* ---- The tokenizer (gguf_tokens.c) ---------------------------------------------------------- */
 
 /* Gives the model its tokenizer's files and token ids, or warns why not. */
-void tsr_gguf_tokens_read(tsr_scope *sc, tsr_model *model);
+void tsr_gguf_tokens_read(tsr_scope *sc, tsr_model *model, const tsr_hints *hints);
 
 /* Whether the tokenizer's keys in the model's source are still the ones to write. */
 bool tsr_gguf_tokens_stand(const tsr_model *model);

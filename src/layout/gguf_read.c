@@ -144,7 +144,7 @@ static bool read_family(tsr_scope *sc, const tsr_gguf_reading *r, const tsr_hint
     if (!tsr_dims_read(sc, model) || !tsr_gguf_import(sc, model, r->stored))
         return false;
     tsr_config_set_dtype(sc, model, tsr_model_dtype(model));
-    tsr_gguf_tokens_read(sc, model);
+    tsr_gguf_tokens_read(sc, model, hints);
     return true;
 }
 

@@ -78,7 +78,7 @@ static tsr_json *templates_in(tsr_scope *sc, const tsr_gguf *keys)
 }
 
 /* Families have ids of their own to fall back on, so the config says even where there is none. */
-static void read_ids(tsr_scope *sc, tsr_model *model, const tsr_gguf *keys)
+static tsr_json *read_ids(tsr_scope *sc, tsr_model *model, const tsr_gguf *keys)
 {
     uint64_t bos = tsr_gguf_get_count(keys, TSR_GGML("bos_token_id"), UINT64_MAX);
     tsr_json *ids = tsr_json_object(sc), *stops = stops_in(sc, keys);
@@ -89,16 +89,11 @@ static void read_ids(tsr_scope *sc, tsr_model *model, const tsr_gguf *keys)
     TSR_EACH_MEMBER(id, ids)
         if (!tsr_config_has(model, id.key))
             tsr_config_set(sc, model, id.key, id.value);
-    tsr_side_json_set(sc, &model->files, "generation_config.json", ids);
+    return ids;
 }
 
-void tsr_gguf_tokens_read(tsr_scope *sc, tsr_model *model)
+static void read_tokenizer(tsr_scope *sc, tsr_model *model, const tsr_gguf *keys)
 {
-    const tsr_gguf *keys = tsr_gguf_origin(model);
-    if (!tsr_config_has(model, "pad_token_id")) /* Phi-3's usual one may have no row */
-        tsr_json_set(sc, model->config, "pad_token_id", NULL);
-    if (!tokens_in(keys) || tokens_in(keys)->count > TSR_MAX_TOKENS)
-        return;
     tsr_scope *quiet = tsr_scope_muted(sc);
     tsr_bytes json;
     tsr_json *config, *templates = templates_in(sc, keys);
@@ -110,7 +105,20 @@ void tsr_gguf_tokens_read(tsr_scope *sc, tsr_model *model)
         tsr_side_json_set(sc, &model->files, "tokenizer_config.json", config);
     }
     tsr_tokenizer_relay(sc, quiet, "the tokenizer is of use only to another GGUF file");
-    read_ids(sc, model, keys);
+}
+
+void tsr_gguf_tokens_read(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
+{
+    const tsr_gguf *keys = tsr_gguf_origin(model);
+    if (!tsr_config_has(model, "pad_token_id")) /* Phi-3's usual one may have no row */
+        tsr_json_set(sc, model->config, "pad_token_id", NULL);
+    if (!tokens_in(keys) || tokens_in(keys)->count > TSR_MAX_TOKENS)
+        return;
+    tsr_json *ids = read_ids(sc, model, keys);
+    if (hints->skim)
+        return;
+    read_tokenizer(sc, model, keys);
+    tsr_side_json_set(sc, &model->files, "generation_config.json", ids);
 }
 
 /* ---- Writing -------------------------------------------------------------------------------- */

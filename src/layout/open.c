@@ -142,9 +142,9 @@ bool tsr_read_options_check(tsr_scope *sc, const tsr_read_options *options)
 }
 
 static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options,
-                       tsr_model *model)
+                       bool skim, tsr_model *model)
 {
-    tsr_hints hints = {.settings = parse_settings(sc, options->settings)};
+    tsr_hints hints = {.settings = parse_settings(sc, options->settings), .skim = skim};
     if (!hints.settings || (options->like && !(hints.like = open_lender(sc, options->like))))
         return false;
     if (!source->layout->read(sc, source, &hints, model))
@@ -174,12 +174,18 @@ static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_o
     return ok;
 }
 
+static tsr_model *blank_model(tsr_scope *sc, const tsr_source *source)
+{
+    tsr_model *model = tsr_model_new(sc, source->folder);
+    model->layout = source->layout->name;
+    return model;
+}
+
 bool tsr_source_read(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options,
                      tsr_model **model)
 {
-    *model = tsr_model_new(sc, source->folder);
-    (*model)->layout = source->layout->name;
-    return read_model(sc, source, options, *model);
+    *model = blank_model(sc, source);
+    return read_model(sc, source, options, false, *model);
 }
 
 tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options)
@@ -188,12 +194,24 @@ tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_re
     return tsr_source_read(sc, source, options, &model) ? model : NULL;
 }
 
-tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options)
+static tsr_model *open_model(tsr_scope *sc, const char *source, const tsr_read_options *options,
+                             bool skim)
 {
     tsr_sources found;
     const char *path = tsr_source_locate(sc, source, options->layout, true);
     const tsr_source *chosen = path && tsr_sources_find(sc, path, options->layout, &found)
                                    ? tsr_sources_choose(sc, &found)
                                    : NULL;
-    return chosen ? tsr_source_open(sc, chosen, options) : NULL;
+    tsr_model *model = chosen ? blank_model(sc, chosen) : NULL;
+    return model && read_model(sc, chosen, options, skim, model) ? model : NULL;
+}
+
+tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options)
+{
+    return open_model(sc, source, options, false);
+}
+
+tsr_model *tsr_model_skim(tsr_scope *sc, const char *source, const tsr_read_options *options)
+{
+    return open_model(sc, source, options, true);
 }

@@ -68,6 +68,7 @@ typedef struct {
     const tsr_model *like;
     const tsr_json *settings;
     bool like_is_source; /* `like` is this very model's config, as Tonsor embedded it */
+    bool skim;           /* side files that would have to be made are not wanted */
 } tsr_hints;
 
 /* Takes a config.json at its word, but for the settings. */

@@ -193,6 +193,7 @@ def test_inspect_shows_what_is_stored(tonsor, small, file):
         for name, t in small.tensors.items()
     ]
     assert (report["config"]["rms_norm_eps"], report["tied"]) == (1e-5, True)
+    assert report["side_files"] == []
 
 
 def test_back_to_hugging_face(tonsor, small, file, tmp_path):
