@@ -170,7 +170,7 @@ bool tsr_gguf_model_read(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
     if (r.architecture && !r.obstacle)
         return read_family(sc, &r, hints, model);
 
-    if (r.obstacle)
+    if (r.architecture)
         tsr_note(sc, "unsupported", model->path,
                  "unlike the %s models that Tonsor knows, this one has %s, so it is read by its "
                  "names and shapes alone",
