@@ -15,7 +15,7 @@
 
 static bool factor_small(tsr_matrix h)
 {
-    double r[TSR_PANEL][TSR_PANEL], column[TSR_PANEL];
+    double r[TSR_PANEL][TSR_PANEL] = {0}, column[TSR_PANEL] = {0};
     size_t n = h.rows;
     for (size_t j = n; j--;) {
         for (size_t i = j + 1; i--;) {

@@ -40,7 +40,13 @@ static tsr_group group_of(const tsr_cutter *c, tsr_scope *sc, size_t sublayer)
     return sublayer % 2 ? tsr_model_mlp_group(sc, c->model, sublayer / 2) : TSR_GROUP_ATTN;
 }
 
-/* A sublayer's last matrix is its writer. */
+static bool is_writer(tsr_role role)
+{
+    return role == TSR_ATTN_OUT || role == TSR_DOWN || role == TSR_EXPERT_DOWN ||
+           role == TSR_STACKED_DOWN;
+}
+
+/* What pruning leaves out is not healed either. */
 static size_t list_pieces(const tsr_cutter *c, tsr_scope *sc, size_t sublayer, size_t expert,
                           bool writers, piece *pieces)
 {
@@ -49,17 +55,13 @@ static size_t list_pieces(const tsr_cutter *c, tsr_scope *sc, size_t sublayer, s
                        .layer = sublayer / 2,
                        .expert = expert,
                        .suffix = "weight"};
-    piece all[MOST_PIECES + 1];
     size_t count = 0;
     for (place.row = c->model->family->rows[place.group]; place.row->role; place.row++)
-        if (tsr_is_block_matrix(place))
-            all[count++] = (piece){place, expert, place.group == TSR_GROUP_STACKED};
-    size_t first = writers ? count - 1 : 0, end = writers ? count : count - 1, listed = 0;
-    for (size_t i = first; i < end; i++) /* what pruning leaves out is not healed either */
-        if (!c->cut->method ||
-            tsr_table_get(&c->cut->pruned, tsr_model_name(sc, c->model, all[i].place)))
-            pieces[listed++] = all[i];
-    return listed;
+        if (tsr_is_block_matrix(place) && is_writer(place.row->role) == writers &&
+            (!c->cut->method ||
+             tsr_table_get(&c->cut->pruned, tsr_model_name(sc, c->model, place))))
+            pieces[count++] = (piece){place, expert, place.group == TSR_GROUP_STACKED};
+    return count;
 }
 
 static bool quota_for(const tsr_cutter *c, tsr_scope *sc, size_t sublayer, tsr_quota *quota)

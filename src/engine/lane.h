@@ -34,9 +34,10 @@ typedef struct {
 
 bool tsr_batch_next(tsr_batch *batch);
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declared name takes none */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a declared name takes none */
 #define TSR_EACH_BATCH(batch, windows)                                                             \
     for (tsr_batch batch = {.of = (windows)}; tsr_batch_next(&batch);)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 typedef struct {
     tsr_engine *engine;
