@@ -42,11 +42,20 @@ static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *opt
 typedef struct {
     tsr_scope *sc;
     const tsr_model *model;
-    tsr_dtype wanted;    /* or TSR_NO_DTYPE */
-    tsr_table before;    /* the source's tensors, if it is GGUF */
-    tsr_strings ragged;  /* matrices whose rows are not whole blocks */
-    tsr_strings decoded; /* matrices that were in blocks, and have been changed */
+    tsr_dtype wanted;   /* or TSR_NO_DTYPE */
+    tsr_table before;   /* the source's tensors, if it is GGUF */
+    tsr_strings ragged; /* matrices whose rows are not whole blocks */
+    bool decoded;       /* some that were in blocks have been changed */
 } typing;
+
+static bool is_untouched(const tsr_model *model, const tsr_tensor *t)
+{
+    for (size_t i = 0; i < model->containers.count; i++)
+        if (tsr_tensor_extent(t, &(uint64_t){0}) &&
+            tsr_equal(t->file->path, model->containers.at[i]->path))
+            return true;
+    return false;
+}
 
 /* Bytes of zeros are values of zero in every type that Tonsor decodes. */
 static const tsr_tensor *as_it_is(typing *y, const tsr_entry *entry)
@@ -57,8 +66,7 @@ static const tsr_tensor *as_it_is(typing *y, const tsr_entry *entry)
         return t;
     if (tsr_tensor_is_zeros(t) && tsr_shape_equal(t->shape, tsr_tensor_value_shape(old)))
         return tsr_tensor_zeros(y->sc, old->dtype, old->shape);
-    if (!tsr_tensor_extent(t, &(uint64_t){0}))
-        TSR_PUSH(y->sc, &y->decoded, entry->name);
+    y->decoded |= !is_untouched(y->model, t); /* or else it is another block's, renumbered */
     return t;
 }
 
@@ -88,11 +96,10 @@ static void choose_types(tsr_scope *sc, const tsr_model *model, tsr_dtype wanted
         tsr_warn(sc, "no-smaller", NULL,
                  "q8_0 needs rows that are a multiple of %d long, so these stay in 16 bits: %s",
                  tsr_dtypes[TSR_Q8_0].values, tsr_join_some(sc, &y.ragged));
-    if (y.decoded.count)
+    if (y.decoded)
         tsr_warn(sc, "dequantized", NULL,
-                 "these were quantised and have changed, so they are written in f32: %s" TSR_FIX
-                 "pass --dtype q8_0, or give the result to llama-quantize --allow-requantize",
-                 tsr_join_some(sc, &y.decoded));
+                 "the quantised matrices that have changed are written in f32" TSR_FIX
+                 "pass --dtype q8_0, or give the result to llama-quantize --allow-requantize");
 }
 
 /* ---- Keys ----------------------------------------------------------------------------------- */

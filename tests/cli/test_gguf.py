@@ -231,14 +231,28 @@ def test_what_is_not_changed_is_kept(tonsor, small, out, tmp_path):
     }
 
 
-def test_a_changed_tensor_in_a_quantised_file(tonsor, small, file, out, tmp_path):
+@pytest.mark.parametrize("name", ["blk.0.attn_k.weight", "blk.0.attn_v.weight"])
+def test_a_changed_tensor_in_a_quantised_file(tonsor, small, file, out, tmp_path, name):
     tonsor("convert", file, tmp_path / "back")
-    other = small_llama(seed=1).tensors["blk.0.attn_k.weight"]
-    Gguf(small.keys, small.tensors | {"blk.0.attn_k.weight": other}).save(tmp_path / "other.gguf")
+    other = small_llama(seed=1).tensors[name]
+    Gguf(small.keys, small.tensors | {name: other}).save(tmp_path / "other.gguf")
     update = tmp_path / "update.safetensors"
     tonsor("diff", tmp_path / "back", tmp_path / "other.gguf", "--save-update", update, status=1)
     assert "dequantized" in codes(tonsor.json("patch", file, out, "--update", update), "warning")
-    assert Gguf.read(out).tensors == small.tensors | {"blk.0.attn_k.weight": q8_values(other)}
+    assert Gguf.read(out).tensors == small.tensors | {name: q8_values(other)}
+
+
+def test_a_cut_from_data_keeps_the_blocks_that_it_does_not_change(tonsor, small, file, out):
+    flags = ["--sparsity", "2:4", "--method", "wanda", "--include", "up_proj"]
+    report = tonsor.json("prune", file, out, *flags, "--seq-len", 8, "--samples", 4)
+    assert codes(report, "warning") == ["dequantized"]
+    for name, t in Gguf.read(out).tensors.items():
+        if "ffn_up" in name:
+            pairs = zip(t.values, q8_values(small.tensors[name]).values, strict=True)
+            assert all(new in (0, old) for new, old in pairs)
+            assert t.count // 2 <= t.values.count(0) < t.count * 0.6
+        else:
+            assert t == small.tensors[name]
 
 
 def test_found_by_its_bytes_and_only_where_nothing_else_is(tonsor, llama, small, tmp_path):
