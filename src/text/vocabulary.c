@@ -140,9 +140,13 @@ const char *tsr_piece_name(tsr_scope *sc, const tsr_vocabulary *vocabulary, size
     return tsr_substring(sc, text.at, text.size);
 }
 
+static bool is_hex_digit(uint8_t c)
+{
+    return (c >= '0' && c <= '9') || (c >= 'A' && c <= 'F');
+}
+
 bool tsr_is_byte_name(tsr_bytes text)
 {
-    static const char digits[] = "0123456789ABCDEF";
     return text.size == strlen("<0x00>") && tsr_bytes_start_with(text, "<0x", 3) &&
-           memchr(digits, text.at[3], 16) && memchr(digits, text.at[4], 16) && text.at[5] == '>';
+           is_hex_digit(text.at[3]) && is_hex_digit(text.at[4]) && text.at[5] == '>';
 }
