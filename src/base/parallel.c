@@ -2,6 +2,7 @@
 #include "base/parallel.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 
 #include "base/checked.h"
@@ -10,8 +11,12 @@
 /* Work on files is bound by storage long before this, and each worker holds buffers. */
 enum { FILE_WORKERS = 12, STACK_BYTES = 1 << 20 };
 
-/* The engine's runs follow each other within microseconds, sooner than a sleeper can be woken. */
-enum { LOOKS_BEFORE_SLEEP = 200 * 1000 };
+/* The engine's runs follow each other within microseconds, sooner than a sleeper can be woken. But
+ * on a busy machine, the thread that is waited for may need this very core. */
+enum { LOOKS_BEFORE_YIELD = 4096, LOOKS_BEFORE_SLEEP = 50 * LOOKS_BEFORE_YIELD };
+
+/* A helper that comes too late for a run is not waited for. */
+#define CLOSED (SIZE_MAX / 2)
 
 typedef struct {
     tsr_pool *pool;
@@ -25,6 +30,8 @@ struct tsr_pool {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     atomic_size_t started, finished; /* runs; and helpers' turns in them */
+    atomic_size_t joined;            /* this run; CLOSED or more between runs */
+    size_t turns;                    /* that helpers took in all runs */
 
     tsr_task_fn *task; /* NULL: the helpers are to end */
     void *arg;
@@ -43,9 +50,12 @@ static void advance(tsr_pool *pool, atomic_size_t *counter)
 
 static void await(tsr_pool *pool, atomic_size_t *counter, size_t value)
 {
-    for (int look = 0; look < LOOKS_BEFORE_SLEEP; look++)
+    for (int look = 1; look < LOOKS_BEFORE_SLEEP; look++) {
         if (atomic_load(counter) >= value)
             return;
+        if (look % LOOKS_BEFORE_YIELD == 0)
+            sched_yield();
+    }
     pthread_mutex_lock(&pool->lock);
     while (atomic_load(counter) < value)
         pthread_cond_wait(&pool->changed, &pool->lock);
@@ -71,8 +81,11 @@ static void work(const worker *w)
 static void *help(void *arg)
 {
     const worker *w = arg;
-    for (size_t run = 1;; run++) {
-        await(w->pool, &w->pool->started, run);
+    for (size_t seen = 0;;) {
+        await(w->pool, &w->pool->started, seen + 1);
+        seen = atomic_load(&w->pool->started);
+        if (atomic_fetch_add(&w->pool->joined, 1) >= CLOSED)
+            continue;
         if (!w->pool->task)
             return NULL;
         work(w);
@@ -80,11 +93,17 @@ static void *help(void *arg)
     }
 }
 
+static void open_run(tsr_pool *pool)
+{
+    atomic_store(&pool->joined, 0);
+    advance(pool, &pool->started);
+}
+
 static void dismiss(void *resource)
 {
     tsr_pool *pool = resource;
     pool->task = NULL;
-    advance(pool, &pool->started);
+    open_run(pool);
     for (size_t i = 1; i < pool->size; i++)
         pthread_join(pool->workers[i].thread, NULL);
     pthread_cond_destroy(&pool->changed);
@@ -104,6 +123,7 @@ tsr_pool *tsr_pool_new(tsr_scope *sc, size_t most)
     for (size_t i = 0; i < wanted; i++)
         pool->workers[i] = (worker){
             .pool = pool, .sc = tsr_defer(sc, free_scope, tsr_scope_new(tsr_scope_context(sc)))};
+    atomic_init(&pool->joined, CLOSED);
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->changed, NULL);
 
@@ -131,9 +151,10 @@ bool tsr_pool_run(tsr_pool *pool, size_t count, tsr_task_fn *task, void *arg)
     atomic_store(&pool->next, 0);
     atomic_store(&pool->failed, false);
     if (count > 1)
-        advance(pool, &pool->started);
+        open_run(pool);
     work(&pool->workers[0]);
-    await(pool, &pool->finished, atomic_load(&pool->started) * (pool->size - 1));
+    if (count > 1)
+        await(pool, &pool->finished, pool->turns += atomic_exchange(&pool->joined, CLOSED));
     return !atomic_load(&pool->failed);
 }
 

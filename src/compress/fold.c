@@ -94,11 +94,11 @@ static const tsr_tensor *fold(tsr_scope *sc, const tsr_tensor *t, const tsr_row 
                               const selection *hidden, const block *b, bool as_upstream)
 {
     for (size_t i = 0; i < t->shape.rank; i++) {
-        const selection *s = row->axes[i] == TSR_AXIS_HIDDEN  ? hidden
-                             : row->axes[i] == TSR_AXIS_FFN   ? &b->ffn
-                             : row->axes[i] == TSR_AXIS_VOCAB ? NULL
-                                                              : &b->heads;
-        t = s ? tsr_tensor_gather(sc, t, i, s->indices, s->count) : t;
+        const selection *s = row->axes[i] == TSR_AXIS_HIDDEN ? hidden
+                             : row->axes[i] == TSR_AXIS_FFN  ? &b->ffn
+                                                             : &b->heads;
+        if (row->axes[i] != TSR_AXIS_VOCAB)
+            t = tsr_tensor_gather(sc, t, i, s->indices, s->count);
     }
     switch (row->role) {
     case TSR_EMBEDDING: /* never masked in training */

@@ -68,9 +68,9 @@ static double share_cut(const market *m, tsr_dims d, size_t kind)
 }
 
 /* Widths stay multiples of what kernels and quantisers like, as far as the model's own are. */
-static uint64_t step_for(uint64_t width)
+static uint64_t step_for(const market *m, uint64_t width)
 {
-    uint64_t step = 1;
+    uint64_t grain = tsr_width_grain(m->model), step = width % grain ? 1 : grain;
     while (step < 256 && width % (2 * step) == 0 && 2 * step * 16 <= width)
         step *= 2;
     return step;
@@ -89,9 +89,9 @@ static bool is_allowed(const market *m, const tsr_dims *d)
 /* The MLP takes up whatever the budget has left. */
 static void consider(const market *m, tsr_dims d, tsr_dims *best, double *least)
 {
-    uint64_t *ffn = tsr_ffn_of(&d), whole = *ffn, step = step_for(whole);
+    uint64_t *ffn = tsr_ffn_of(&d), whole = *ffn, step = step_for(m, whole);
     while (step % m->rules.ranks)
-        step += step_for(whole);
+        step += step_for(m, whole);
     double full = tsr_census_count(&m->census, &d);
     *ffn = 0;
     double bare = tsr_census_count(&m->census, &d);
@@ -100,6 +100,8 @@ static void consider(const market *m, tsr_dims d, tsr_dims *best, double *least)
     *ffn = full <= m->budget
                ? whole
                : (uint64_t)((double)whole * (m->budget - bare) / (full - bare)) / step * step;
+    if (!*ffn)
+        return;
     double damage = 0;
     for (size_t kind = 0; kind < KINDS; kind++) {
         double share = share_cut(m, d, kind); /* and cutting all would leave no model at all */
@@ -118,7 +120,7 @@ static bool shop(tsr_scope *sc, market *m, const tsr_scores *scores, tsr_dims *b
 {
     const tsr_dims *whole = &m->model->dims;
     double least = INFINITY;
-    uint64_t step = step_for(whole->hidden), group = whole->heads / whole->kv_heads;
+    uint64_t step = step_for(m, whole->hidden), group = whole->heads / whole->kv_heads;
     tsr_scope *brief = tsr_scope_child(sc);
     for (tsr_dims d = *whole; d.layers; d.layers--) {
         tsr_drop_choice choice = {.count = whole->layers - d.layers, .scores = scores};

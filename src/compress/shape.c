@@ -93,6 +93,16 @@ tsr_model *tsr_shape_sketch(tsr_scope *sc, const tsr_model *model, const tsr_dim
 
 /* ---- What is possible ----------------------------------------------------------------------- */
 
+uint64_t tsr_width_grain(const tsr_model *model)
+{
+    return !model->dims.experts ? 1 : tsr_model_dtype(model) == TSR_F32 ? 4 : 8;
+}
+
+bool tsr_heads_must_fill(tsr_scope *sc, const tsr_model *model)
+{
+    return tsr_equal(model->family->model_type, "phi3") && tsr_config_rope_scaling(sc, model);
+}
+
 bool tsr_shape_is_loadable(const tsr_model *model, const tsr_dims *d)
 {
     return d->hidden % d->heads == 0 || !tsr_equal(model->family->model_type, "llama");
@@ -181,9 +191,21 @@ bool tsr_shape_resolve(tsr_scope *sc, const tsr_model *model, const tsr_dims *wa
                         "the hidden size of a %s model cannot be cut: %s" TSR_FIX
                         "leave out --hidden",
                         tsr_model_type(model), tsr_rotation_obstacle(model));
+    if (t->heads * t->head_dim != t->hidden && tsr_heads_must_fill(sc, model))
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "transformers rejects a Phi-3 with scaled RoPE whose heads do not fill its "
+                        "hidden size" TSR_FIX "make --hidden %" PRIu64 " times --heads",
+                        t->head_dim);
     if (memcmp(t, &model->dims, sizeof *t) == 0)
         return tsr_fail(sc, "usage", model->path,
                         "the model has that shape already" TSR_FIX "ask for less of something");
+    uint64_t grain = tsr_width_grain(model);
+    if (t->hidden % grain || *tsr_ffn_of(t) % grain)
+        tsr_warn(sc, "cannot-express", model->path,
+                 "transformers 5 will run experts of this shape only with "
+                 "experts_implementation=\"eager\"" TSR_FIX
+                 "make --hidden and --ffn multiples of %" PRIu64,
+                 grain);
     tsr_census census = tsr_census_of(sc, model, NULL);
     double before = tsr_census_count(&census, &model->dims), after = tsr_census_count(&census, t);
     return tsr_shape_explain(sc, model, &model->dims, t) &&

@@ -16,6 +16,13 @@ static inline uint64_t *tsr_ffn_of(tsr_dims *d)
 bool tsr_shape_resolve(tsr_scope *sc, const tsr_model *model, const tsr_dims *wanted,
                        tsr_dims *target);
 
+/* What the hidden size and the MLP's must be multiples of: transformers multiplies experts'
+ * matrices only if their rows are whole vectors of 16 bytes. */
+uint64_t tsr_width_grain(const tsr_model *model);
+
+/* transformers' Phi-3 checks its RoPE factors against the hidden size over the head count. */
+bool tsr_heads_must_fill(tsr_scope *sc, const tsr_model *model);
+
 /* transformers' Llama wants the hidden size to be a multiple of the head count, whatever head_dim
  * says. */
 bool tsr_shape_is_loadable(const tsr_model *model, const tsr_dims *d);

@@ -59,7 +59,7 @@ static uint64_t weight_bytes(tsr_scope *sc, const tsr_model *model)
     tsr_model_omit_tied_head(sc, stored);
     uint64_t bytes = 0;
     TSR_EACH(const tsr_entry, entry, &stored->tensors)
-        bytes = tsr_add(bytes, tsr_tensor_bytes(entry->tensor));
+        bytes = tsr_add(bytes, tsr_tensor_bytes(tsr_tensor_stored(entry->tensor)));
     return bytes;
 }
 

@@ -3,6 +3,7 @@
  *     take, open    the options and the model
  *     rehearse      saving a model of the right shape, so that a bad destination fails at once
  *     begin         the forecast and the windows; a dry run ends here
+ *     rehearse      again, once the job has chosen what to cut
  *     make          the cut, healed or not, and judged on the held-out windows
  *     save          the model, with a record of all this */
 #ifndef TSR_JOB_CUTTING_H

@@ -27,7 +27,7 @@ typedef struct {
     const bool *blocks, *attn, *mlp;
 } cut;
 
-static bool check_options(tsr_scope *sc, const tsr_drop_options *o, const tsr_write_options *write)
+static bool check_options(tsr_scope *sc, const tsr_drop_options *o, const tsr_cutting *job)
 {
     int choices = !!o->blocks + (o->attn || o->mlp) + !!o->reserved + !!o->count;
     if (choices > 1)
@@ -50,8 +50,11 @@ static bool check_options(tsr_scope *sc, const tsr_drop_options *o, const tsr_wr
         return tsr_fail(sc, "usage", NULL,
                         "--target %s does not go with these lists" TSR_FIX "leave it out",
                         o->target);
-    return !(o->compact &&
-             (write->ranks || tsr_is_one_of(write->layout, "meta mistral composer"))) ||
+    const tsr_write_options *write = &job->write;
+    bool for_others =
+        write->ranks || (write->layout ? tsr_is_one_of(write->layout, "meta mistral composer gguf")
+                                       : tsr_ends_with(job->destination, ".gguf"));
+    return !(o->compact && for_others) ||
            tsr_fail(sc, "usage", NULL,
                     "only transformers can run a compact model" TSR_FIX
                     "leave out --compact, or write --to hf");
@@ -282,6 +285,12 @@ static void note_options(tsr_scope *sc, tsr_cutting *job, const tsr_drop_options
     tsr_cutting_note(sc, job, "--compact", o->compact ? "" : NULL);
 }
 
+static bool rehearse(tsr_scope *sc, tsr_cutting *job, cut c, bool compact, tsr_json *report)
+{
+    tsr_model *sketch = tsr_model_copy(sc, job->model);
+    return apply(sc, sketch, c, compact) && tsr_cutting_rehearse(sc, job, sketch, report);
+}
+
 static bool drop_and_measure(tsr_scope *sc, tsr_cutting *job, const tsr_drop_options *o, cut c,
                              tsr_json *report)
 {
@@ -294,8 +303,7 @@ static bool drop_and_measure(tsr_scope *sc, tsr_cutting *job, const tsr_drop_opt
     uint64_t layers = job->model->dims.layers;
     if (o->count)
         c = cut_of(sc, choice.target, tsr_drop_last(sc, job->model, &choice), layers);
-    tsr_model *model = tsr_model_copy(sc, job->model);
-    if (!apply(sc, model, c, o->compact) || !tsr_cutting_rehearse(sc, job, model, report) ||
+    if (!rehearse(sc, job, c, o->compact, report) ||
         !tsr_cutting_begin(sc, job, effort_of(job, &choice), report))
         return false;
     if (job->write.dry_run) {
@@ -307,12 +315,13 @@ static bool drop_and_measure(tsr_scope *sc, tsr_cutting *job, const tsr_drop_opt
     evidence.windows = tsr_windows_part(evidence.windows, 0, windows_to_choose_on(job, &choice));
     job->cut.dropped = o->count ? tsr_drop_choose(sc, job->model, &evidence, &choice)
                                 : sublayers_of(sc, c, layers);
-    if (!job->cut.dropped || !(model = tsr_cutting_make(sc, job)))
+    if (!job->cut.dropped)
         return false;
     if (o->count)
         c = cut_of(sc, choice.target, job->cut.dropped, layers);
     describe(sc, c, layers, job->result);
-    return apply(sc, model, c, o->compact) && tsr_cutting_save(sc, job, model, report);
+    tsr_model *model = rehearse(sc, job, c, o->compact, report) ? tsr_cutting_make(sc, job) : NULL;
+    return model && apply(sc, model, c, o->compact) && tsr_cutting_save(sc, job, model, report);
 }
 
 static tsr_status drop(tsr_scope *sc, void *arg, tsr_json *report)
@@ -324,8 +333,7 @@ static tsr_status drop(tsr_scope *sc, void *arg, tsr_json *report)
     cut c;
     if (!TSR_TAKE(sc, &o, a->options) ||
         !tsr_cutting_take(sc, &job, a->read, a->write, o.calibration) ||
-        !check_options(sc, &o, &job.write) ||
-        !(job.model = tsr_model_open(sc, a->source, &job.read)) ||
+        !check_options(sc, &o, &job) || !(job.model = tsr_model_open(sc, a->source, &job.read)) ||
         !tsr_model_explain_lack(sc, job.model, TSR_ERROR) ||
         !tsr_stack_find(sc, job.model, &stack) || !read_lists(sc, &o, stack.count, &c) ||
         !leaves_something(sc, job.model, c, stack.count))

@@ -153,23 +153,26 @@ static bool remove_blocks(tsr_scope *sc, tsr_model *model, const bool *sublayers
     return true;
 }
 
+static bool rehearse(tsr_scope *sc, tsr_cutting *job, const tsr_dims *target, tsr_json *report)
+{
+    tsr_model *sketch = tsr_shape_sketch(sc, job->model, target);
+    return sketch && remove_blocks(sc, sketch, job->cut.dropped, tsr_json_object(sc)) &&
+           tsr_cutting_rehearse(sc, job, sketch, report);
+}
+
 /* Until the cut is chosen, one of the right kinds stands in for it. */
 static bool prepare(tsr_scope *sc, tsr_cutting *job, const tsr_dims *target, size_t trials,
                     tsr_json *report)
 {
     const tsr_dims *d = &job->model->dims;
-    tsr_model *sketch = tsr_shape_sketch(sc, job->model, target);
     tsr_drop_choice last = {.count = d->layers - target->layers};
     bool turns = target->hidden < d->hidden || trials == TSR_KINDS_OF_CUT;
     job->cut = tsr_cut_of_widths(job->model, target);
-    job->cut.rotation.model = turns ? sketch : NULL;
+    job->cut.rotation.model = turns ? job->model : NULL;
+    job->cut.dropped = last.count ? tsr_drop_last(sc, job->model, &last) : NULL;
     tsr_effort effort = {.passes = (last.count || trials) + turns};
     *(job->heals ? &effort.healings : &effort.cuts) = (double)trials / 2;
-    return sketch &&
-           remove_blocks(sc, sketch, last.count ? tsr_drop_last(sc, job->model, &last) : NULL,
-                         tsr_json_object(sc)) &&
-           tsr_cutting_rehearse(sc, job, sketch, report) &&
-           tsr_cutting_begin(sc, job, effort, report);
+    return rehearse(sc, job, target, report) && tsr_cutting_begin(sc, job, effort, report);
 }
 
 static bool shear_from_data(tsr_scope *sc, tsr_cutting *job, const tsr_shear_options *o,
@@ -177,7 +180,9 @@ static bool shear_from_data(tsr_scope *sc, tsr_cutting *job, const tsr_shear_opt
 {
     const tsr_model *original = job->model;
     bool for_meta = job->write.ranks || tsr_equal(job->write.layout, "meta");
-    tsr_budget budget = {.heads_fill_hidden = for_meta || tsr_equal(job->write.layout, "composer"),
+    tsr_budget budget = {.heads_fill_hidden = for_meta ||
+                                              tsr_equal(job->write.layout, "composer") ||
+                                              tsr_heads_must_fill(sc, original),
                          .ranks = job->write.ranks              ? (uint64_t)job->write.ranks
                                   : for_meta && original->ranks ? original->ranks
                                                                 : 1};
@@ -205,7 +210,7 @@ static bool shear_from_data(tsr_scope *sc, tsr_cutting *job, const tsr_shear_opt
     if ((budget.parameters &&
          !tsr_shape_choose(sc, original, budget, &evidence, job->heals, &target, &trials)) ||
         !tsr_cut_for_shape(sc, sc, original, &target, &evidence, &job->cut) ||
-        !(model = tsr_cutting_make(sc, job)))
+        !rehearse(sc, job, &target, report) || !(model = tsr_cutting_make(sc, job)))
         return false;
     describe(sc, job->result, "shape", target);
     return remove_blocks(sc, model, job->cut.dropped, job->result) &&

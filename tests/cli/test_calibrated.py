@@ -296,6 +296,7 @@ def test_little_text_is_shared_out(tonsor, folder, out, tmp_path):
         ("drop --blocks 1 --method loss", "--count"),
         ("drop --count 1 --method loss --scores x", "--scores"),
         ("drop --count 1 --heal --no-heal", "exclude"),
+        ("drop --count 1 --target attn --compact --to gguf", "only transformers"),
         ("prune", "--sparsity"),
         ("prune --sparsity 50", "between 0 and 1"),
         ("prune --sparsity 4:4", "4:4"),

@@ -32,7 +32,7 @@ def shear(tonsor, llama, folder, tmp_path):
 
 def test_the_heads_with_the_highest_logits_stay(tonsor, shear, llama, tmp_path):
     report = tonsor.json(*shear(head=HEADS, config={"target_model": {"n_heads": 3}}))
-    assert report["shape"] == {"layers": 3, "hidden": 48, "heads": 3, "ffn": 56}
+    assert report["shape"] == {"layers": 3, "hidden": 48, "heads": 3, "kv_heads": 3, "ffn": 56}
     name = "model.layers.1.self_attn.q_proj.weight"
     rows = [head * 8 + row for head in (0, 2, 4) for row in range(8)]
     assert read_weights(tmp_path / "out")[name] == llama.tensors[name].rows(rows)

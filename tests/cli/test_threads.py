@@ -101,6 +101,15 @@ def test_the_engine(tonsor, tmp_path):
         assert one == many
 
 
+def test_cutting_from_data(tonsor, tmp_path):
+    folder = Llama(vocab_size=256, num_hidden_layers=1).save(tmp_path / "in")
+    text = write_random_text(tmp_path / "text", 100)
+    flags = [write_byte_tokenizer(folder), tmp_path / "out", "--data", text, "--seq-len", 20]
+    for words in (["prune", "--sparsity", 0.5], ["shear", "--hidden", 36, "--ffn", 40]):
+        one, many = (tonsor.json(*words, *flags, "--force", "--threads", n) for n in (1, 3))
+        assert one["kl_divergence"] == many["kl_divergence"]
+
+
 def test_workers_that_all_fail(tonsor, tmp_path):
     huge = Tensor("f32", (1 << 20,), Tensor.of([1e30]).data * (1 << 20))
     source = write_safetensors(tmp_path / "in.safetensors", {"a": huge, "b": huge})

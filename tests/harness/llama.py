@@ -1,5 +1,6 @@
 """A tiny random Llama, and Hugging Face folders."""
 
+import functools
 import json
 import random
 
@@ -75,17 +76,22 @@ def shapes(config) -> dict[str, tuple[int, ...]]:
     return {f"{name}.weight": shape for name, shape in model.items()}
 
 
+@functools.lru_cache(maxsize=8)  # most tests want the same few
+def random_tensors(layout, dtype, seed):
+    rng = random.Random(seed)
+    return {
+        name: Tensor.random(rng, shape, dtype, mean=1.0 if len(shape) == 1 else 0.0)
+        for name, shape in layout
+    }
+
+
 class Llama:
     """`config` and `tensors` are plain dictionaries, to be changed before saving."""
 
     def __init__(self, dtype="f32", tied=False, seed=0, **config):
-        rng = random.Random(seed)
         self.config = CONFIG | {"tie_word_embeddings": tied, "torch_dtype": DTYPES[dtype].torch}
         self.config |= config
-        self.tensors = {
-            name: Tensor.random(rng, shape, dtype, mean=1.0 if len(shape) == 1 else 0.0)
-            for name, shape in shapes(self.config).items()
-        }
+        self.tensors = dict(random_tensors(tuple(shapes(self.config).items()), dtype, seed))
 
     def state_dict(self):
         """As PyTorch has it: a tied head appears under both names."""

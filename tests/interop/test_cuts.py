@@ -159,11 +159,11 @@ def test_each_expert_is_pruned_on_its_own_tokens(tonsor, text, tmp_path, stacked
 
 
 def test_the_update_patches_the_original_in_torch(tonsor, text, tmp_path):
-    source, file = saved(tmp_path / "in", "gpt2"), tmp_path / "update_state_dict.pt"
-    flags = ["--sparsity", "50%", "--exclude", "c_attn", "--save-update", file, "--seq-len", LENGTH]
+    source, file = saved(tmp_path / "in", "llama"), tmp_path / "update_state_dict.pt"
+    flags = ["--sparsity", "50%", "--exclude", "q_proj", "--save-update", file, "--seq-len", LENGTH]
     assert tonsor.json("prune", source, tmp_path / "out", *flags, "--samples", 32)["healed"]
     model, update = load(source), judge.load_torch(file)
-    assert not any("c_attn" in name for name in update)
+    assert not any("q_proj" in name for name in update)
     assert not model.load_state_dict(update, strict=False).unexpected_keys
     judge.assert_same_bits(model.state_dict(), load(tmp_path / "out").state_dict())
 
@@ -246,3 +246,13 @@ def test_a_sheared_model_goes_to_composer_and_back(tonsor, text, tmp_path):
     record = json.loads((tmp_path / "back/tonsor-cut.json").read_text())
     assert record["shape"] == report["shape"]
     assert isinstance(load(tmp_path / "back"), transformers.LlamaForCausalLM)
+
+
+def test_phi3_with_longrope_keeps_a_shape_that_loads(tonsor, text, tmp_path):
+    source, out = saved(tmp_path / "in", "phi3"), tmp_path / "out"
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    flags = ["--set", f"rope_scaling={json.dumps(rope)}", *text.flags]
+    flags += ["--set", "original_max_position_embeddings=64"]
+    tonsor.refuses("shear", source, out, "--heads", 4, *flags, says="8 times --heads")
+    report = tonsor.json("shear", source, out, "--heads", 4, "--hidden", 32, *flags)
+    assert_reported(report, load(out), text)
