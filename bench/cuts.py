@@ -17,7 +17,7 @@ from measure import Words, ask, remove
 from models import SMOLLM2, TINYLLAMA, Model
 from run import describe_machine, print_table
 
-LENGTH, HELD_OUT = 512, 8
+LENGTH = 512
 PEER: Words = [sys.executable, Path(__file__).with_name("cuts_peer.py")]
 SPARSEGPT = ["--sparsity", "0.5", "--method", "sparsegpt"]
 HEADING = ["Seconds", "Without judging", "Peak MiB", "Tonsor's lead"]
@@ -26,7 +26,7 @@ HEADING = ["Seconds", "Without judging", "Peak MiB", "Tonsor's lead"]
 class Race:
     def __init__(self, model: Model, windows: int) -> None:
         self.model, self.windows, self.folder = model, windows, model.runnable()
-        self.text = write_random_text(model.folder / "text.txt", (windows + HELD_OUT) * LENGTH)
+        self.text = write_random_text(model.folder / "text.txt", (windows + windows // 4) * LENGTH)
 
     def ours(self, name: str, command: str, *flags: str, peer: float = 0) -> list[str]:
         out = self.model.folder / "out"
@@ -56,7 +56,7 @@ class Race:
         yield self.ours("`prune --method sparsegpt --memory 2GiB`", "prune", *flags)
 
 
-CASES = {"135m": (SMOLLM2, 32, Race.against_pytorch), "1.1b": (TINYLLAMA, 2, Race.under_a_cap)}
+CASES = {"135m": (SMOLLM2, 32, Race.against_pytorch), "1.1b": (TINYLLAMA, 4, Race.under_a_cap)}
 
 
 def main() -> None:

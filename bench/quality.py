@@ -91,6 +91,8 @@ def row(name: str, result: dict[str, Any], published: dict[str, Any]) -> list[st
 
 def rows(lab: Laboratory, model: str, points: list[Point]) -> Iterator[list[str]]:
     for cut in CUTS:
+        if cut.name in lab.arguments.without:
+            continue
         published = lab.measure(model, f"{cut.words} {cut.published}")
         if not points:
             points.append(Point("dense", 1, *[published["base_perplexity"]] * 2))
@@ -111,6 +113,7 @@ def main() -> None:
     parser.add_argument("calibration", help="documents of C4, as JSON or JSON Lines")
     parser.add_argument("judged", help="WikiText-2's test split, as text")
     parser.add_argument("--afresh", action="store_true")
+    parser.add_argument("--without", action="append", default=[], choices=[c.name for c in CUTS])
     lab, panels = Laboratory(parser.parse_args()), dict[str, list[Point]]()
     for model in MODELS:
         points = panels[Path(model).name] = []
