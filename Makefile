@@ -67,8 +67,10 @@ test-neon:
 	    tests/unit/test_math.c src/kernel/*.c src/base/str.c -lm
 	qemu-aarch64 $(BUILD)/test_math_neon
 
+# The two largest inputs take a minute under the sanitizers, on paths that smaller ones take too.
+sanitize: ARGS ?= -k 'not hundred_thousand'
 sanitize:
-	$(MAKE) test BUILD=$(BUILD)-sanitize \
+	$(MAKE) test BUILD=$(BUILD)-sanitize ARGS="$(ARGS)" \
 	    CMAKE_FLAGS='$(CMAKE_FLAGS) -DTONSOR_SANITIZE=address,undefined'
 
 # Without `setarch -R`, older ThreadSanitizers fail on kernels that randomise addresses widely.
