@@ -19,6 +19,7 @@ enum { LANES = 8, COLUMNS = 2 };
     _mm256_blendv_ps(padding, _mm256_maskload_ps(at, FIRST(count)),                                \
                      _mm256_castsi256_ps(FIRST(count)))
 #define STORE_PART(at, count, v) _mm256_maskstore_ps(at, FIRST(count), v)
+#define DEPTH_LOOP _Pragma("GCC unroll 4") /* a step is only 12 FMAs */
 #define MATH tsr_math_avx2
 #include "kernel/math_vector.h"
 #endif

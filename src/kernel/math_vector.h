@@ -9,7 +9,8 @@
  *     MATH      the name of the set
  *     SUM_OF    a vector's lanes, and MAX_OF them, of which none is NaN
  *
- * and, if it has masked moves, LOAD_PART(at, count, padding) and STORE_PART(at, count, v).
+ * and, if it has masked moves, LOAD_PART(at, count, padding) and STORE_PART(at, count, v). It may
+ * define DEPTH_LOOP as a pragma for the product's innermost loop.
  *
  * A ragged end goes through the same instructions as the rest, in a vector that is padded. */
 #include <math.h>
@@ -19,6 +20,10 @@
 
 #define INLINE TARGET static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+
+#ifndef DEPTH_LOOP
+#define DEPTH_LOOP
+#endif
 
 typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t ivec __attribute__((vector_size(LANES * sizeof(float))));
@@ -83,6 +88,7 @@ INLINE void multiply_tile(const tsr_product *p, size_t rows, size_t first_row, s
         for (size_t c = 0; c < COLUMNS; c++)
             __builtin_prefetch(out + r * out_stride + c * LANES, 1);
     }
+    DEPTH_LOOP
     for (const float *end = x + p->depth; x < end; x++, panel += TSR_PANEL, ahead += ahead_step) {
         vec weights[COLUMNS];
         __builtin_prefetch(ahead, 0, 2);
