@@ -25,7 +25,16 @@ MODELS = {  # and three quarters of their MLP
     "openai-community/gpt2": 2304,
     "HuggingFaceTB/SmolLM2-135M": 1152,
 }
-HEADING = ["Perplexity", "Damage", "Of published", "KL", "Top-1", "Core-seconds", "Peak MiB"]
+HEADING = [
+    "Perplexity",
+    "Damage",
+    "Of published",
+    "KL",
+    "Top-1",
+    "On C4",
+    "Core-seconds",
+    "Peak MiB",
+]
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,7 @@ def damage(result: dict[str, Any]) -> float:
 
 
 def row(name: str, result: dict[str, Any], published: dict[str, Any]) -> list[str]:
+    cut = result["cut"]
     return [
         name,
         f"{result['perplexity']:.2f}",
@@ -84,6 +94,7 @@ def row(name: str, result: dict[str, Any], published: dict[str, Any]) -> list[st
         f"{damage(result) / damage(published):.2f}",
         f"{result['kl_divergence']:.3f}",
         f"{result['top1_agreement']:.1%}",
+        f"{math.log(cut['perplexity_after'] / cut['perplexity_before']):.3f}",
         f"{result['core_seconds']:.0f}",
         f"{result['peak_mib']:.0f}",
     ]
