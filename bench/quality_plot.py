@@ -48,8 +48,9 @@ def panel(title: str, points: list[Point]) -> Iterator[str]:
     yield text(-(TOP + BOTTOM) / 2, 18, "WikiText-2 perplexity", turned)
 
     # Cuts of about one size are set a little apart, with their names on either side.
-    for index, p in enumerate(points):
-        side = 0 if p.size == 1 else 1 if index % 2 == 0 else -1
+    for p in points:
+        crowded = any(0 < other.size - p.size < 0.05 for other in points)
+        side = 0 if p.size == 1 else -1 if crowded else 1
         x, before, after = x_of(p.size) + 5 * side, y_of(p.published), y_of(p.healed)
         if side:
             yield f"<path d='M{x:.1f} {before:.1f}V{after:.1f}' stroke='#999'/>"
