@@ -8,8 +8,10 @@
 #include <stdalign.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/checked.h"
 #include "base/context.h"
 #include "base/limits.h"
 
@@ -165,4 +167,12 @@ static bool remove_at(int parent, const char *name, int depth)
 bool tsr_path_remove(const char *path)
 {
     return remove_at(AT_FDCWD, path, 0);
+}
+
+uint64_t tsr_folder_free_bytes(const char *folder)
+{
+    struct statvfs volume;
+    if (statvfs(folder, &volume) != 0 || volume.f_blocks == 0)
+        return UINT64_MAX;
+    return tsr_mul(volume.f_bavail, volume.f_frsize);
 }

@@ -29,6 +29,10 @@ bool tsr_path_is_folder(const char *path);
 /* Seconds since the epoch, or 0. */
 int64_t tsr_path_modified(const char *path);
 
+/* The room left on a folder's volume. UINT64_MAX where the mount does not say; a failed write will.
+ */
+uint64_t tsr_folder_free_bytes(const char *folder);
+
 /* The names in a folder, hidden ones included, sorted by tsr_sort. */
 bool tsr_folder_list(tsr_scope *sc, const char *folder, tsr_strings *names);
 

@@ -44,9 +44,7 @@ static sizes measure(const tsr_engine *e, const tsr_cut *cut, bool heal)
         most.places = tsr_max(most.places, block->weights.count);
         for (size_t stage = 0; stage < 4; stage++) {
             size_t sublayer = 2 * (size_t)(block - e->blocks) + stage / 2,
-                   inputs = block->weights
-                                .at[(stage % 2 ? tsr_writer_place : tsr_reader_place)(sublayer, 0)]
-                                .inputs;
+                   inputs = block->weights.at[tsr_matrix_place(sublayer, stage % 2, 0)].inputs;
             floats = tsr_add(heal ? 0 : floats,
                              tsr_mul(tsr_engine_branches(e, sublayer),
                                      tsr_moments_floats(inputs, heal ? e->dims.hidden : 0, gram)));
@@ -116,7 +114,7 @@ static bool open_moments(tsr_cutter *c, size_t layer)
                               ? tsr_engine_branches(c->lane.engine, sublayer)
                               : 0;
         for (size_t i = 0; i < branches; i++) {
-            size_t place = (stage % 2 ? tsr_writer_place : tsr_reader_place)(sublayer, i);
+            size_t place = tsr_matrix_place(sublayer, stage % 2, i);
             c->moments[place] =
                 tsr_moments_in(&room, weights->at[place].inputs, 0, needs_gram(c->cut, false));
         }

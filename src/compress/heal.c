@@ -2,8 +2,7 @@
  * each matrix is refitted so that, fed the cut stream, it gives what the original has there:
  *
  *     a reader   the original reader's output
- *     a writer   the original stream before the next sublayer that stays, less the cut stream so
- * far
+ *     a writer   the original stream before the next sublayer that stays, less the cut stream
  *
  * So a writer also makes up for what went wrong before it, and for what is dropped after it. */
 #include "compress/cutter.h"
@@ -45,7 +44,7 @@ static void open_moments(const healer *h, size_t sublayer, bool writers)
     float *room = h->c->moment_room;
     memset(h->c->moments, 0, weights->count * sizeof *h->c->moments);
     for (size_t i = 0; i < tsr_engine_branches(h->e, sublayer); i++) {
-        size_t place = (writers ? tsr_writer_place : tsr_reader_place)(sublayer, i);
+        size_t place = tsr_matrix_place(sublayer, writers, i);
         h->c->moments[place] = tsr_moments_in(&room, weights->at[place].inputs,
                                               (writers ? h->e : h->original)->dims.hidden, true);
     }

@@ -253,7 +253,7 @@ static bool treat_branch(treatment *t, size_t sublayer, size_t expert)
     size_t count = list_pieces(c, t->sc, sublayer, expert, t->writes, pieces);
     if (!count)
         return true;
-    t->moments = &c->moments[(t->writes ? tsr_writer_place : tsr_reader_place)(sublayer, expert)];
+    t->moments = &c->moments[tsr_matrix_place(sublayer, t->writes, expert)];
     t->relative =
         pieces->place.group == TSR_GROUP_EXPERTS || pieces->place.group == TSR_GROUP_STACKED;
     if (t->writes && quota_for(c, t->sc, sublayer, &t->quota))

@@ -5,7 +5,6 @@
 #include "container/publish.h"
 
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/checked.h"
@@ -103,10 +102,7 @@ static uint64_t bytes_from(const tsr_plan *plan, size_t first)
 static bool check_space(tsr_scope *sc, const tsr_stage *stage, uint64_t needed,
                         tsr_severity severity)
 {
-    struct statvfs volume;
-    if (statvfs(stage->home, &volume) != 0 || volume.f_blocks == 0)
-        return true; /* some mounts do not say; a failed write will */
-    uint64_t available = tsr_mul(volume.f_bavail, volume.f_frsize);
+    uint64_t available = tsr_folder_free_bytes(stage->home);
     if (needed > available)
         tsr_say(sc, severity, "no-space", stage->destination,
                 "the output needs %s, and the volume has %s free" TSR_FIX

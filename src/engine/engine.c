@@ -147,7 +147,7 @@ void tsr_engine_skip(tsr_engine *e, size_t sublayer)
 size_t tsr_engine_branches(const tsr_engine *e, size_t sublayer)
 {
     const tsr_weights *weights = &e->blocks[sublayer / 2].weights;
-    if (!weights->at[tsr_reader_place(sublayer, 0)].source)
+    if (!weights->at[tsr_matrix_place(sublayer, false, 0)].source)
         return 0;
     return sublayer % 2 ? (weights->count - TSR_W_MLP_IN) / 2 : 1;
 }

@@ -47,14 +47,11 @@ typedef struct {
 
 /* Sublayers are numbered in the order in which they run: block n has 2n and 2n + 1. Each has a
  * reader, the matrix that takes the normed stream, and a writer, whose output is added to it. */
-static inline size_t tsr_reader_place(size_t sublayer, size_t expert)
+static inline size_t tsr_matrix_place(size_t sublayer, bool writer, size_t expert)
 {
-    return sublayer % 2 ? TSR_W_MLP_IN + 2 * expert : TSR_W_QKV;
-}
-
-static inline size_t tsr_writer_place(size_t sublayer, size_t expert)
-{
-    return sublayer % 2 ? TSR_W_MLP_OUT + 2 * expert : TSR_W_ATTN_OUT;
+    if (sublayer % 2)
+        return (writer ? TSR_W_MLP_OUT : TSR_W_MLP_IN) + 2 * expert;
+    return writer ? TSR_W_ATTN_OUT : TSR_W_QKV;
 }
 
 /* A look at the inputs of a sublayer's matrices. For an expert, `rows` says which of the batch's

@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/checked.h"
@@ -203,10 +202,7 @@ bool tsr_cache_prepare(tsr_scope *sc, const char *entry, uint64_t bytes)
             "set HF_HUB_OFFLINE=1 to use it as it is, or HF_HUB_CACHE to another folder");
     if (!tsr_folder_make(sc, blobs) || !tsr_folder_make(sc, tsr_path_join(sc, entry, "snapshots")))
         return false;
-    struct statvfs disk;
-    if (statvfs(blobs, &disk) != 0 || disk.f_blocks == 0) /* Some network mounts do not say. */
-        return true;
-    uint64_t free_bytes = tsr_mul(disk.f_bavail, disk.f_frsize);
+    uint64_t free_bytes = tsr_folder_free_bytes(blobs);
     return bytes <= free_bytes ||
            tsr_fail(sc, "no-space", entry,
                     "the download needs %s, but %s is free" TSR_FIX

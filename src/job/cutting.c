@@ -2,7 +2,6 @@
 #include "job/cutting.h"
 
 #include <math.h>
-#include <sys/statvfs.h>
 
 #include "base/checked.h"
 #include "base/context.h"
@@ -118,17 +117,15 @@ bool tsr_cutting_open(tsr_scope *sc, tsr_cutting *c, const char *command, bool c
 static bool check_space(tsr_scope *sc, const tsr_cutting *c, uint64_t output_bytes)
 {
     const char *folder = c->study.engine.scratch;
-    struct statvfs volume;
+    uint64_t available = tsr_folder_free_bytes(folder);
     uint64_t copies = (uint64_t)c->heals + (c->cut.method || tsr_cut_needs_data(&c->cut)) +
                       (c->cut.rotation.model != NULL),
              needed = tsr_add(tsr_mul(copies, weight_bytes(sc, c->model)), output_bytes);
-    if (statvfs(folder, &volume) == 0 && volume.f_blocks &&
-        needed > tsr_mul(volume.f_bavail, volume.f_frsize))
+    if (needed > available)
         return tsr_fail(sc, "no-space", folder,
                         "the work needs up to %s here, and the volume has %s free" TSR_FIX
                         "free some space, or pass --scratch DIR",
-                        tsr_size_text(sc, needed),
-                        tsr_size_text(sc, tsr_mul(volume.f_bavail, volume.f_frsize)));
+                        tsr_size_text(sc, needed), tsr_size_text(sc, available));
     return true;
 }
 

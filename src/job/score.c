@@ -20,7 +20,7 @@ static const char *fingerprint(tsr_scope *sc, const tsr_model *model)
     uint64_t hash = 0xCBF29CE484222325;
     for (size_t sublayer = 0; e && sublayer < 2 * model->dims.layers; sublayer++) {
         const tsr_tensor *t =
-            e->blocks[sublayer / 2].weights.at[tsr_writer_place(sublayer, 0)].source;
+            e->blocks[sublayer / 2].weights.at[tsr_matrix_place(sublayer, true, 0)].source;
         float values[SAMPLED_WEIGHTS];
         size_t count = t ? tsr_min(SAMPLED_WEIGHTS, t->count) : 0;
         if (t && !tsr_tensor_read(sc, t, 0, count, values))

@@ -22,8 +22,7 @@ static costs costs_of(const tsr_engine *e, size_t length)
     for (size_t stage = 0; stage < 4 * d->layers; stage++) {
         size_t sublayer = stage / 2, branches = tsr_engine_branches(e, sublayer);
         const tsr_weight *w =
-            &e->blocks[sublayer / 2]
-                 .weights.at[(stage % 2 ? tsr_writer_place : tsr_reader_place)(sublayer, 0)];
+            &e->blocks[sublayer / 2].weights.at[tsr_matrix_place(sublayer, stage % 2, 0)];
         double in = (double)w->inputs, out = (double)w->outputs,
                used = (double)(branches > 1 ? e->experts_per_token : branches);
         c.blocks += used * 2 * in * out;
