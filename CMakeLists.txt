@@ -64,6 +64,9 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tonsor ${command_sources})
 target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
 
+include(cmake/mpi.cmake OPTIONAL)
+include(cmake/python.cmake OPTIONAL)
+
 # For tests/interop, which looks for them beside the program.
 foreach(driver logits token_ids)
   add_executable(${driver} EXCLUDE_FROM_ALL tests/interop/${driver}.c)
