@@ -35,11 +35,7 @@ if(TONSOR_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(JSON REQUIRED IMPORTED_TARGET json-c>=0.15)
-pkg_check_modules(SYSTEM REQUIRED IMPORTED_TARGET libcrypto libcurl libpcre2-8 libutf8proc zlib)
-find_library(DEFLATE deflate REQUIRED)
+include(cmake/dependencies.cmake)
 
 # The loader that `drop --compact` writes is compiled in as a list of characters.
 set(loader src/compress/modeling_dropped.py)
@@ -53,12 +49,23 @@ list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 # The solvers leave their element-by-element loops to the compiler's vectoriser.
 file(GLOB solver_sources CONFIGURE_DEPENDS src/algebra/*.c src/solve/*.c)
 set_source_files_properties(${solver_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
-add_library(libtonsor ${library_sources})
-set_target_properties(libtonsor PROPERTIES OUTPUT_NAME tonsor)
-target_compile_definitions(libtonsor PRIVATE TSR_VERSION="${PROJECT_VERSION}")
-target_include_directories(libtonsor PUBLIC include PRIVATE src ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(libtonsor PRIVATE PkgConfig::JSON PkgConfig::SYSTEM ${DEFLATE}
-                                        Threads::Threads m)
+add_library(tonsor_objects OBJECT ${library_sources})
+target_compile_definitions(tonsor_objects PRIVATE TSR_VERSION="${PROJECT_VERSION}")
+target_include_directories(tonsor_objects PRIVATE include src ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(tonsor_objects PRIVATE tonsor_dependencies)
+
+# The command and the tests link the static library; everyone else gets the shared one.
+add_library(libtonsor STATIC $<TARGET_OBJECTS:tonsor_objects>)
+add_library(tonsor_shared SHARED $<TARGET_OBJECTS:tonsor_objects>)
+foreach(library libtonsor tonsor_shared)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME tonsor)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(${library} PRIVATE tonsor_dependencies)
+endforeach()
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(tonsor_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                                               LINK_DEPENDS ${exports})
+target_link_options(tonsor_shared PRIVATE LINKER:--version-script=${exports})
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tonsor ${command_sources})
@@ -66,6 +73,9 @@ target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
 
 include(cmake/mpi.cmake OPTIONAL)
 include(cmake/python.cmake OPTIONAL)
+if(NOT SKBUILD) # A wheel has a layout of its own.
+  include(cmake/install.cmake)
+endif()
 
 # For tests/interop, which looks for them beside the program.
 foreach(driver logits token_ids)
