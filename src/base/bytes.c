@@ -1,10 +1,20 @@
-/* Building and hashing bytes. */
+/* Parsing, building and hashing bytes. */
 #include "base/bytes.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
 #include "base/checked.h"
+
+tsr_bytes tsr_take_line(tsr_cursor *cursor)
+{
+    const uint8_t *end = memchr(cursor->rest.at, '\n', cursor->rest.size);
+    tsr_bytes line =
+        tsr_take(cursor, end ? (size_t)(end - cursor->rest.at) + 1 : cursor->rest.size);
+    while (line.size && (line.at[line.size - 1] == '\n' || line.at[line.size - 1] == '\r'))
+        line.size--;
+    return line;
+}
 
 static char *extend(tsr_scope *sc, tsr_buffer *buffer, size_t size)
 {

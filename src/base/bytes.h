@@ -24,9 +24,14 @@ static inline bool tsr_bytes_start_with(tsr_bytes bytes, const void *prefix, siz
     return bytes.size >= size && memcmp(bytes.at, prefix, size) == 0;
 }
 
+static inline bool tsr_bytes_equal(tsr_bytes a, tsr_bytes b)
+{
+    return a.size == b.size && (!a.size || memcmp(a.at, b.at, a.size) == 0);
+}
+
 static inline bool tsr_bytes_are(tsr_bytes bytes, const char *text)
 {
-    return bytes.size == strlen(text) && (!bytes.size || memcmp(bytes.at, text, bytes.size) == 0);
+    return tsr_bytes_equal(bytes, tsr_bytes_of(text));
 }
 
 /* Reading past the end yields zeros and sets `overrun`, which stays set: parse a whole record,
@@ -58,6 +63,9 @@ static inline uint64_t tsr_take_uint(tsr_cursor *cursor, size_t width)
         memcpy(&value, bytes.at, bytes.size);
     return value;
 }
+
+/* The next line, without its line break. There must be bytes left. */
+tsr_bytes tsr_take_line(tsr_cursor *cursor);
 
 /* A zeroed buffer is empty. A NUL always follows its bytes, so text can be used as it stands. */
 typedef TSR_VEC(char) tsr_buffer;

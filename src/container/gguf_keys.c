@@ -91,8 +91,7 @@ bool tsr_gguf_equal(const tsr_gguf_value *a, const tsr_gguf_value *b)
 {
     if (!a || !b)
         return a == b;
-    return a->type == b->type && a->is_array == b->is_array && a->items.size == b->items.size &&
-           tsr_bytes_start_with(a->items, b->items.at, b->items.size);
+    return a->type == b->type && a->is_array == b->is_array && tsr_bytes_equal(a->items, b->items);
 }
 
 /* ---- Setting -------------------------------------------------------------------------------- */

@@ -216,9 +216,8 @@ static bool read_side_files(tsr_scope *sc, tsr_model *model, const char *folder)
     if (!tsr_side_files_add(sc, &model->files, folder, "*"))
         return false;
     tsr_table_remove(sc, &model->files, "config.json"); /* of the other layout in the same folder */
-    TSR_EACH(const tsr_entry, file, &model->files)
-        if (tsr_match_any(file->name, TSR_META_TOKENIZERS))
-            return true;
+    if (tsr_side_file_find(&model->files, TSR_META_TOKENIZERS))
+        return true;
     const char *parent = tsr_path_parent(sc, folder); /* where Llama 1 and 2 have it */
     return !tsr_path_exists(tsr_path_join(sc, parent, "tokenizer.model")) ||
            tsr_side_files_add(sc, &model->files, parent, "tokenizer.model");

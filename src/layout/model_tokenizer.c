@@ -46,21 +46,14 @@ static void assume_end_of_text(tsr_scope *sc, const char *model_type, tsr_json *
             tsr_json_set_text(sc, config, keys[i], "<|endoftext|>");
 }
 
-/* The last file whose name matches, or NULL. */
-static const tsr_entry *find(const tsr_table *files, const char *patterns)
-{
-    const tsr_entry *found = NULL;
-    TSR_EACH(const tsr_entry, file, files)
-        found = tsr_match_any(file->name, patterns) ? file : found;
-    return found;
-}
-
 const tsr_tokenizer *tsr_tokenizer_of_files(tsr_scope *sc, const char *path, const tsr_table *files,
                                             const char *model_type, tsr_generation generation)
 {
-    const tsr_entry *json = find(files, "tokenizer.json"), *meta = find(files, TSR_META_TOKENIZERS);
-    const tsr_entry *merges = find(files, "merges.txt");
-    const tsr_entry *file = json ? json : meta ? meta : merges ? find(files, "vocab.json") : NULL;
+    const tsr_entry *json = tsr_side_file_find(files, "tokenizer.json"),
+                    *meta = tsr_side_file_find(files, TSR_META_TOKENIZERS),
+                    *merges = tsr_side_file_find(files, "merges.txt"),
+                    *vocab = tsr_side_file_find(files, "vocab.json");
+    const tsr_entry *file = json ? json : meta ? meta : merges ? vocab : NULL;
     if (!file) {
         tsr_say(sc, TSR_ERROR, "no-tokenizer", path,
                 "there is no tokenizer.json, tokenizer.model, or vocab.json with merges.txt" TSR_FIX
@@ -72,7 +65,7 @@ const tsr_tokenizer *tsr_tokenizer_of_files(tsr_scope *sc, const char *path, con
     if (!config || !tsr_tensor_load(sc, file->tensor, &bytes))
         return NULL;
     assume_end_of_text(sc, model_type, config);
-    path = file->tensor->file ? file->tensor->file->path : file->name;
+    path = tsr_side_file_path(file);
     if (json)
         return tsr_tokenizer_open_json(sc, path, bytes, config);
     if (meta)

@@ -5,13 +5,10 @@
 #include "base/path.h"
 #include "container/plan.h"
 
-enum { MAX_SIDE_BYTES = 100 * 1000 * 1000 };
-
 /* What describes the old files or the old run, and would be wrong beside new ones. */
 #define BOOKKEEPING                                                                                \
     "*.index.json *.index.*.json params.json *.chk *.md5 *.sha256 *.distcp *.symlink *.lock "      \
-    "latest "                                                                                      \
-    "zero_to_*.py __#.metadata trainer_state.json events.out.* adapter_config.json"
+    "latest zero_to_*.py __#.metadata trainer_state.json events.out.* adapter_config.json"
 
 bool tsr_is_side_file(const char *name)
 {
@@ -40,7 +37,7 @@ static bool add_file(tsr_scope *sc, tsr_table *files, const char *path, const ch
         tsr_relay_as_warnings(sc, quiet, "left out");
         return true;
     }
-    if (file->size > MAX_SIDE_BYTES && !any_size) {
+    if (file->size > TSR_MAX_HEADER_BYTES && !any_size) {
         tsr_note(sc, "left-out", path, "left out: at %s, it may hold weights",
                  tsr_size_text(sc, file->size));
         return true;
@@ -96,13 +93,26 @@ bool tsr_side_files_read(tsr_scope *sc, tsr_model *model, const char *folder, ts
     return tsr_side_files_add(sc, &model->files, folder, "*") && ok;
 }
 
+const tsr_entry *tsr_side_file_find(const tsr_table *files, const char *patterns)
+{
+    const tsr_entry *found = NULL;
+    TSR_EACH(const tsr_entry, file, files)
+        found = tsr_match_any(file->name, patterns) ? file : found;
+    return found;
+}
+
+const char *tsr_side_file_path(const tsr_entry *file)
+{
+    return file->tensor->file ? file->tensor->file->path : file->name;
+}
+
 bool tsr_side_json(tsr_scope *sc, const tsr_table *files, const char *name, tsr_json **json)
 {
     const tsr_tensor *content = tsr_table_get(files, name);
     tsr_bytes text;
     *json = NULL;
     return !content || (tsr_tensor_load(sc, content, &text) &&
-                        (*json = tsr_json_parse(sc, content->file ? content->file->path : name,
+                        (*json = tsr_json_parse(sc, tsr_side_file_path(&(tsr_entry){name, content}),
                                                 text, json_type_object)));
 }
 

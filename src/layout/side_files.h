@@ -37,6 +37,12 @@ bool tsr_side_files_add(tsr_scope *sc, tsr_table *files, const char *folder, con
  * files. *config is NULL if there is none. */
 bool tsr_side_files_read(tsr_scope *sc, tsr_model *model, const char *folder, tsr_json **config);
 
+/* The last of the files whose name matches, or NULL. */
+const tsr_entry *tsr_side_file_find(const tsr_table *files, const char *patterns);
+
+/* For messages: where the file was read from, or else its name. */
+const char *tsr_side_file_path(const tsr_entry *file);
+
 /* A JSON side file, parsed; *json is NULL if there is none. */
 bool tsr_side_json(tsr_scope *sc, const tsr_table *files, const char *name, tsr_json **json);
 

@@ -10,20 +10,6 @@
 
 enum { LLAMA_3_TOKENS = 128000, CODE_LLAMA_TOKENS = 32016, MISTRAL_1_TOKENS = 32000 };
 
-static const tsr_entry *meta_tokenizer(const tsr_table *files)
-{
-    const tsr_entry *found = NULL;
-    TSR_EACH(const tsr_entry, file, files)
-        if (tsr_match_any(file->name, TSR_META_TOKENIZERS))
-            found = file;
-    return found;
-}
-
-static const char *path_of(const tsr_entry *file)
-{
-    return file->tensor->file ? file->tensor->file->path : file->name;
-}
-
 void tsr_tokenizer_relay(tsr_scope *sc, const tsr_scope *quiet, const char *outcome)
 {
     const tsr_finding *f;
@@ -47,10 +33,7 @@ tsr_generation tsr_model_generation(tsr_scope *sc, const tsr_model *model)
 
 bool tsr_has_tokenizer(const tsr_table *files)
 {
-    TSR_EACH(const tsr_entry, file, files)
-        if (tsr_match_any(file->name, "tokenizer.* vocab.* *.model *.tiktoken tekken.json"))
-            return true;
-    return false;
+    return tsr_side_file_find(files, "tokenizer.* vocab.* *.model *.tiktoken tekken.json") != NULL;
 }
 
 bool tsr_tokenizer_replace(tsr_scope *sc, tsr_model *model, const char *source)
@@ -114,13 +97,13 @@ static bool make_hf_files(tsr_scope *sc, tsr_model *model, const tsr_entry *meta
         return false;
     tsr_tokenizer_style style = {tsr_model_generation(sc, model), options->instruct,
                                  model->dims.positions};
-    bool converted = tsr_tokenizer_to_hf(options->instruct ? sc : quiet, path_of(meta_file), bytes,
-                                         style, &made);
+    bool converted = tsr_tokenizer_to_hf(options->instruct ? sc : quiet,
+                                         tsr_side_file_path(meta_file), bytes, style, &made);
     tsr_tokenizer_relay(sc, quiet, "the tokenizer is copied but not converted");
     if (!converted)
         return !options->instruct;
     if (made.token_count > model->dims.vocab)
-        tsr_warn(sc, "token-out-of-range", path_of(meta_file),
+        tsr_warn(sc, "token-out-of-range", tsr_side_file_path(meta_file),
                  "the tokenizer has %" PRIu64 " tokens, but the embedding only %" PRIu64
                  " rows" TSR_FIX "pass the model's own tokenizer with --tokenizer",
                  made.token_count, model->dims.vocab);
@@ -173,8 +156,8 @@ static void suggest_instruct(tsr_scope *sc, const tsr_model *model)
         if (strcasestr(name, "instruct") || strcasestr(name, "chat")) {
             tsr_warn(sc, "maybe-instruct", model->path,
                      "the name %s suggests a chat model, which the files cannot confirm; without "
-                     "its stop "
-                     "tokens and chat format it will not end its turns" TSR_FIX "pass --instruct",
+                     "its stop tokens and chat format it will not end its turns" TSR_FIX
+                     "pass --instruct",
                      name);
             return;
         }
@@ -194,7 +177,7 @@ bool tsr_tokenizer_for_hf(tsr_scope *sc, tsr_model *model, const tsr_write_optio
                         tsr_model_type(model));
 
     /* A Hugging Face folder keeps the files that it has, unless the user asks for more. */
-    const tsr_entry *meta_file = meta_tokenizer(&model->files);
+    const tsr_entry *meta_file = tsr_side_file_find(&model->files, TSR_META_TOKENIZERS);
     bool wanting =
         is_llama && meta_file && !tsr_table_get(&model->files, "tokenizer.json") &&
         !tsr_table_get(&model->files, "tokenizer_config.json") &&
@@ -225,7 +208,7 @@ bool tsr_tokenizer_for_hf(tsr_scope *sc, tsr_model *model, const tsr_write_optio
 
 bool tsr_tokenizer_for_meta(tsr_scope *sc, tsr_model *model)
 {
-    if (meta_tokenizer(&model->files))
+    if (tsr_side_file_find(&model->files, TSR_META_TOKENIZERS))
         return true;
     tsr_entry file = {"tokenizer.json", tsr_table_get(&model->files, "tokenizer.json")};
     if (!file.tensor) {
@@ -238,7 +221,7 @@ bool tsr_tokenizer_for_meta(tsr_scope *sc, tsr_model *model)
     tsr_bytes json, made;
     if (!tsr_tensor_load(sc, file.tensor, &json))
         return false;
-    if (tsr_tokenizer_to_meta(quiet, path_of(&file), json, &made))
+    if (tsr_tokenizer_to_meta(quiet, tsr_side_file_path(&file), json, &made))
         tsr_table_set(sc, &model->files, "tokenizer.model", tsr_tensor_of_bytes(sc, made));
     tsr_tokenizer_relay(sc, quiet, "the output has no tokenizer.model");
     return true;

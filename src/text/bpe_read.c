@@ -83,28 +83,18 @@ bool tsr_bpe_read_json(tsr_scope *sc, tsr_bpe *bpe, const tsr_json_parts *parts)
     return ok;
 }
 
-/* Without its line break. */
-static tsr_bytes take_line(tsr_cursor *in)
-{
-    const uint8_t *end = memchr(in->rest.at, '\n', in->rest.size);
-    tsr_bytes line = tsr_take(in, end ? (size_t)(end - in->rest.at) + 1 : in->rest.size);
-    while (line.size && (line.at[line.size - 1] == '\n' || line.at[line.size - 1] == '\r'))
-        line.size--;
-    return line;
-}
-
 bool tsr_bpe_read_pair(tsr_scope *sc, tsr_bpe *bpe, tsr_bytes vocab_json, tsr_bytes merges_txt)
 {
     if (!read_vocab(sc, bpe, vocab_json, false))
         return false;
     size_t lines = 0;
     for (tsr_cursor in = {.rest = merges_txt}; in.rest.size; lines++)
-        take_line(&in);
+        tsr_take_line(&in);
     tsr_bpe_expect_merges(sc, bpe, lines);
     merge_reader r = {.sc = sc, .bpe = bpe};
     tsr_cursor in = {.rest = merges_txt};
     for (size_t number = 1; number <= lines; number++) {
-        tsr_bytes line = take_line(&in), left, right;
+        tsr_bytes line = tsr_take_line(&in), left, right;
         if (!line.size || is_comment(line))
             continue;
         if (!tsr_merge_line_halves(line, &left, &right))

@@ -50,7 +50,7 @@ static tsr_piece_kind kind_of(const writer *w, const tsr_token *token, bool is_m
         return token->special                 ? TSR_PIECE_CONTROL
                : is_added(w->tokenizer, text) ? TSR_PIECE_USER_DEFINED
                                               : TSR_PIECE_NORMAL;
-    if (text.size == bpe->unknown.size && tsr_bytes_start_with(text, bpe->unknown.at, text.size))
+    if (tsr_bytes_equal(text, bpe->unknown))
         return TSR_PIECE_UNKNOWN;
     if (token->special)
         return TSR_PIECE_CONTROL;

@@ -103,8 +103,7 @@ static bool agrees(const trial *t, const tsr_json *pipeline)
     return tsr_steps_add_normalizer(t->sc, t->path, tsr_json_get(pipeline, "normalizer"), &steps) &&
            tsr_steps_add_pre_tokenizer(t->sc, t->path, tsr_json_get(pipeline, "pre_tokenizer"),
                                        &steps) &&
-           tsr_steps_cut(t->sc, t->path, &steps, &words) && words.size == t->words.size &&
-           tsr_bytes_start_with(words, t->words.at, words.size);
+           tsr_steps_cut(t->sc, t->path, &steps, &words) && tsr_bytes_equal(words, t->words);
 }
 
 /* Of those that agree, the one that is most alike in what the text cannot show. */

@@ -61,12 +61,6 @@ static bool append_special(tsr_scope *sc, const char *path, tsr_vocabulary *voca
 
 /* ---- tiktoken ------------------------------------------------------------------------------- */
 
-static tsr_bytes take_line(tsr_cursor *in)
-{
-    const uint8_t *end = memchr(in->rest.at, '\n', in->rest.size);
-    return tsr_take(in, end ? (size_t)(end - in->rest.at) + 1 : in->rest.size);
-}
-
 /* Empty at the end of the line. */
 static tsr_bytes take_word(tsr_cursor *line)
 {
@@ -85,7 +79,7 @@ bool tsr_tiktoken_read(tsr_scope *sc, const char *path, tsr_bytes file, const ch
     tsr_vocabulary_reserve(sc, vocabulary, file.size / sizeof "SGVsbG8h 12345");
     tsr_cursor in = {.rest = file};
     for (size_t number = 1; in.rest.size; number++) {
-        tsr_cursor line = {.rest = take_line(&in)};
+        tsr_cursor line = {.rest = tsr_take_line(&in)};
         tsr_bytes token = take_word(&line), digits = take_word(&line);
         uint64_t rank;
         if (!token.size)

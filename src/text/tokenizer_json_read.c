@@ -55,8 +55,7 @@ static bool read_added_tokens(reader *r)
 static bool was_added(const tsr_vocabulary *vocabulary, uint64_t id, tsr_bytes text)
 {
     const tsr_piece *piece = id < vocabulary->pieces.count ? &vocabulary->pieces.at[id] : NULL;
-    return piece && piece->kind > TSR_PIECE_NORMAL && piece->text.size == text.size &&
-           tsr_bytes_start_with(piece->text, text.at, text.size);
+    return piece && piece->kind > TSR_PIECE_NORMAL && tsr_bytes_equal(piece->text, text);
 }
 
 static bool read_token(reader *r, uint64_t id, tsr_bytes spelt)
