@@ -2,8 +2,8 @@
  *
  *     M.lora_A.weight  M.lora_B.weight  [M.lora_B.bias]    a linear layer's factors
  *     M.lora_embedding_A  M.lora_embedding_B               an embedding's, transposed
- *     M.lora_magnitude_vector                              DoRA: the length of each output's
- * weights M.base_layer.weight  M.bias  M.weight                whole tensors
+ *     M.lora_magnitude_vector                              DoRA: each output's length
+ *     M.base_layer.weight  M.bias  M.weight                whole tensors
  *
  * A whole tensor is loaded into the base, and so into whatever is tied to it, unless M is among the
  * modules_to_save, which are copies. Factors too belong to one module, tied or not. */

@@ -11,8 +11,8 @@
 #define TEMPERATURE (2.0F / 3)
 #define SHARPNESS 0.8F
 #define LOGIT_LIMIT 4.605170186F /* ln 100 */
-#define LEFT_STRETCH                                                                               \
-    (1.0F / 11) /* of the stretched interval, the part below 0 over the part above */
+/* Of the stretched interval, the part below 0 over the part above. */
+#define LEFT_STRETCH (1.0F / 11)
 
 typedef struct {
     const char *name, *target_key, *option;

@@ -118,6 +118,9 @@ tsr_table tsr_gguf_stored(tsr_scope *sc, const tsr_model *model);
 /* Their main type of block or, for any other source, the config's quant_method; or NULL. */
 const char *tsr_source_quantization(const tsr_model *model);
 
+/* ---- Leaving (gguf_leave.c) -------------------------------------------------------------------
+ */
+
 /* Readies a model from GGUF for another layout; `retyped` if the user has chosen a dtype. */
 bool tsr_gguf_leave(tsr_scope *sc, tsr_model *model, const tsr_layout *layout, bool retyped);
 

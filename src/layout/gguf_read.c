@@ -1,11 +1,9 @@
-/* Finding and reading GGUF models, and taking one on to another layout. */
+/* Finding and reading GGUF models. */
 #include "layout/gguf.h"
 
-#include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
 #include "layout/shards.h"
-#include "tensor/compare.h"
 
 /* A split set counts once. The projector of a model that sees lies beside it, and is no rival. */
 void tsr_gguf_find(tsr_scope *sc, const tsr_listing *folder, tsr_sources *found)
@@ -182,48 +180,4 @@ bool tsr_gguf_model_read(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
     model->own_config = true;
     tsr_config_apply(sc, model, hints->settings);
     return true;
-}
-
-/* ---- Leaving -------------------------------------------------------------------------------- */
-
-/* llama.cpp wants norms, biases and routers in f32. Where the bytes show that they were only
- * widened for it, they join the rest of the model again. */
-static bool narrow_again(tsr_scope *sc, tsr_model *model)
-{
-    tsr_dtype dtype = tsr_model_dtype(model);
-    tsr_tensors wide = {0}, rounded = {0};
-    TSR_EACH(const tsr_entry, entry, &model->tensors) {
-        if (entry->tensor->dtype != TSR_F32 || tsr_dtypes[dtype].bytes != 2)
-            continue;
-        const tsr_tensor *narrow = tsr_tensor_cast(sc, entry->tensor, dtype, entry->name);
-        TSR_PUSH(sc, &wide, entry->tensor);
-        TSR_PUSH(sc, &rounded, tsr_tensor_cast(sc, narrow, TSR_F32, entry->name));
-    }
-    bool exact = false;
-    if (wide.count && !tsr_tensors_identical(sc, &wide, &rounded, &exact))
-        return false;
-    TSR_EACH(tsr_entry, entry, &model->tensors)
-        if (exact && entry->tensor->dtype == TSR_F32)
-            entry->tensor = tsr_tensor_cast(sc, entry->tensor, dtype, entry->name);
-    return true;
-}
-
-bool tsr_gguf_leave(tsr_scope *sc, tsr_model *model, const tsr_layout *layout, bool retyped)
-{
-    if (!model->family && !layout->is_plain)
-        return tsr_fail(sc, "cannot-express", model->path,
-                        "Tonsor does not know the names and the config that a model that is %s has "
-                        "in the %s layout" TSR_FIX
-                        "write GGUF again, or one file with the names unchanged: --to safetensors",
-                        tsr_model_type(model), layout->name);
-    if (!tsr_model_require_values(sc, model, tsr_format(sc, "write the %s layout", layout->name)))
-        return false;
-    const char *type = tsr_source_quantization(model);
-    if (type && !retyped)
-        tsr_warn(sc, "dequantized", model->path,
-                 "%s blocks have no form in the %s output, so their values are written exactly, in "
-                 "f32, and take %s" TSR_FIX "--dtype bf16 or f16 would halve that",
-                 type, layout->name,
-                 tsr_size_text(sc, tsr_mul(tsr_model_parameters(sc, model), sizeof(float))));
-    return retyped || (type ? tsr_model_cast(sc, model, TSR_F32) : narrow_again(sc, model));
 }

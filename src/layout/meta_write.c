@@ -189,8 +189,8 @@ static bool plan_meta(tsr_scope *sc, tsr_model *model, const tsr_write_options *
 
     model->ranks = rank_count(model, options);
     uint64_t kv_heads = model->dims.kv_heads;
-    while (kv_heads %
-           model->ranks) /* every rank needs whole heads, and every head as many copies */
+    /* Every rank needs whole heads, and every head as many copies. */
+    while (kv_heads % model->ranks)
         kv_heads += model->dims.kv_heads;
     tsr_model_set_kv_heads(sc, model, kv_heads);
     tsr_model_spell_out_head(sc, model);

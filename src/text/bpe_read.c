@@ -1,8 +1,8 @@
 /* Filling BPE's tables from each kind of file. */
 #include "base/context.h"
 #include "text/bpe.h"
+#include "text/byte_level.h"
 #include "text/json_walk.h"
-#include "text/pipeline.h"
 
 typedef struct {
     tsr_scope *sc; /* for what the tables do not keep */

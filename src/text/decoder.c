@@ -4,7 +4,8 @@
 #include <stdlib.h>
 
 #include "base/context.h"
-#include "text/pipeline.h"
+#include "base/str.h"
+#include "text/byte_level.h"
 
 static bool read_replace(const tsr_json *json, tsr_decoder *decoder)
 {

@@ -21,10 +21,4 @@ bool tsr_pipeline_read(tsr_scope *sc, const char *path, const tsr_json *normaliz
                        const tsr_json *pre_tokenizer, tsr_vocabulary *vocabulary,
                        tsr_strings *user_defined);
 
-/* Byte-level tokens are stored with one printable character for each byte, as GPT-2 began it. */
-void tsr_put_byte_level(tsr_scope *sc, tsr_buffer *out, tsr_bytes raw);
-
-/* The reverse; false at a character that stands for no byte. */
-bool tsr_put_raw_bytes(tsr_scope *sc, tsr_buffer *out, tsr_bytes spelt);
-
 #endif

@@ -8,7 +8,7 @@
 #include "base/context.h"
 #include "base/limits.h"
 #include "base/utf8.h"
-#include "text/pipeline.h"
+#include "text/byte_level.h"
 
 typedef struct {
     tsr_bytes text;

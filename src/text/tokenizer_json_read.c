@@ -1,6 +1,7 @@
 /* Reading a tokenizer.json that SentencePiece or tiktoken could stand in for. */
 #include "base/context.h"
 #include "base/limits.h"
+#include "text/byte_level.h"
 #include "text/json_walk.h"
 #include "text/pipeline.h"
 #include "text/tokenizer_files.h"

@@ -1,5 +1,6 @@
 /* Writing a vocabulary as Hugging Face's tokenizer.json. The long lists go straight to text, one
  * entry to a line. */
+#include "text/byte_level.h"
 #include "text/pipeline.h"
 #include "text/tokenizer_files.h"
 
