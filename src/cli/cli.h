@@ -50,27 +50,32 @@ typedef enum {
     FOR_ENGINE = 1 << 12,
     FOR_WRITERS = 1 << 13,
     FOR_READERS = 1 << 14,
-    FOR_ALL = 1 << 15,
+    FOR_ALL = 1 << 15,  /* that work on a model */
+    FOR_HELP = 1 << 16, /* and the rest too */
 } option_group;
 
 typedef struct {
     const char *name;
     const char *operands[MAX_OPERANDS];
     const char *summary, *description, *examples;
-    unsigned groups; /* besides FOR_READERS and FOR_ALL */
+    const char *choices; /* the words that its operands may be; NULL if they are paths */
+    unsigned groups;     /* besides those that groups_of adds */
     tsr_status (*run)(tsr_context *context, const request *r);
     void (*show)(json_object *report);
-    bool shows_findings; /* they are its result, so they are not also printed as messages */
+    bool shows_findings;  /* they are its result, so they are not also printed as messages */
+    bool is_about_tonsor; /* it reads no model, and prints text that is made from these tables */
 } command;
 
 /* ---- commands.c ----------------------------------------------------------------------------- */
 
 /* NULL past the last. */
 const command *command_at(size_t index);
+unsigned groups_of(const command *c);
 
 /* ---- options.c ------------------------------------------------------------------------------ */
 
-typedef enum { FLAG, TEXT, POSITIVE, NATURAL, SIZE, REAL, LIST } option_kind;
+/* A PATH, FOLDER or CHOICE is TEXT that a shell can complete. */
+typedef enum { FLAG, TEXT, PATH, FOLDER, CHOICE, POSITIVE, NATURAL, SIZE, REAL, LIST } option_kind;
 
 typedef struct {
     option_group group;
@@ -80,8 +85,11 @@ typedef struct {
     const char *help;
 } option_row;
 
-/* The command's own options first. NULL past the last. */
+/* The command's own options first, or everyone's if `c` is NULL. NULL past the last. */
 const option_row *option_at(const command *c, size_t index);
+
+/* The words of a CHOICE, with spaces between. NULL for any other kind. */
+const char *choices_of(const option_row *option);
 
 /* argv[0] is the command's name. Reports what is wrong through complain. */
 bool parse_arguments(const command *c, int argc, char **argv, request *r);
@@ -90,6 +98,16 @@ bool parse_arguments(const command *c, int argc, char **argv, request *r);
 
 void show_overview(FILE *out);
 void show_help(const command *c);
+
+/* Of an option that several commands share, such as "Writing". NULL for a command's own. */
+const char *heading_of(const option_row *option);
+
+/* ---- manpage.c and completions.c ------------------------------------------------------------ */
+
+void print_manpage(void);
+
+/* For the shell that is the operand. Reports what is wrong through complain. */
+bool print_completions(const request *r);
 
 /* ---- show.c: reports as text ---------------------------------------------------------------- */
 

@@ -60,6 +60,24 @@ static tsr_status run_shear(tsr_context *context, const request *r)
     return tsr_shear(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->shear);
 }
 
+static tsr_status run_completions(tsr_context *context, const request *r)
+{
+    (void)context;
+    return print_completions(r) ? TSR_OK : TSR_FAILED;
+}
+
+static tsr_status run_manpage(tsr_context *context, const request *r)
+{
+    (void)context, (void)r;
+    print_manpage();
+    return TSR_OK;
+}
+
+static void show_nothing(json_object *report)
+{
+    (void)report;
+}
+
 enum { FOR_CUTTERS = FOR_HEALERS | FOR_WINDOWS | FOR_ENGINE | FOR_WRITERS };
 
 static const command commands[] = {
@@ -218,9 +236,38 @@ static const command commands[] = {
         .run = run_shear,
         .show = show_shear,
     },
+    {
+        .name = "completions",
+        .operands = {"SHELL"},
+        .choices = "bash zsh fish",
+        .summary = "print the script with which a shell completes this command",
+        .description = "SHELL is bash, zsh or fish. Add its line to the shell's start-up file, in "
+                       "zsh after compinit.",
+        .examples = "eval \"$(tonsor completions bash)\"\n"
+                    "eval \"$(tonsor completions zsh)\"\n"
+                    "tonsor completions fish | source",
+        .run = run_completions,
+        .show = show_nothing,
+        .is_about_tonsor = true,
+    },
+    {
+        .name = "manpage",
+        .summary = "print the man page",
+        .description = "The page is in roff, for man to display.",
+        .examples = "tonsor manpage | man -l -\n"
+                    "tonsor manpage > ~/.local/share/man/man1/tonsor.1",
+        .run = run_manpage,
+        .show = show_nothing,
+        .is_about_tonsor = true,
+    },
 };
 
 const command *command_at(size_t index)
 {
     return index < COUNT(commands) ? &commands[index] : NULL;
+}
+
+unsigned groups_of(const command *c)
+{
+    return c->groups | FOR_HELP | (c->is_about_tonsor ? 0 : FOR_READERS | FOR_ALL);
 }

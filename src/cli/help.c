@@ -29,42 +29,61 @@ static void show_sources(FILE *out)
 
 void show_overview(FILE *out)
 {
+    const command *c;
     fputs("tonsor: open, check, convert and cut LLM checkpoints\n\n"
           "Usage: tonsor COMMAND [ARGUMENTS]\n"
           "       tonsor COMMAND --help\n"
-          "       tonsor --version\n\nCommands:\n",
+          "       tonsor --version\n",
           out);
-    for (size_t i = 0; command_at(i); i++) {
-        fputs("  ", out);
-        int width = show_synopsis(out, command_at(i), 8);
-        fprintf(out, "%*s%s\n", 19 - width, "", command_at(i)->summary);
+    for (size_t i = 0; (c = command_at(i)); i++) {
+        if (c->is_about_tonsor) {
+            fputs("       tonsor ", out);
+            show_synopsis(out, c, 0);
+            fputc('\n', out);
+        }
+    }
+    fputs("\nCommands:\n", out);
+    for (size_t i = 0; (c = command_at(i)); i++) {
+        if (!c->is_about_tonsor) {
+            fputs("  ", out);
+            int width = show_synopsis(out, c, 8);
+            fprintf(out, "%*s%s\n", 19 - width, "", c->summary);
+        }
     }
     fputs("\nExamples:\n", out);
-    for (size_t i = 0; command_at(i); i++)
-        fprintf(out, "  %.*s\n", (int)strcspn(command_at(i)->examples, "\n"),
-                command_at(i)->examples);
+    for (size_t i = 0; (c = command_at(i)); i++)
+        if (!c->is_about_tonsor)
+            fprintf(out, "  %.*s\n", (int)strcspn(c->examples, "\n"), c->examples);
     show_sources(out);
+}
+
+const char *heading_of(const option_row *option)
+{
+    return option->group == FOR_WRITERS                 ? "Writing"
+           : option->group & (FOR_WINDOWS | FOR_ENGINE) ? "Running"
+           : option->group == FOR_READERS               ? "Reading"
+           : option->group & (FOR_ALL | FOR_HELP)       ? "General"
+                                                        : NULL;
 }
 
 void show_help(const command *c)
 {
     printf("tonsor %s: %s\n\nUsage: tonsor ", c->name, c->summary);
     show_synopsis(stdout, c, 0);
-    printf(" [OPTIONS] [KEY=VALUE...]\n\n%s\n\nExamples:\n", c->description);
+    if (!c->is_about_tonsor)
+        fputs(" [OPTIONS] [KEY=VALUE...]", stdout);
+    printf("\n\n%s\n\nExamples:\n", c->description);
     show_indented(stdout, c->examples);
 
     const char *heading = NULL;
     const option_row *option;
     for (size_t i = 0; (option = option_at(c, i)); i++) {
-        const char *own = option->group == FOR_WRITERS                 ? "Writing"
-                          : option->group & (FOR_WINDOWS | FOR_ENGINE) ? "Running"
-                          : option->group == FOR_READERS               ? "Reading"
-                          : option->group == FOR_ALL                   ? "General"
-                                                                       : "Options";
+        const char *own = heading_of(option) ? heading_of(option) : "Options";
         if (!heading || strcmp(heading, own) != 0)
             printf("\n%s:\n", heading = own);
         int width = printf("  --%s %s", option->name, option->value ? option->value : "");
         printf("%*s%s\n", 25 - width, "", option->help);
     }
-    show_sources(stdout);
+    if (!c->is_about_tonsor)
+        show_sources(stdout);
 }

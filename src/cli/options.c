@@ -19,34 +19,34 @@ static const option_row options[] = {
     {FOR_DIFF, "atol", "X", REAL, AT(diff.atol), "absolute tolerance (default: 0)"},
     {FOR_DIFF, "rtol", "X", REAL, AT(diff.rtol), "relative tolerance (default: 0)"},
     {FOR_DIFF, "logits", NULL, FLAG, AT(diff.logits), "compare what they compute (default: --rtol 1e-4)"},
-    {FOR_DIFF, "save-update", "FILE", TEXT, AT(diff.save_update), "write the tensors with which `patch` makes B of A"},
+    {FOR_DIFF, "save-update", "FILE", PATH, AT(diff.save_update), "write the tensors with which `patch` makes B of A"},
     {FOR_DIFF, "force", NULL, FLAG, AT(diff.force), "replace that file if it is there"},
 
-    {FOR_PATCH, "update", "SOURCE", TEXT, AT(patch.update), "an update_state_dict.pt, any checkpoint, or a LoRA adapter"},
+    {FOR_PATCH, "update", "SOURCE", PATH, AT(patch.update), "an update_state_dict.pt, any checkpoint, or a LoRA adapter"},
 
-    {FOR_EVAL, "against", "BASE", TEXT, AT(eval.against), "also measure KL divergence and top-1 agreement"},
+    {FOR_EVAL, "against", "BASE", PATH, AT(eval.against), "also measure KL divergence and top-1 agreement"},
 
     {FOR_GENERATE, "prompt", "TEXT", TEXT, AT(generate.prompt), "the text to continue (default: none)"},
     {FOR_GENERATE, "max-tokens", "N", POSITIVE, AT(generate.max_tokens), "new tokens at most (default: 128)"},
     {FOR_GENERATE, "temperature", "T", REAL, AT(generate.temperature), "sample; 0, the default, takes the likeliest token"},
 
-    {FOR_SCORE, "plot", "FILE.svg", TEXT, AT(plot), "also draw the scores"},
+    {FOR_SCORE, "plot", "FILE.svg", PATH, AT(plot), "also draw the scores"},
 
     {FOR_DROP, "count", "N|P%", TEXT, AT(drop.count), "choose this many to drop"},
-    {FOR_DROP, "method", "NAME", TEXT, AT(drop.method), "similarity (default), consecutive, iterative or loss"},
-    {FOR_DROP, "scores", "FILE", TEXT, AT(drop.scores), "choose by what `score --json` printed"},
+    {FOR_DROP, "method", "NAME", CHOICE, AT(drop.method), "similarity (default), consecutive, iterative or loss"},
+    {FOR_DROP, "scores", "FILE", PATH, AT(drop.scores), "choose by what `score --json` printed"},
     {FOR_DROP, "blocks", "LIST", TEXT, AT(drop.blocks), "remove these blocks and renumber the rest"},
     {FOR_DROP, "attn", "LIST", TEXT, AT(drop.attn), "drop the attention of these blocks"},
     {FOR_DROP, "mlp", "LIST", TEXT, AT(drop.mlp), "drop the MLP of these blocks"},
-    {FOR_DROP, "reserved", "FILE", TEXT, AT(drop.reserved), "keep what LLM-Drop's reserved_layers.json lists"},
-    {FOR_DROP, "target", "KIND", TEXT, AT(drop.target), "what that file or --count counts: block, attn, mlp or all"},
+    {FOR_DROP, "reserved", "FILE", PATH, AT(drop.reserved), "keep what LLM-Drop's reserved_layers.json lists"},
+    {FOR_DROP, "target", "KIND", CHOICE, AT(drop.target), "what that file or --count counts: block, attn, mlp or all"},
     {FOR_DROP, "compact", NULL, FLAG, AT(drop.compact), "leave dropped sublayers out, and add a loader"},
 
     {FOR_PRUNE, "sparsity", "SHARE|N:M", TEXT, AT(prune.sparsity), "0.5, 50%, or 2:4 for 2 zeros in every 4"},
-    {FOR_PRUNE, "method", "NAME", TEXT, AT(prune.method), "magnitude, wanda, sparsegpt, admm or admm-rows (default)"},
+    {FOR_PRUNE, "method", "NAME", CHOICE, AT(prune.method), "magnitude, wanda, sparsegpt, admm or admm-rows (default)"},
     {FOR_PRUNE, "include", "PATTERN", LIST, AT(include), "prune only the matrices whose names match; repeatable"},
     {FOR_PRUNE, "exclude", "PATTERN", LIST, AT(exclude), "leave these as they are; repeatable"},
-    {FOR_PRUNE, "save-update", "FILE", TEXT, AT(prune.save_update), "also write LLM-Drop's update_state_dict.pt"},
+    {FOR_PRUNE, "save-update", "FILE", PATH, AT(prune.save_update), "also write LLM-Drop's update_state_dict.pt"},
 
     {FOR_SHEAR, "keep", "SHARE", TEXT, AT(shear.keep), "choose a shape with this share of the parameters: 75%"},
     {FOR_SHEAR, "parameters", "N", TEXT, AT(shear.parameters), "or with at most this many: 1.3B"},
@@ -61,41 +61,62 @@ static const option_row options[] = {
     {FOR_HEALERS, "heal", NULL, FLAG, AT(calibration.heal), "refit what is left (default without --method or a list)"},
     {FOR_HEALERS, "no-heal", NULL, FLAG, AT(calibration.no_heal), "do not"},
 
-    {FOR_WINDOWS, "data", "FILE", TEXT, AT(engine.data), "text, or JSON or JSON Lines with a text field; may be gzipped"},
+    {FOR_WINDOWS, "data", "FILE", PATH, AT(engine.data), "text, or JSON or JSON Lines with a text field; may be gzipped"},
     {FOR_WINDOWS, "seq-len", "N", POSITIVE, AT(engine.window_tokens), "tokens in a window (default: 512)"},
     {FOR_WINDOWS, "samples", "N", POSITIVE, AT(engine.samples), "take the first N windows (default: all, or enough to calibrate)"},
     {FOR_ENGINE, "seed", "N", NATURAL, AT(engine.seed), "for whatever is random (default: 0)"},
     {FOR_ENGINE, "memory", "SIZE", SIZE, AT(engine.memory_bytes), "such as 8GB (default: half of what is allowed)"},
-    {FOR_ENGINE, "scratch", "DIR", TEXT, AT(engine.scratch), "for what does not fit (default: beside DST, or $TMPDIR)"},
+    {FOR_ENGINE, "scratch", "DIR", FOLDER, AT(engine.scratch), "for what does not fit (default: beside DST, or $TMPDIR)"},
 
-    {FOR_WRITERS, "to", "LAYOUT", TEXT, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, gguf, safetensors, torch"},
-    {FOR_WRITERS, "dtype", "TYPE", TEXT, AT(write.dtype), "f32, f16, bf16, fp8 or q8_0 (default: the source's)"},
+    {FOR_WRITERS, "to", "LAYOUT", CHOICE, AT(write.layout), "hf (default), hf-bin, meta, mistral, composer, gguf, safetensors, torch"},
+    {FOR_WRITERS, "dtype", "TYPE", CHOICE, AT(write.dtype), "f32, f16, bf16, fp8 or q8_0 (default: the source's)"},
     {FOR_WRITERS, "max-shard-size", "SIZE", SIZE, AT(write.max_shard_bytes), "such as 500MB or 2GiB (default: 5GB)"},
     {FOR_WRITERS, "mp", "N", POSITIVE, AT(write.ranks), "ranks in Meta's layout (default: the source's)"},
     {FOR_WRITERS, "checklist", NULL, FLAG, AT(write.checklist), "add Meta's checklist.chk, at the cost of an MD5 pass"},
     {FOR_WRITERS, "instruct", NULL, FLAG, AT(write.instruct), "add the Llama generation's stop tokens and chat format"},
-    {FOR_WRITERS, "chat-template", "FILE", TEXT, AT(write.chat_template), "add this Jinja chat template"},
+    {FOR_WRITERS, "chat-template", "FILE", PATH, AT(write.chat_template), "add this Jinja chat template"},
     {FOR_WRITERS, "dry-run", NULL, FLAG, AT(write.dry_run), "print the plan and write nothing"},
     {FOR_WRITERS, "force", NULL, FLAG, AT(write.force), "replace a checkpoint that is already there"},
     {FOR_WRITERS, "no-sync", NULL, FLAG, AT(write.no_sync), "skip the flush to disk"},
 
-    {FOR_READERS, "from", "LAYOUT", TEXT, AT(read.layout), "which model to read, where a folder holds several"},
-    {FOR_READERS, "like", "MODEL", TEXT, AT(read.like), "borrow the config and tokenizer that the source lacks"},
+    {FOR_READERS, "from", "LAYOUT", CHOICE, AT(read.layout), "which model to read, where a folder holds several"},
+    {FOR_READERS, "like", "MODEL", PATH, AT(read.like), "borrow the config and tokenizer that the source lacks"},
     {FOR_READERS, "set", "KEY=VALUE", LIST, AT(settings), "set a Hugging Face config key; a trailing KEY=VALUE does too"},
-    {FOR_READERS, "tokenizer", "PATH", TEXT, AT(read.tokenizer), "use this tokenizer"},
+    {FOR_READERS, "tokenizer", "PATH", PATH, AT(read.tokenizer), "use this tokenizer"},
 
     {FOR_ALL, "json", NULL, FLAG, AT(json), "print one JSON object"},
     {FOR_ALL, "quiet", NULL, FLAG, AT(quiet), "no progress and no notes"},
     {FOR_ALL, "threads", "N", POSITIVE, AT(threads), "default: the cores that this process may use"},
-    {FOR_ALL, "help", NULL, FLAG, AT(help), "print this help"},
+    {FOR_HELP, "help", NULL, FLAG, AT(help), "print this help"},
+};
+
+/* What a shell offers for each CHOICE. It is the library that judges the value. */
+static const struct {
+    size_t offset;
+    const char *words;
+} choices[] = {
+    {AT(drop.method), "similarity consecutive iterative loss"},
+    {AT(drop.target), "block attn mlp all"},
+    {AT(prune.method), "magnitude wanda sparsegpt admm admm-rows"},
+    {AT(write.layout), "hf hf-bin meta mistral composer gguf safetensors torch"},
+    {AT(write.dtype), "f32 f16 bf16 f64 fp8 q8_0"},
+    {AT(read.layout), "hf hf-bin meta mistral composer dcp zero gguf safetensors torch"},
 };
 /* clang-format on */
 
 const option_row *option_at(const command *c, size_t index)
 {
     for (size_t i = 0; i < COUNT(options); i++)
-        if (options[i].group & (c->groups | FOR_READERS | FOR_ALL) && index-- == 0)
+        if ((!c || options[i].group & groups_of(c)) && index-- == 0)
             return &options[i];
+    return NULL;
+}
+
+const char *choices_of(const option_row *option)
+{
+    for (size_t i = 0; i < COUNT(choices); i++)
+        if (choices[i].offset == option->offset)
+            return choices[i].words;
     return NULL;
 }
 
@@ -133,7 +154,10 @@ static bool take_value(const option_row *option, const char *text, request *r)
     char *end;
     switch (option->kind) {
     case FLAG: *(bool *)field = true; break;
-    case TEXT: *(const char **)field = text; break;
+    case TEXT:
+    case PATH:
+    case FOLDER:
+    case CHOICE: *(const char **)field = text; break;
     case LIST: append(*(const char ***)field, text); break;
     case SIZE: expected = parse_size(text, field) ? NULL : "a size such as 500MB or 2GiB"; break;
     case POSITIVE:
@@ -197,7 +221,7 @@ bool parse_arguments(const command *c, int argc, char **argv, request *r)
         r->operands[taken] = argv[taken];
     }
     for (; taken < count && !r->help; taken++) {
-        if (!strchr(argv[taken], '='))
+        if (!strchr(argv[taken], '=') || c->is_about_tonsor)
             return complain(r, fix, "unexpected argument '%s'", argv[taken]);
         append(r->settings, argv[taken]);
     }

@@ -44,6 +44,10 @@ def test_help_has_options_and_examples(tonsor, command):
         ("convert llama out --dtype f13", "f13"),
         ("convert llama out --max-shard-size 5parsecs", "5parsecs"),
         ("diff llama llama --atol=-1", "-1"),
+        ("completions", "SHELL"),
+        ("completions tcsh", "tcsh"),
+        ("completions bash --like llama", "--like"),
+        ("manpage head_dim=8", "head_dim=8"),
     ],
 )
 def test_bad_usage(tonsor, folder, words, says):
