@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(tonsor VERSION 0.1.0 LANGUAGES C)
+project(tonsor VERSION 0.1.0 DESCRIPTION "Open, check, convert and cut LLM checkpoints" LANGUAGES C)
 
 option(TONSOR_TESTS "Build the tests" OFF)
 option(TONSOR_FUZZ "Build the fuzzer; needs Clang" OFF)
