@@ -9,15 +9,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/checked.h"
 #include "base/cores.h"
 #include "base/limits.h"
 #include "base/str.h"
+#include "base/team.h"
 #include "base/utf8.h"
 
 enum { TEXT_BYTES = 4096 }; /* of a message and its fix; a longer one ends in "..." */
 
 struct tsr_context {
     int threads;
+    tsr_member *member;
     tsr_finding_fn *on_finding;
     tsr_progress_fn *on_progress;
     void *finding_user, *progress_user;
@@ -71,6 +74,7 @@ void tsr_context_free(tsr_context *context)
         return;
     tsr_context_begin(context);
     pthread_mutex_destroy(&context->lock);
+    free(context->member);
     free(context);
 }
 
@@ -94,6 +98,11 @@ void tsr_context_on_progress(tsr_context *context, tsr_progress_fn *callback, vo
 void tsr_context_cancel(tsr_context *context)
 {
     atomic_store(&context->cancelled, true);
+}
+
+tsr_member **tsr_context_member(tsr_context *context)
+{
+    return &context->member;
 }
 
 const tsr_finding *tsr_context_finding(const tsr_context *context, size_t index)
@@ -160,11 +169,27 @@ void tsr_context_out_of_memory(tsr_context *context)
 }
 
 /* Appends the printable form of `text` at *end, and returns where it starts. */
-static const char *append_printable(char **end, const char *text, size_t length)
+static const char *append_printable(char **end, const char *text)
 {
     char *start = *end;
-    *end += tsr_printable(start, text, length) + 1;
+    *end += tsr_printable(start, text, strlen(text)) + 1;
     return start;
+}
+
+void tsr_context_add(tsr_context *context, const tsr_finding *finding)
+{
+    size_t length = strlen(finding->path) + strlen(finding->message) + strlen(finding->fix);
+    tsr_finding *copy = malloc(sizeof *copy + TSR_PRINTABLE_BYTES(length + 2));
+    if (!copy) {
+        tsr_context_out_of_memory(context);
+        return;
+    }
+    char *end = (char *)(copy + 1);
+    *copy = *finding;
+    copy->path = append_printable(&end, finding->path);
+    copy->message = append_printable(&end, finding->message);
+    copy->fix = append_printable(&end, finding->fix);
+    record(context, copy);
 }
 
 void tsr_say(tsr_scope *sc, tsr_severity severity, const char *code, const char *path,
@@ -184,18 +209,9 @@ void tsr_say(tsr_scope *sc, tsr_severity severity, const char *code, const char 
     va_end(again);
     va_end(args);
 
-    path = path ? path : "";
-    tsr_finding *finding = malloc(sizeof *finding + TSR_PRINTABLE_BYTES(strlen(path) + length + 2));
-    if (!finding) {
-        tsr_context_out_of_memory(tsr_scope_context(sc));
-        return;
-    }
-    char *end = (char *)(finding + 1);
-    *finding = (tsr_finding){.severity = severity, .code = code};
-    finding->path = append_printable(&end, path, strlen(path));
-    finding->message = append_printable(&end, text, message_length);
-    finding->fix = append_printable(&end, text + fix_start, length - fix_start);
-    record(tsr_scope_context(sc), finding);
+    text[message_length] = '\0';
+    tsr_context_add(tsr_scope_context(sc),
+                    &(tsr_finding){severity, code, path ? path : "", text, text + fix_start});
 }
 
 void tsr_say_errno(tsr_scope *sc, const char *path, const char *action)
@@ -279,5 +295,6 @@ bool tsr_progress_advance(tsr_scope *sc, uint64_t bytes)
 int tsr_thread_count(const tsr_scope *sc)
 {
     int threads = tsr_scope_context(sc)->threads;
-    return threads > 0 ? threads : tsr_usable_cores();
+    return threads > 0 ? threads
+                       : (int)tsr_max(1, (size_t)tsr_usable_cores() / tsr_team_on_cores(sc));
 }

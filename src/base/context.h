@@ -46,12 +46,19 @@ bool tsr_keep_going(tsr_scope *sc);
 void tsr_progress_start(tsr_scope *sc, const char *task, uint64_t total_bytes);
 bool tsr_progress_advance(tsr_scope *sc, uint64_t bytes);
 
-/* The most threads that the caller allows; at least 1. */
+/* The most threads that the caller allows, or else this rank's share of its cores; at least 1. */
 int tsr_thread_count(const tsr_scope *sc);
 
 /* For the code that starts and ends a public call. */
 void tsr_context_begin(tsr_context *context);
 bool tsr_context_set_report(tsr_context *context, const char *json);
 void tsr_context_out_of_memory(tsr_context *context);
+
+/* Copies a finding, but for its code. */
+void tsr_context_add(tsr_context *context, const tsr_finding *finding);
+
+/* The context's place in a team: NULL, or one block that it frees. */
+typedef struct tsr_member tsr_member;
+tsr_member **tsr_context_member(tsr_context *context);
 
 #endif

@@ -181,7 +181,7 @@ tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut 
                         tsr_model_copy(sc, cut->rotation.model ? cut->rotation.model : original),
                     .cut = cut,
                     .heals = heal,
-                    .windows = calibration->windows};
+                    .windows = tsr_windows_share(sc, calibration->windows)};
     if (!heal && !cut->method && !tsr_cut_needs_data(cut))
         return c.model;
     tsr_scope *brief = tsr_scope_child(sc);

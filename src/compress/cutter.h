@@ -17,7 +17,7 @@ typedef struct {
     tsr_model *model;
     const tsr_cut *cut;
     bool heals;
-    tsr_windows windows;
+    tsr_windows windows; /* this rank's */
 
     /* The model runs at its full width throughout: an input that goes is first a row of zeros. */
     tsr_lane lane, original_lane; /* the second only for healing */

@@ -51,6 +51,8 @@ static bool gather(tsr_scope *sc, tsr_lane *lane, tsr_windows windows, const tsr
         if (!tsr_lane_progress(sc, windows, done, sublayers + 1))
             return false;
     }
+    if (!tsr_moments_pool(sc, m))
+        return false;
     return tsr_moments_are_finite(m) || tsr_fail(sc, "not-finite", lane->engine->model->path,
                                                  "the residual stream is NaN or infinite" TSR_FIX
                                                  "look for the cause with `tonsor doctor --deep`");
@@ -60,7 +62,7 @@ bool tsr_directions_find(tsr_scope *sc, const tsr_model *model, const tsr_calibr
                          tsr_matrix *directions)
 {
     size_t hidden = model->dims.hidden, floats = tsr_moments_floats(hidden, 0, true);
-    tsr_windows windows = calibration->windows;
+    tsr_windows windows = tsr_windows_share(sc, calibration->windows);
     tsr_scope *brief = tsr_scope_child(sc);
     tsr_pool *pool = tsr_pool_new(brief, SIZE_MAX);
     tsr_lane lane;

@@ -5,10 +5,12 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/team.h"
 
 typedef struct {
     tsr_scope *sc;
-    tsr_windows windows;
+    tsr_windows windows; /* this rank's */
+    size_t tokens;       /* of all ranks */
     tsr_lane lane;
     tsr_rows before, between; /* of the batch in hand: a block's input, and its MLP's */
     tsr_stream *inputs;       /* [span]: of the last blocks, in turn */
@@ -37,7 +39,7 @@ static bool compare(const scorer *s, tsr_rows earlier, size_t rows, double *mean
                       &(comparison){earlier, s->lane.x, cosines}))
         return false;
     for (size_t row = 0; row < rows; row++)
-        *mean += cosines[row] / (double)tsr_windows_tokens(s->windows);
+        *mean += cosines[row] / (double)s->tokens;
     return true;
 }
 
@@ -77,6 +79,10 @@ static bool score_block(scorer *s, size_t layer, const tsr_scores *scores)
     TSR_EACH_BATCH(b, s->windows)
         if (!tsr_engine_load(e, &e->blocks[layer].weights) || !score_batch(s, layer, &b, scores))
             return false;
+    if (!tsr_team_sum(s->sc, &scores->block[layer], 1) ||
+        !tsr_team_sum(s->sc, &scores->attn[layer], 1) ||
+        !tsr_team_sum(s->sc, &scores->mlp[layer], 1))
+        return false;
     if (!isfinite(scores->block[layer]))
         return tsr_fail(s->sc, "not-finite", e->model->path,
                         "the output of block %zu is NaN or infinite" TSR_FIX
@@ -116,12 +122,15 @@ bool tsr_scores_measure(tsr_scope *sc, const tsr_model *model, const tsr_calibra
     size_t layers = model->dims.layers;
     double *all = TSR_ARRAY(sc, double, 4 * layers);
     *scores = (tsr_scores){all, all + layers, all + 2 * layers, all + 3 * layers};
-    scorer s = {.sc = tsr_scope_child(sc), .windows = calibration->windows, .span = span};
+    scorer s = {.sc = tsr_scope_child(sc),
+                .windows = tsr_windows_share(sc, calibration->windows),
+                .tokens = tsr_windows_tokens(calibration->windows),
+                .span = span};
     bool ok = tsr_lane_describe(s.sc, &s.lane, model, s.windows, skipped) &&
               start(&s, calibration->resources) && tsr_lane_embed_all(s.sc, &s.lane, s.windows);
     tsr_progress_start(sc, TSR_TASK_RUNNING " to score", tsr_windows_tokens(s.windows));
     for (size_t layer = 0; ok && layer < layers; layer++)
         ok = score_block(&s, layer, scores);
     tsr_scope_free(s.sc);
-    return ok;
+    return ok && tsr_team_sum(sc, scores->span, layers);
 }

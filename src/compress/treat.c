@@ -226,6 +226,8 @@ static bool prepare(treatment *t, piece first)
     tsr_cutter *c = t->c;
     tsr_moments *m = t->moments;
     const tsr_sparse_method *method = c->cut->method;
+    if (!tsr_moments_pool(t->sc, m))
+        return false;
     if (!tsr_moments_are_finite(m))
         return tsr_fail(c->sc, "not-finite", c->model->path,
                         "the inputs of %s are NaN or infinite" TSR_FIX

@@ -1,5 +1,5 @@
 /* Filling one planned file. This is where the bytes move. */
-#include "container/plan.h"
+#include "container/fill.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "base/checked.h"
 #include "base/context.h"
 #include "tensor/sweep.h"
 
@@ -17,18 +18,46 @@ enum { WRITEBACK_BYTES = 32 << 20, BLOCK_BYTES = 4096 };
 typedef struct {
     const tsr_output *out;
     const char *path;
-    int fd;
-    bool sync, remote;
-    atomic_bool no_kernel_copy;
+    tsr_share bytes;        /* of the file, that are ours to fill */
     _Atomic uint32_t *crcs; /* [segments] */
+    bool sync, remote;
+    int fd;
+    atomic_bool no_kernel_copy;
 } filling;
 
-/* NFS, SMB and Ceph can copy on the server. */
+/* File systems, by the numbers that statfs gives them. */
+#define NFS 0x6969
+#define SMB2 0xFE534D42
+#define CIFS 0xFF534D42
+#define CEPH 0x00C36400
+#define LUSTRE 0x0BD00BD0
+#define GPFS 0x47504653
+#define BEEGFS 0x19830326
+#define EXT4 0xEF53
+#define XFS 0x58465342
+#define BTRFS 0x9123683E
+#define ZFS 0x2FC12FC1
+#define TMPFS 0x01021994
+#define OVERLAY 0x794C7630
+
+/* These can copy on the server. */
 static bool is_remote(int fd)
 {
     struct statfs volume;
     uint32_t type = fstatfs(fd, &volume) == 0 ? (uint32_t)volume.f_type : 0;
-    return type == 0x6969 || type == 0xFE534D42 || type == 0xFF534D42 || type == 0x00C36400;
+    return type == NFS || type == SMB2 || type == CIFS || type == CEPH;
+}
+
+bool tsr_folder_takes_parts(const char *folder)
+{
+    static const uint32_t trusted[] = {NFS, CEPH,  LUSTRE, GPFS,  BEEGFS, EXT4,
+                                       XFS, BTRFS, ZFS,    TMPFS, OVERLAY};
+    struct statfs volume;
+    uint32_t type = statfs(folder, &volume) == 0 ? (uint32_t)volume.f_type : 0;
+    for (size_t i = 0; i < TSR_COUNT(trusted); i++)
+        if (type == trusted[i])
+            return true;
+    return false;
 }
 
 /* The kernel is asked only where it may move nothing: on a server, or by sharing whole blocks.
@@ -36,18 +65,17 @@ static bool is_remote(int fd)
  * faster.
  *
  * Any failure just leaves the chunk to the plain path, which knows how to report a real one. */
-static bool copy_in_kernel(filling *f, tsr_chunk chunk, uint64_t offset, size_t size)
+static bool copy_in_kernel(filling *f, const tsr_segment *segment, uint64_t offset, size_t size)
 {
+    const tsr_tensor *t = segment->tensor;
     uint64_t source;
-    if (atomic_load(&f->no_kernel_copy) || !tsr_tensor_extent(chunk.tensor, &source) ||
-        chunk.tensor->file->deflated)
+    if (atomic_load(&f->no_kernel_copy) || !tsr_tensor_extent(t, &source) || t->file->deflated)
         return false;
-    off_t from = (off_t)(source + chunk.first * tsr_element_bytes(chunk.tensor)),
-          to = (off_t)offset;
+    off_t from = (off_t)(source + offset - segment->offset), to = (off_t)offset;
     if (!f->remote && (from | to) % BLOCK_BYTES)
         return false;
     while (size) {
-        ssize_t copied = copy_file_range(chunk.tensor->file->fd, &from, f->fd, &to, size, 0);
+        ssize_t copied = copy_file_range(t->file->fd, &from, f->fd, &to, size, 0);
         if (copied <= 0) {
             atomic_store(&f->no_kernel_copy, true);
             return false;
@@ -59,28 +87,33 @@ static bool copy_in_kernel(filling *f, tsr_chunk chunk, uint64_t offset, size_t 
 
 /* A CRC is linear: the whole's is the XOR of each chunk's, shifted past the bytes that follow it.
  * So chunks may finish in any order. */
-static void add_to_crc(filling *f, tsr_chunk chunk, const void *bytes, size_t size)
+static void add_to_crc(filling *f, size_t index, uint64_t offset, const void *bytes, size_t size)
 {
-    uint64_t after =
-        (chunk.tensor->count - chunk.first - chunk.count) * tsr_element_bytes(chunk.tensor);
+    const tsr_segment *segment = &f->out->segments.at[index];
+    uint64_t after = segment->offset + tsr_tensor_bytes(segment->tensor) - offset - size;
     uLong shifted = crc32_combine(libdeflate_crc32(0, bytes, size), 0, (z_off_t)after);
-    atomic_fetch_xor(&f->crcs[chunk.index], (uint32_t)shifted);
+    atomic_fetch_xor(&f->crcs[index], (uint32_t)shifted);
 }
 
 static bool fill_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)
 {
     filling *f = arg;
     const tsr_segment *segment = &f->out->segments.at[chunk.index];
-    size_t size = chunk.count * tsr_element_bytes(chunk.tensor);
-    uint64_t offset = segment->offset + chunk.first * tsr_element_bytes(chunk.tensor);
+    uint64_t start = segment->offset + chunk.first * tsr_element_bytes(chunk.tensor),
+             end = tsr_min(start + chunk.count * tsr_element_bytes(chunk.tensor), f->bytes.end),
+             offset = tsr_max(start, f->bytes.first);
+    if (offset >= end)
+        return true;
+    size_t size = end - offset;
 
-    if (segment->crc_offsets[0] || !copy_in_kernel(f, chunk, offset, size)) {
-        void *bytes = tsr_chunk_read(sc, chunk);
+    if (segment->crc_offsets[0] || !copy_in_kernel(f, segment, offset, size)) {
+        char *bytes = tsr_chunk_read(sc, chunk);
         if (!bytes)
             return false;
+        const char *own = bytes + (offset - start);
         if (segment->crc_offsets[0])
-            add_to_crc(f, chunk, bytes, size);
-        bool ok = tsr_write_at(f->fd, offset, bytes, size) || tsr_fail_errno(sc, f->path, "write");
+            add_to_crc(f, chunk.index, offset, own, size);
+        bool ok = tsr_write_at(f->fd, offset, own, size) || tsr_fail_errno(sc, f->path, "write");
         tsr_scratch_release(sc, bytes);
         if (!ok)
             return false;
@@ -94,8 +127,37 @@ static bool fill_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)
     return true;
 }
 
-static bool write_crcs(tsr_scope *sc, const filling *f)
+/* ---- Steps, each on an open file ------------------------------------------------------------- */
+
+/* Reserving the blocks finds a full disk early and speeds the writes. Not everyone can. */
+static bool reserve(tsr_scope *sc, const filling *f)
 {
+    return !f->out->size || fallocate(f->fd, 0, 0, (off_t)f->out->size) == 0 ||
+           (errno != ENOSPC && errno != EDQUOT && errno != EFBIG) ||
+           tsr_fail_errno(sc, f->path, "reserve space");
+}
+
+/* A machine that saw the file shorter would take what others write for a hole. */
+static bool set_size(tsr_scope *sc, void *arg)
+{
+    const filling *f = arg;
+    return reserve(sc, f) && (ftruncate(f->fd, (off_t)f->out->size) == 0 ||
+                              tsr_fail_errno(sc, f->path, "reserve space"));
+}
+
+static bool fill(tsr_scope *sc, void *arg)
+{
+    filling *f = arg;
+    tsr_tensors tensors = {0};
+    TSR_EACH(const tsr_segment, segment, &f->out->segments)
+        TSR_PUSH(sc, &tensors, segment->tensor);
+    f->remote = is_remote(f->fd);
+    return tsr_sweep(sc, &tensors, fill_chunk, f);
+}
+
+static bool write_crcs(tsr_scope *sc, void *arg)
+{
+    const filling *f = arg;
     for (size_t i = 0; i < f->out->segments.count; i++) {
         const tsr_segment *segment = &f->out->segments.at[i];
         uint32_t crc = atomic_load(&f->crcs[i]);
@@ -106,30 +168,41 @@ static bool write_crcs(tsr_scope *sc, const filling *f)
     return true;
 }
 
-static bool fill(tsr_scope *sc, void *arg)
+static bool write_whole(tsr_scope *sc, void *arg)
 {
-    filling *f = arg;
-    /* Reserving the blocks finds a full disk early and speeds the writes. Not everyone can. */
-    if (f->out->size && fallocate(f->fd, 0, 0, (off_t)f->out->size) != 0 &&
-        (errno == ENOSPC || errno == EDQUOT || errno == EFBIG))
-        return tsr_fail_errno(sc, f->path, "reserve space");
+    return reserve(sc, arg) && fill(sc, arg) && write_crcs(sc, arg);
+}
 
-    tsr_tensors tensors = {0};
-    TSR_EACH(const tsr_segment, segment, &f->out->segments)
-        TSR_PUSH(sc, &tensors, segment->tensor);
-    f->crcs = tsr_alloc(sc, tensors.count, sizeof *f->crcs);
-    return tsr_sweep(sc, &tensors, fill_chunk, f) && write_crcs(sc, f) &&
-           (!f->sync || fsync(f->fd) == 0 || tsr_fail_errno(sc, f->path, "flush to disk"));
+static bool take_step(tsr_scope *sc, tsr_scope_fn *step, bool creates, filling *f)
+{
+    f->fd = open(f->path, O_WRONLY | O_CLOEXEC | (creates ? O_CREAT | O_EXCL : 0), 0666);
+    if (f->fd < 0)
+        return tsr_fail_errno(sc, f->path, creates ? "create the file" : "open the file");
+    /* NFS reports failed writes on close, so that is not left to the scope. */
+    bool ok = tsr_scope_run(sc, step, f) &&
+              (!f->sync || fsync(f->fd) == 0 || tsr_fail_errno(sc, f->path, "flush to disk"));
+    return close(f->fd) == 0 ? ok : ok && tsr_fail_errno(sc, f->path, "write");
 }
 
 bool tsr_output_write(tsr_scope *sc, const tsr_output *out, const char *path, bool sync)
 {
-    filling f = {.out = out, .path = path, .sync = sync};
-    f.fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (f.fd < 0)
-        return tsr_fail_errno(sc, path, "create the file");
-    f.remote = is_remote(f.fd);
-    /* NFS reports failed writes on close, so that is not left to the scope. */
-    bool ok = tsr_scope_run(sc, fill, &f);
-    return close(f.fd) == 0 ? ok : ok && tsr_fail_errno(sc, path, "write");
+    _Atomic uint32_t *crcs = tsr_alloc(sc, out->segments.count, sizeof *crcs);
+    return take_step(sc, write_whole, true,
+                     &(filling){out, path, {0, out->size}, crcs, .sync = sync});
+}
+
+bool tsr_output_create(tsr_scope *sc, const tsr_output *out, const char *path)
+{
+    return take_step(sc, set_size, true, &(filling){out, path, .sync = true});
+}
+
+bool tsr_output_fill(tsr_scope *sc, const tsr_output *out, const char *path, tsr_share bytes,
+                     _Atomic uint32_t *crcs)
+{
+    return take_step(sc, fill, false, &(filling){out, path, bytes, crcs, .sync = true});
+}
+
+bool tsr_output_seal(tsr_scope *sc, const tsr_output *out, const char *path, _Atomic uint32_t *crcs)
+{
+    return take_step(sc, write_crcs, false, &(filling){out, path, .crcs = crcs, .sync = true});
 }

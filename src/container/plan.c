@@ -32,7 +32,14 @@ uint64_t tsr_plan_bytes(const tsr_plan *plan)
     return bytes;
 }
 
-/* `seen` has the files by path. It also has each tensor with many inputs, by identity, since every
+/* A scratch file's path is only that of its folder. */
+static tsr_bytes key_of(const tsr_file *file)
+{
+    return file->is_scratch ? (tsr_bytes){(const uint8_t *)&file->identity, sizeof file->identity}
+                            : tsr_bytes_of(file->path);
+}
+
+/* `seen` has the files. It also has each tensor with many inputs, by identity, since every
  * tensor of a model may be cut from the same one. */
 static void gather_files(tsr_scope *sc, const tsr_tensor *t, tsr_map *seen, tsr_files *files)
 {
@@ -40,7 +47,7 @@ static void gather_files(tsr_scope *sc, const tsr_tensor *t, tsr_map *seen, tsr_
     size_t place = seen->count;
     if (t->input_count > 2 && tsr_map_add(sc, seen, identity, place) != place)
         return;
-    if (t->file && tsr_map_add(sc, seen, tsr_bytes_of(t->file->path), place) == place)
+    if (t->file && tsr_map_add(sc, seen, key_of(t->file), place) == place)
         TSR_PUSH(sc, files, t->file->deflated ? tsr_deflated_source(t->file) : t->file);
     for (size_t i = 0; i < t->input_count; i++)
         gather_files(sc, t->inputs[i], seen, files);

@@ -40,7 +40,4 @@ tsr_files tsr_plan_inputs(tsr_scope *sc, const tsr_plan *plan);
 /* Equal for two outputs only if their names, recipes and input files are. */
 uint64_t tsr_output_fingerprint(const tsr_output *out);
 
-/* Creates the file at `path` and fills it, in parallel (fill.c). */
-bool tsr_output_write(tsr_scope *sc, const tsr_output *out, const char *path, bool sync);
-
 #endif

@@ -13,4 +13,8 @@ void tsr_plan_warn_of_space(tsr_scope *sc, const tsr_plan *plan, const tsr_stage
 bool tsr_plan_publish(tsr_scope *sc, const tsr_plan *plan, tsr_stage *stage, bool replace,
                       bool sync);
 
+/* What the other ranks call while the leader does that. They always flush what they write, since
+ * the journal cannot tell whether their machines have restarted. */
+bool tsr_plan_assist(tsr_scope *sc, const tsr_plan *plan);
+
 #endif

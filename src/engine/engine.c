@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/cores.h"
+#include "base/team.h"
 #include "kernel/kernel.h"
 
 enum { WORKER_BYTES = 3 << 20 }; /* a worker's stack and tiles */
@@ -91,7 +92,7 @@ bool tsr_budget_spare(tsr_scope *sc, uint64_t budget, uint64_t needed, uint64_t 
             "MB or more; shorter sequences and fewer threads need less",
             tsr_size_text(sc, needed), budget ? "--memory allows" : "this process may use",
             tsr_size_text(sc, allowed), tsr_ceil_div(needed, 1000000));
-    allowed = budget ? budget : usable / 2;
+    allowed = budget ? budget : usable / 2 / tsr_team_on_machine(sc);
     *spare = allowed > needed ? allowed - needed : 0;
     return true;
 }

@@ -125,9 +125,9 @@ bool tsr_engine_start(tsr_scope *sc, tsr_engine *e, tsr_pool *pool, size_t first
 /* Makes the tables again, for sequences that have outgrown e->rope.limit. Caches are then stale. */
 bool tsr_engine_make_ropes(tsr_scope *sc, tsr_engine *e, size_t first_length);
 
-/* What is left of the caller's memory budget (0: half of what this process may use) after `needed`
- * and an allowance for the program itself. Fails, saying the least that would do, if that is less
- * than nothing. */
+/* What is left of the caller's memory budget (0: half of what this process may use, split among a
+ * machine's ranks) after `needed` and an allowance for the program itself. Fails, saying the least
+ * that would do, if that is less than nothing. */
 bool tsr_budget_spare(tsr_scope *sc, uint64_t budget, uint64_t needed, uint64_t *spare);
 
 /* ---- Running. `x` is the residual stream of up to TSR_BATCH_ROWS tokens. -------------------- */

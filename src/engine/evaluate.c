@@ -8,6 +8,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/team.h"
 #include "engine/tally.h"
 
 enum { GROUP_TOKENS = 16 << 10 };
@@ -172,10 +173,10 @@ uint64_t tsr_evaluation_bytes(const tsr_engine *e, tsr_windows windows, size_t w
                        group_windows(windows) * windows.length * sizeof(tsr_tally));
 }
 
-static bool start(run *r, const tsr_evaluation *job)
+static bool start(run *r, const tsr_evaluation *job, tsr_windows own)
 {
     tsr_pool *pool = tsr_pool_new(r->sc, SIZE_MAX);
-    tsr_windows group = tsr_windows_part(job->windows, 0, group_windows(job->windows));
+    tsr_windows group = tsr_windows_part(own, 0, group_windows(own));
     uint64_t needed = tsr_windows_tokens(job->windows) * sizeof(uint32_t), streams = 0;
     for (const tsr_lane *l = r->lanes; l < r->lanes + r->lane_count; l++) {
         needed = tsr_add(needed, tsr_evaluation_bytes(l->engine, group, tsr_pool_size(pool)));
@@ -193,10 +194,36 @@ static bool start(run *r, const tsr_evaluation *job)
     return true;
 }
 
+/* Ranks meet after each group, so that none works on for long after another has failed. */
+static bool run_groups(run *r, tsr_windows all, tsr_windows own)
+{
+    size_t longest = tsr_ceil_div(all.count, tsr_team_size(r->sc));
+    for (size_t window = 0; window < longest; window += group_windows(all)) {
+        r->group = tsr_windows_part(own, tsr_min(window, own.count), group_windows(all));
+        r->rows = tsr_windows_tokens(r->group);
+        if (!tsr_team_agree(r->sc, !r->rows || run_group(r)))
+            return false;
+    }
+    return true;
+}
+
+static bool take_means(tsr_scope *sc, tsr_windows all, tsr_verdict *v)
+{
+    double sums[] = {v->loss, v->base_loss, v->divergence, v->agreement},
+           predictions = (double)(all.count * (all.length - 1));
+    if (!tsr_team_sum(sc, sums, TSR_COUNT(sums)))
+        return false;
+    v->loss = sums[0] / predictions;
+    v->base_loss = sums[1] / predictions;
+    v->divergence = sums[2] / predictions;
+    v->agreement = sums[3] / predictions;
+    return true;
+}
+
 bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict)
 {
     const tsr_model *model = job->model, *base = job->base ? job->base : model;
-    tsr_windows all = job->windows;
+    tsr_windows all = job->windows, own = tsr_windows_share(sc, all);
     run r = {.sc = tsr_scope_child(sc),
              .verdict = verdict,
              .lane_count = job->base ? 2 : 1,
@@ -213,18 +240,9 @@ bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict
     if (job->base && model->dims.hidden == base->dims.hidden)
         verdict->stage_count = tsr_min(model->dims.layers, base->dims.layers) + 1;
 
-    bool ok = start(&r, job);
-    tsr_progress_start(sc, TSR_TASK_RUNNING, tsr_windows_tokens(all));
-    for (size_t window = 0; ok && window < all.count; window += r.group.count) {
-        r.group = tsr_windows_part(all, window, group_windows(all));
-        r.rows = tsr_windows_tokens(r.group);
-        ok = run_group(&r);
-    }
+    bool ok = start(&r, job, own);
+    tsr_progress_start(sc, TSR_TASK_RUNNING, tsr_windows_tokens(own));
+    ok = ok && run_groups(&r, all, own) && take_means(sc, all, verdict);
     tsr_scope_free(r.sc);
-    double predictions = (double)(all.count * (all.length - 1));
-    verdict->loss /= predictions;
-    verdict->base_loss /= predictions;
-    verdict->divergence /= predictions;
-    verdict->agreement /= predictions;
     return ok;
 }

@@ -16,7 +16,8 @@ typedef struct {
     float gap, magnitude;
 } tsr_gap;
 
-/* Means are over the length - 1 predictions of every window. */
+/* Means are over the length - 1 predictions of every window. In a team, the rest is of this rank's
+ * windows only. */
 typedef struct {
     double loss, base_loss, divergence, agreement;
     tsr_gap logits;
@@ -32,6 +33,7 @@ typedef struct {
 /* The least memory that one model of an evaluation takes. */
 uint64_t tsr_evaluation_bytes(const tsr_engine *e, tsr_windows windows, size_t workers);
 
+/* Collective. */
 bool tsr_evaluate(tsr_scope *sc, const tsr_evaluation *job, tsr_verdict *verdict);
 
 #endif

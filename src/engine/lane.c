@@ -4,11 +4,18 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
+#include "base/team.h"
 
 tsr_windows tsr_windows_part(tsr_windows windows, size_t first, size_t most)
 {
     return (tsr_windows){windows.tokens ? windows.tokens + first * windows.length : NULL,
                          tsr_min(most, windows.count - first), windows.length};
+}
+
+tsr_windows tsr_windows_share(const tsr_scope *sc, tsr_windows windows)
+{
+    tsr_share share = tsr_team_share(sc, windows.count);
+    return tsr_windows_part(windows, share.first, share.end - share.first);
 }
 
 static size_t batch_windows(tsr_windows windows)

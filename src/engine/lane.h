@@ -18,6 +18,9 @@ static inline size_t tsr_windows_tokens(tsr_windows windows)
 /* Up to `most` of them, from `first` on. */
 tsr_windows tsr_windows_part(tsr_windows windows, size_t first, size_t most);
 
+/* This rank's run of them, which may be empty. What it shows is then summed over the team. */
+tsr_windows tsr_windows_share(const tsr_scope *sc, tsr_windows windows);
+
 typedef struct {
     uint64_t memory_bytes; /* 0: the default */
     const char *scratch;   /* the folder to spill in; NULL: the default */

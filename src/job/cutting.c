@@ -6,7 +6,9 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
+#include "base/team.h"
 #include "compress/sparsity.h"
+#include "container/common.h"
 #include "container/stage.h"
 #include "job/job.h"
 #include "layout/save.h"
@@ -52,13 +54,15 @@ void tsr_cutting_note(tsr_scope *sc, tsr_cutting *c, const char *option, const c
                  *value ? tsr_format(sc, "%s %s", option, tsr_shell_word(sc, value)) : option);
 }
 
-static uint64_t weight_bytes(tsr_scope *sc, const tsr_model *model)
+/* Quantised blocks count as they are stored, or `decoded`, as weights that replace them will be. */
+static uint64_t weight_bytes(tsr_scope *sc, const tsr_model *model, bool decoded)
 {
     tsr_model *stored = tsr_model_copy(sc, model);
     tsr_model_omit_tied_head(sc, stored);
     uint64_t bytes = 0;
     TSR_EACH(const tsr_entry, entry, &stored->tensors)
-        bytes = tsr_add(bytes, tsr_tensor_bytes(tsr_tensor_stored(entry->tensor)));
+        bytes = tsr_add(
+            bytes, tsr_tensor_bytes(decoded ? entry->tensor : tsr_tensor_stored(entry->tensor)));
     return bytes;
 }
 
@@ -108,25 +112,35 @@ bool tsr_cutting_open(tsr_scope *sc, tsr_cutting *c, const char *command, bool c
     TSR_PUSH(sc, &c->command,
              tsr_format(sc, "tonsor %s %s OUT", command, tsr_shell_word(sc, c->source)));
     tsr_json_set_count(sc, c->result, "parameters_before", tsr_model_parameters(sc, c->model));
-    tsr_json_set_count(sc, c->result, "weight_bytes_before", weight_bytes(sc, c->model));
+    tsr_json_set_count(sc, c->result, "weight_bytes_before", weight_bytes(sc, c->model, false));
     return !(changes_weights || c->heals) || make_replaceable(sc, c);
 }
 
 /* New weights wait in scratch files: the turned model's, the unhealed cut's and the healed one's.
- */
+ * Every rank has its own, and a folder that the user names is taken to be the machine's. */
 static bool check_space(tsr_scope *sc, const tsr_cutting *c, uint64_t output_bytes)
 {
     const char *folder = c->study.engine.scratch;
-    uint64_t available = tsr_folder_free_bytes(folder);
     uint64_t copies = (uint64_t)c->heals + (c->cut.method || tsr_cut_needs_data(&c->cut)) +
                       (c->cut.rotation.model != NULL),
-             needed = tsr_add(tsr_mul(copies, weight_bytes(sc, c->model)), output_bytes);
+             ranks = c->scratch_is_beside ? tsr_team_size(sc) : tsr_team_on_machine(sc),
+             needed = tsr_add(tsr_mul(copies * ranks, weight_bytes(sc, c->model, true)),
+                              c->scratch_is_beside ? output_bytes : 0),
+             available = tsr_folder_free_bytes(folder);
     if (needed > available)
         return tsr_fail(sc, "no-space", folder,
                         "the work needs up to %s here, and the volume has %s free" TSR_FIX
                         "free some space, or pass --scratch DIR",
                         tsr_size_text(sc, needed), tsr_size_text(sc, available));
     return true;
+}
+
+/* Every rank solves for itself, and all must come to the same bits. */
+static bool can_share(tsr_scope *sc, const tsr_stage *stage)
+{
+    const char *kernels = tsr_kernel_name();
+    return tsr_folder_is_common(sc, stage->home) &&
+           tsr_team_same(sc, tsr_hash(0, kernels, strlen(kernels)), NULL, "kinds of CPU");
 }
 
 bool tsr_cutting_rehearse(tsr_scope *sc, tsr_cutting *c, tsr_model *sketch, tsr_json *report)
@@ -138,11 +152,11 @@ bool tsr_cutting_rehearse(tsr_scope *sc, tsr_cutting *c, tsr_model *sketch, tsr_
     if (!tsr_model_save(sc, sketch, c->destination, &write, plan) ||
         !(stage = tsr_stage_locate(sc, tsr_json_get_text(plan, "destination"))))
         return false;
-    bool beside = !c->study.engine.scratch;
-    if (beside)
+    c->scratch_is_beside |= !c->study.engine.scratch;
+    if (c->scratch_is_beside)
         c->study.engine.scratch = stage->home;
     return c->write.dry_run ||
-           check_space(sc, c, beside ? tsr_json_get_count(plan, "bytes", 0) : 0);
+           (can_share(sc, stage) && check_space(sc, c, tsr_json_get_count(plan, "bytes", 0)));
 }
 
 void tsr_cutting_note_count(tsr_scope *sc, tsr_cutting *c, const char *option, uint64_t value)
@@ -268,7 +282,7 @@ tsr_model *tsr_cutting_make(tsr_scope *sc, tsr_cutting *c)
 bool tsr_cutting_save(tsr_scope *sc, tsr_cutting *c, tsr_model *model, tsr_json *report)
 {
     tsr_json_set_count(sc, c->result, "parameters", tsr_model_parameters(sc, model));
-    tsr_json_set_count(sc, c->result, "weight_bytes", weight_bytes(sc, model));
+    tsr_json_set_count(sc, c->result, "weight_bytes", weight_bytes(sc, model, false));
     merge(sc, report, c->result);
 
     /* The record has no times, so that the same command gives the same bytes. */

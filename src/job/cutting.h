@@ -19,8 +19,9 @@ typedef struct {
     tsr_write_options write;
     tsr_calibration_options options;
     tsr_study study;
-    tsr_model *model; /* the original */
-    bool heals;       /* the job's default, until it is opened */
+    tsr_model *model;       /* the original */
+    bool heals;             /* the job's default, until it is opened */
+    bool scratch_is_beside; /* the output, since the user named no folder */
     tsr_cut cut;
     tsr_strings command; /* words that would make this cut again */
     tsr_json *result;    /* what goes into both the report and the record */

@@ -1,6 +1,7 @@
 /* diff: open two models and list how they differ. */
 #include "base/context.h"
 #include "base/path.h"
+#include "base/team.h"
 #include "compress/update.h"
 #include "job/diff_logits.h"
 #include "job/job.h"
@@ -39,6 +40,7 @@ static tsr_status diff(tsr_scope *sc, void *arg, tsr_json *report)
     const arguments *a = arg;
     tsr_read_options read;
     tsr_diff_options options;
+    tsr_team_go_alone(sc);
     if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &options, a->options))
         return TSR_FAILED;
     if (!(options.atol >= 0 && options.rtol >= 0)) {

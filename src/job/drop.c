@@ -320,7 +320,9 @@ static bool drop_and_measure(tsr_scope *sc, tsr_cutting *job, const tsr_drop_opt
     if (o->count)
         c = cut_of(sc, choice.target, job->cut.dropped, layers);
     describe(sc, c, layers, job->result);
-    tsr_model *model = rehearse(sc, job, c, o->compact, report) ? tsr_cutting_make(sc, job) : NULL;
+    if (o->count && !rehearse(sc, job, c, o->compact, report))
+        return false;
+    tsr_model *model = tsr_cutting_make(sc, job);
     return model && apply(sc, model, c, o->compact) && tsr_cutting_save(sc, job, model, report);
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/team.h"
 #include "kernel/kernel.h"
 
 enum { REPORT_VERSION = 1 };
@@ -65,7 +66,7 @@ static bool finish(tsr_scope *sc, void *arg)
         [TSR_NOTE] = "note", [TSR_WARNING] = "warning", [TSR_ERROR] = "error"};
     const run *r = arg;
     tsr_context *context = tsr_scope_context(sc);
-    tsr_json *report = r->status == TSR_FAILED ? new_report(sc) : r->report;
+    tsr_json *report = r->status == TSR_FAILED || !r->report ? new_report(sc) : r->report;
     if (r->status == TSR_FAILED) {
         if (!tsr_context_error(context)) /* an attempt that was muted ran out of memory */
             tsr_context_out_of_memory(context);
@@ -89,10 +90,12 @@ tsr_status tsr_job_run(tsr_context *context, tsr_job_fn *job, void *arg)
     tsr_context_begin(context);
     run r = {.job = job, .arg = arg, .status = TSR_FAILED};
     tsr_scope *sc = tsr_scope_new(context);
-    if (!sc)
-        return TSR_FAILED;
-    tsr_scope_run(sc, work, &r);
-    bool reported = tsr_scope_run(sc, finish, &r);
+    if (tsr_team_begin(context, &r.status)) {
+        if (sc)
+            tsr_scope_run(sc, work, &r);
+        r.status = tsr_team_end(context, r.status);
+    }
+    bool reported = sc && tsr_scope_run(sc, finish, &r);
     tsr_scope_free(sc);
     return reported ? r.status : TSR_FAILED;
 }

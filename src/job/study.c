@@ -5,6 +5,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/team.h"
 
 /* ---- Time ----------------------------------------------------------------------------------- */
 
@@ -34,11 +35,13 @@ static costs costs_of(const tsr_engine *e, size_t length)
     return c;
 }
 
-static double operations(const tsr_engine *e, const tsr_study *study, const tsr_effort *effort)
+/* Of one rank. The windows are shared out, and the solves are not. */
+static double operations(const tsr_scope *sc, const tsr_engine *e, const tsr_study *study,
+                         const tsr_effort *effort)
 {
     costs c = costs_of(e, study->texts.calibration.length);
-    double tokens = (double)tsr_windows_tokens(study->texts.calibration),
-           judged = (double)tsr_windows_tokens(study->texts.held_out);
+    double tokens = (double)tsr_windows_tokens(tsr_windows_share(sc, study->texts.calibration)),
+           judged = (double)tsr_windows_tokens(tsr_windows_share(sc, study->texts.held_out));
     double runs = effort->evaluations * tokens + judged * (effort->healings > 0 ? 3 : 2) +
                   (study->engine.data ? 0 : 2 * (tokens + judged)),
            total = effort->passes * tokens * c.blocks + runs * (c.blocks + c.head);
@@ -93,7 +96,7 @@ static bool reckon_memory(tsr_scope *sc, const tsr_engine *e, const tsr_study *s
     size_t workers = (size_t)tsr_thread_count(sc),
            streams = tsr_max(effort->streams, effort->healings > 0 ? 2 : 1);
     tsr_windows windows = study->texts.calibration, judged = study->texts.held_out;
-    uint64_t spare, held = streams * tsr_stream_bytes(e, windows);
+    uint64_t spare, held = streams * tsr_stream_bytes(e, tsr_windows_share(sc, windows));
     *bytes = tsr_add(tsr_evaluation_bytes(e, windows, workers),
                      (2 + streams) * tsr_rows_bytes(e->width, TSR_BATCH_ROWS));
     if (judged.count)
@@ -130,6 +133,13 @@ static bool plan_writing(tsr_scope *sc, const tsr_engine *e, tsr_study *study, s
     return !study->texts.calibration.count;
 }
 
+static bool is_common(tsr_scope *sc, const tsr_study *study)
+{
+    return tsr_model_is_common(sc, study->model) &&
+           tsr_windows_are_common(sc, study->texts.calibration, study->engine.data) &&
+           tsr_windows_are_common(sc, study->texts.held_out, study->engine.data);
+}
+
 bool tsr_study_begin(tsr_scope *sc, tsr_study *study, const tsr_effort *effort, bool dry_run,
                      tsr_json *report)
 {
@@ -144,7 +154,7 @@ bool tsr_study_begin(tsr_scope *sc, tsr_study *study, const tsr_effort *effort, 
         !reckon_memory(sc, e, study, effort, &bytes))
         return false;
     bytes = tsr_max(bytes, writing_bytes) + TSR_PROGRAM_BYTES;
-    double seconds = seconds_for(sc, operations(e, study, effort));
+    double seconds = seconds_for(sc, operations(sc, e, study, effort));
     tsr_scope_free(brief);
     tsr_note(sc, "forecast", NULL, "this should take %s, and up to %s of memory",
              duration_text(sc, seconds), tsr_size_text(sc, bytes));
@@ -152,8 +162,9 @@ bool tsr_study_begin(tsr_scope *sc, tsr_study *study, const tsr_effort *effort, 
     tsr_json_set_real(sc, forecast, "seconds", seconds);
     tsr_json_set_count(sc, forecast, "memory_bytes", bytes);
 
-    if (batch && !dry_run &&
-        !tsr_texts_write(sc, study->model, &study->engine, batch, &study->texts))
+    if (!dry_run &&
+        (!is_common(sc, study) ||
+         (batch && !tsr_texts_write(sc, study->model, &study->engine, batch, &study->texts))))
         return false;
     study->calibration = (tsr_calibration){
         study->texts.calibration, .resources = {study->engine.memory_bytes, study->engine.scratch}};

@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/team.h"
 #include "engine/sample.h"
 
 /* A refit overfits unless it sees several times as many tokens as it has inputs. */
@@ -76,7 +77,8 @@ size_t tsr_texts_batch(tsr_scope *sc, const tsr_engine *e, const tsr_engine_opti
         *bytes = tsr_add(*bytes, each + TSR_PROGRAM_BYTES);
         return 0;
     }
-    size_t total = texts->calibration.count + texts->held_out.count,
+    size_t total =
+               tsr_ceil_div(texts->calibration.count + texts->held_out.count, tsr_team_size(sc)),
            batch = tsr_ceil_div(total, tsr_ceil_div(total, tsr_min(MOST_AT_ONCE, spare / each)));
     *bytes += batch * each;
     return batch;
@@ -126,10 +128,12 @@ bool tsr_texts_write(tsr_scope *sc, const tsr_model *model, const tsr_engine_opt
         sc, "own-text", NULL,
         "with no --data, the model writes its own %zu windows of %zu tokens, from seed %" PRIu64,
         total, length, options->seed);
-    tsr_progress_start(sc, TSR_TASK_RUNNING " to write text", total * job.new_tokens);
-    for (size_t done = 0; done < total; done += job.count) {
+    tsr_share own = tsr_team_share(sc, total);
+    tsr_progress_start(sc, TSR_TASK_RUNNING " to write text",
+                       (own.end - own.first) * job.new_tokens);
+    for (size_t done = own.first; done < own.end; done += job.count) {
         job.first_index = texts->passed_over + done;
-        job.count = tsr_min(batch, total - done);
+        job.count = tsr_min(batch, own.end - done);
         job.sequences = TSR_ARRAY(brief, tsr_tokens, job.count);
         for (size_t i = 0; i < job.count; i++)
             TSR_PUSH(brief, &job.sequences[i],
@@ -141,7 +145,7 @@ bool tsr_texts_write(tsr_scope *sc, const tsr_model *model, const tsr_engine_opt
         tsr_scope_free(brief);
     }
     split(texts, (tsr_windows){tokens, total, length}, texts->calibration.count);
-    return true;
+    return tsr_team_merge(sc, tokens, total * length * sizeof *tokens);
 }
 
 tsr_json *tsr_texts_describe(tsr_scope *sc, const tsr_engine_options *options,
@@ -153,6 +157,8 @@ tsr_json *tsr_texts_describe(tsr_scope *sc, const tsr_engine_options *options,
     tsr_json_set_count(sc, json, "seq_len", texts->calibration.length);
     tsr_json_set_count(sc, json, "windows", texts->calibration.count);
     tsr_json_set_count(sc, json, "held_out_windows", texts->held_out.count);
+    if (tsr_team_size(sc) > 1)
+        tsr_json_set_count(sc, json, "processes", tsr_team_size(sc));
     if (texts->calibration.tokens)
         tsr_json_set_text(
             sc, json, "tokens_hash",

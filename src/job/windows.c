@@ -6,6 +6,8 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
+#include "base/team.h"
+#include "container/common.h"
 #include "job/job.h"
 #include "layout/model_tokenizer.h"
 #include "layout/side_files.h"
@@ -89,6 +91,27 @@ bool tsr_windows_choose(tsr_scope *sc, const tsr_engine_options *options, tsr_ev
         tokens[i] = (uint32_t)(tsr_hash(options->seed, &i, sizeof i) % job->model->dims.vocab);
     w->tokens = tokens;
     return true;
+}
+
+bool tsr_model_is_common(tsr_scope *sc, const tsr_model *model)
+{
+    if (tsr_team_size(sc) == 1)
+        return true;
+    tsr_plan plan = {0};
+    tsr_output *all = tsr_plan_add(sc, &plan, "");
+    tsr_output_append(sc, all,
+                      tsr_tensor_of_bytes(sc, tsr_bytes_of(tsr_json_dump(sc, model->config, 0))));
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        tsr_output_append(sc, all, tsr_tensor_stored(entry->tensor));
+    return tsr_plan_is_common(sc, &plan);
+}
+
+bool tsr_windows_are_common(tsr_scope *sc, tsr_windows windows, const char *path)
+{
+    size_t bytes = windows.tokens ? tsr_windows_tokens(windows) * sizeof *windows.tokens : 0;
+    return tsr_team_size(sc) == 1 ||
+           tsr_team_same(sc, tsr_hash(windows.count, windows.tokens, bytes), path,
+                         "windows of tokens");
 }
 
 double tsr_seconds(void)

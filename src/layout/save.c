@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
+#include "base/team.h"
 #include "container/publish.h"
 #include "layout/composer.h"
 #include "layout/destination.h"
@@ -131,6 +132,8 @@ static void describe(tsr_scope *sc, const tsr_plan *plan, const char *destinatio
 static bool publish(tsr_scope *sc, const tsr_model *model, const tsr_plan *plan,
                     const char *destination, const tsr_write_options *options)
 {
+    if (!tsr_team_leads(sc))
+        return options->dry_run || tsr_plan_assist(sc, plan);
     tsr_scope *run = tsr_scope_child(sc);
     tsr_stage *stage = tsr_stage_locate(run, destination);
     bool replace;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/checked.h"
+#include "base/team.h"
 
 enum { TASK_COLUMNS = 256 };
 
@@ -86,6 +87,17 @@ bool tsr_moments_add(const tsr_algebra *al, tsr_moments *m, const tsr_observatio
            (!m->gram.at ||
             tsr_matrix_multiply(al, m->gram, 1, x, x, TSR_A_T | TSR_ADD | TSR_UPPER)) &&
            (!m->targets || tsr_matrix_multiply(al, m->cross, 1, x, y, TSR_A_T | TSR_ADD));
+}
+
+bool tsr_moments_pool(tsr_scope *sc, tsr_moments *m)
+{
+    double counts[] = {(double)m->tokens, m->mass};
+    bool ok = tsr_team_sum(sc, counts, TSR_COUNT(counts));
+    m->tokens = (size_t)counts[0];
+    m->mass = counts[1];
+    /* The squares come first in the room. */
+    return ok && tsr_team_sum_floats(sc, m->squares,
+                                     tsr_moments_floats(m->inputs, m->targets, m->gram.at));
 }
 
 void tsr_moments_center(const tsr_algebra *al, tsr_moments *m)

@@ -32,6 +32,9 @@ typedef struct {
 bool tsr_moments_add(const tsr_algebra *al, tsr_moments *m, const tsr_observation *seen,
                      float *const *rooms);
 
+/* Collective: once all are added, makes them those of every rank's tokens. */
+bool tsr_moments_pool(tsr_scope *sc, tsr_moments *m);
+
 /* Takes the means out, which is what fitting a bias comes to. The sums become those means. */
 void tsr_moments_center(const tsr_algebra *al, tsr_moments *m);
 

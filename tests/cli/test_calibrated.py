@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from harness.faults import limit
 from harness.llama import Llama, read_config, read_weights
 from harness.program import codes, snapshot
 from harness.tensors import Tensor
@@ -325,3 +326,31 @@ def test_refusals(tonsor, folder, out, words, says):
 def test_untying_never_makes_a_model_larger(tonsor, out, tmp_path):
     folder = Llama(vocab_size=1000, tied=True).save(tmp_path / "in")
     tonsor.refuses("shear", folder, out, "--hidden", 42, code="impossible", says="grow")
+
+
+# ---- Room on the disk ----------------------------------------------------------------------------
+
+
+def test_the_second_rehearsal_counts_the_output_too(faulty, folder, data, out):
+    one_copy_and_a_half = 3 * (folder / "model.safetensors").stat().st_size // 2
+    later = limit("statvfs", one_copy_and_a_half, (3, 99))
+    result = faulty(later, "drop", folder, out, "--count", 1, *data, status=2)
+    assert "the work needs" in result.json["error"]
+    assert "forecast" in codes(result.json, "note")
+
+
+def test_new_weights_of_a_quantised_source_count_as_f32(tonsor, faulty, data, out, tmp_path):
+    wide = Llama(vocab_size=256, hidden_size=96, intermediate_size=64).save(tmp_path / "wide")
+    packed = tmp_path / "packed.gguf"
+    tonsor("convert", write_byte_tokenizer(wide), packed, "--dtype", "q8_0")
+    words = ["drop", packed, out, "--blocks", 1, "--heal", "--dtype", "q8_0", "--to", "gguf", *data]
+    result = faulty(limit("statvfs", 3 * packed.stat().st_size), *words, status=2)
+    assert "the work needs" in result.json["error"]
+
+
+def test_a_list_is_rehearsed_once(faulty, folder, data, tmp_path):
+    def looks_at_space(*choice):
+        _, calls = faulty.trace("", "drop", folder, tmp_path / choice[0], *choice, "--heal", *data)
+        return sum(call.name == "statvfs" for call in calls)
+
+    assert looks_at_space("--blocks", 1) < looks_at_space("--count", 1)
