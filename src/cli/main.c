@@ -10,6 +10,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "ranks.h"
+
 enum { REPORT_DEPTH = 128, ECHO_MS = 1000 };
 
 static _Atomic(tsr_context *) running;
@@ -69,19 +71,21 @@ static tsr_status out_of_memory(void)
     return TSR_FAILED;
 }
 
-static tsr_status run(const command *c, const request *r)
+/* For a failure before the job, which other ranks would wait for in vain. */
+static tsr_status cannot_start(void)
 {
-    tsr_context *context = tsr_context_new();
-    if (!context)
-        return out_of_memory();
+    out_of_memory();
+    mpi_abort();
+    return TSR_FAILED;
+}
+
+static tsr_status run_aloud(tsr_context *context, const command *c, const request *r)
+{
     progress_bar bar = {.quiet = r->quiet};
-    tsr_context_set_threads(context, (int)r->threads);
     if (!c->shows_findings)
         tsr_context_on_finding(context, on_finding, &bar);
     if (!r->quiet && isatty(STDERR_FILENO))
         tsr_context_on_progress(context, on_progress, &bar);
-    running = context;
-    prepare_process();
 
     tsr_status status = c->run(context, r);
     clear_bar(&bar);
@@ -89,11 +93,25 @@ static tsr_status run(const command *c, const request *r)
          i++)
         on_finding(&bar, tsr_context_finding(context, i));
     if (status == TSR_OK && r->plot && !write_plot(r, tsr_context_report(context)))
-        status = TSR_FAILED;
-    else if (r->json)
+        return TSR_FAILED;
+    if (r->json)
         fputs(tsr_context_report(context), stdout);
     else if (status != TSR_FAILED && !show(c, tsr_context_report(context)))
-        status = out_of_memory();
+        return out_of_memory();
+    return status;
+}
+
+static tsr_status run(const tsr_team *team, const command *c, const request *r)
+{
+    tsr_context *context = tsr_context_new();
+    if (!context || (team && tsr_context_set_team(context, team) != TSR_OK)) {
+        tsr_context_free(context);
+        return cannot_start();
+    }
+    tsr_context_set_threads(context, (int)r->threads);
+    running = context;
+    prepare_process();
+    tsr_status status = leads(team) ? run_aloud(context, c, r) : c->run(context, r);
     running = NULL;
     tsr_context_free(context);
     return status;
@@ -107,7 +125,8 @@ static const command *command_named(const char *name)
     return c;
 }
 
-static tsr_status dispatch(int argc, char **argv, request *r)
+/* Deals with help and mistakes. Anything else is a job, and sets *job. */
+static tsr_status read_command_line(int argc, char **argv, request *r, const command **job)
 {
     const char *first = argc > 1 ? argv[1] : "";
     if (strcmp(first, "--version") == 0 || strcmp(first, "-V") == 0) {
@@ -125,10 +144,36 @@ static tsr_status dispatch(int argc, char **argv, request *r)
         complain(r, "see `tonsor --help`", "there is no command '%s'", first);
     if (!c || (!wants_help && !parse_arguments(c, argc - 1, argv + 1, r)))
         return TSR_FAILED;
-    if (!wants_help && !r->help)
-        return !r->plot || check_plot_path(r) ? run(c, r) : TSR_FAILED;
-    show_help(c);
+    if (wants_help || r->help)
+        show_help(c);
+    else
+        *job = c;
     return TSR_OK;
+}
+
+static tsr_status lead(const tsr_team *team, int argc, char **argv, request *r)
+{
+    const command *c = NULL;
+    size_t odd = rank_with_other_arguments(team, argv);
+    if (odd)
+        complain(r, "give all ranks the same, or run tonsor for separate jobs",
+                 "rank %zu and rank 0 have different arguments", odd);
+    tsr_status status = odd ? TSR_FAILED : read_command_line(argc, argv, r, &c);
+    bool ready = c && check_launcher(team, c, r) && (!r->plot || check_plot_path(r));
+    leaders_word(team, ready);
+    return ready ? run(team, c, r) : c ? TSR_FAILED : status;
+}
+
+static tsr_status follow(const tsr_team *team, int argc, char **argv, request *r)
+{
+    const command *c = NULL;
+    rank_with_other_arguments(team, argv);
+    if (!leaders_word(team, false))
+        return TSR_OK;
+    read_command_line(argc, argv, r, &c);
+    if (!c) /* This is not the leader's release, and has said what it lacks. */
+        mpi_abort();
+    return c ? run(team, c, r) : TSR_FAILED;
 }
 
 int main(int argc, char **argv)
@@ -157,11 +202,16 @@ int main(int argc, char **argv)
         r.json |= strcmp(argv[i], "--json") == 0;
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
 
-    tsr_status status = r.settings ? dispatch(argc, argv, &r) : out_of_memory();
+    const tsr_team *team = mpi_start();
+    tsr_status status =
+        r.settings ? (leads(team) ? lead : follow)(team, argc, argv, &r) : cannot_start();
     free(r.settings);
     if ((fflush(stdout) != 0 || ferror(stdout)) && errno != EPIPE) {
         print_finding(stderr, &(tsr_finding){TSR_ERROR, "io", "stdout", strerror(errno), ""});
-        return TSR_FAILED;
+        status = TSR_FAILED;
     }
-    return (int)status;
+    /* A launcher may kill all ranks as soon as one ends, so none does until all is printed. */
+    int code = leaders_word(team, (int)status);
+    mpi_finish();
+    return code;
 }

@@ -5,7 +5,8 @@
  *
  *     fail ERRNO      the call is not made
  *     signal NUMBER   the calling thread gets a signal
- *     limit BYTES     the most that is read or written, or that a volume has free
+ *     limit BYTES     the most that is read or written, or that a volume has free; for statfs,
+ *                     the number of the file system
  *     add SECONDS     to the clock
  *
  * $FAULT_LOG names a file that gets a line for each call: its name, a tab and its path. */
@@ -26,6 +27,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <time.h>
 #include <unistd.h>
@@ -169,6 +171,16 @@ int stat(const char *path, struct stat *status)
 int lstat(const char *path, struct stat *status)
 {
     return ON_PATH(lstat, path, path, status);
+}
+
+int statfs(const char *path, struct statfs *volume)
+{
+    size_t type = SIZE_MAX;
+    if (!allow("statfs", path, -1, &type) || REAL(statfs)(path, volume) != 0)
+        return -1;
+    if (type != SIZE_MAX)
+        volume->f_type = (long)type;
+    return 0;
 }
 
 int statvfs(const char *path, struct statvfs *volume)

@@ -1,0 +1,131 @@
+"""Several ranks come to what one process does."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from harness.faults import NO_KERNEL_COPY, limit
+from harness.llama import read_weights
+from harness.program import codes, snapshot
+
+FUSE = 0x65735546
+
+
+@pytest.fixture
+def alone(tmp_path):
+    return tmp_path / "alone/out"
+
+
+@pytest.fixture
+def data(text):
+    return ["--data", text, "--seq-len", 16]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--max-shard-size 60KB",
+        "--to composer",
+        "--to meta --mp 2 --checklist",
+        "--to gguf --dtype f16",
+        "--to hf-bin --dtype fp8",
+    ],
+)
+def test_a_conversion_has_the_same_bytes(tonsor, ranks, model, out, alone, options):
+    one = tonsor.json("convert", model, alone, *options.split())
+    many = ranks.json("convert", model, out, *options.split())
+    assert snapshot(out.parent) == snapshot(alone.parent)
+    assert many == one | {"destination": str(out)}
+
+
+def writes_of(ranks, rules, logs, *args):
+    """Runs it with each rank's rules, and returns for each the path of every write."""
+    for rank, own in enumerate(rules):
+        ranks = ranks.failing(rank, NO_KERNEL_COPY + own)
+        ranks = ranks.where(rank, f"export FAULT_LOG={logs}/{rank}.log")
+    ranks(*args)
+    texts = [(logs / f"{rank}.log").read_text() for rank in range(len(rules))]
+    return [re.findall(r"^pwrite\t(.*/new\b.*)", text, re.MULTILINE) for text in texts]
+
+
+def test_each_rank_writes_a_part_of_one_file(ranks, model, out, tmp_path):
+    writes = writes_of(ranks, [""] * 3, tmp_path, "convert", model, out, "--to", "safetensors")
+    assert all(0 < len(own) < len(read_weights(model)) for own in writes)
+
+
+def test_files_stay_whole_if_one_rank_does_not_know_the_file_system(
+    tonsor, ranks, model, out, alone, tmp_path
+):
+    options = ["--to", "hf-bin", "--max-shard-size", "60KB"]
+    rules = ["", "", limit("statfs", FUSE)]
+    files = list(map(set, writes_of(ranks, rules, tmp_path, "convert", model, out, *options)))
+    assert all(files)
+    assert sum(map(len, files)) == len(list(out.iterdir()))
+    tonsor("convert", model, alone, *options)
+    assert snapshot(out.parent) == snapshot(alone.parent)
+
+
+def test_a_rank_may_read_a_copy_of_the_source(tonsor, ranks, model, out, alone, tmp_path):
+    shutil.copytree(model, tmp_path / "copy")
+    ranks.where(1, f"cd {tmp_path}/copy")("convert", ".", out, cwd=model)
+    tonsor("convert", model, alone)
+    assert snapshot(out) == snapshot(alone)
+
+
+@pytest.mark.parametrize("samples", [29, 2])
+def test_eval(tonsor, ranks, model, data, out, samples):
+    tonsor("drop", model, out, "--blocks", 1)
+    words = ["eval", out, "--against", model, *data, "--samples", samples]
+    one, many = tonsor.json(*words), ranks.json(*words)
+    assert many["windows"] == samples
+    for field in ("perplexity", "kl_divergence", "top1_agreement"):
+        assert many[field] == pytest.approx(one[field], rel=1e-12)
+
+
+def test_score_on_the_models_own_text(tonsor, ranks, model):
+    words = ["score", model, "--seq-len", 16, "--samples", 7]
+    one, many = tonsor.json(*words), ranks.json(*words)
+    assert many["calibration"] == one["calibration"] | {"processes": 3}
+    for kind, scores in one["similarity"].items():
+        assert many["similarity"][kind] == pytest.approx(scores, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("words", "samples"),
+    [
+        ("drop --count 1 --method consecutive --heal", 25),
+        ("drop --count 1 --method loss --heal", 25),
+        ("prune --sparsity 2:4 --method wanda", 2),
+        ("prune --sparsity 0.5 --method sparsegpt", 25),
+        ("shear --ffn 40 --heads 4 --hidden 40", 25),
+    ],
+)
+def test_a_cut(tonsor, ranks, model, data, out, alone, words, samples):
+    command, *options = *words.split(), *data, "--samples", samples
+    one = tonsor.json(command, model, alone, *options)
+    many = ranks.json(command, model, out, *options)
+    assert many["healed"] == one["healed"]
+    assert codes(many, "warning") == codes(one, "warning")
+    for field in ("perplexity_before", "perplexity_after", "kl_divergence"):
+        assert many[field] == pytest.approx(one[field], rel=1e-4)
+    tonsor("diff", alone, out, "--atol", 1e-4)
+
+
+def test_a_cut_can_be_made_again(ranks, model, data, out, alone):
+    for destination in (out, alone):
+        ranks("prune", model, destination, "--sparsity", 0.5, *data, "--samples", 25)
+    assert snapshot(out) == snapshot(alone)
+
+
+def test_a_job_that_is_not_shared_runs_once(tonsor, ranks, model, out):
+    tonsor("convert", model, out, "--dtype", "bf16")
+    for words, status in ((["diff", model, out, "--logits"], 1), (["--help"], 0)):
+        assert ranks(*words, status=status).stdout == tonsor(*words, status=status).stdout
+
+
+def test_a_team_of_one(tonsor, ranks, model, data, out, alone):
+    for program, destination in ((replace(ranks, count=1), out), (tonsor, alone)):
+        program("drop", model, destination, "--count", 1, *data, "--samples", 25)
+    assert snapshot(out) == snapshot(alone)
