@@ -21,4 +21,12 @@ void tsr_map_reserve(tsr_scope *sc, tsr_map *map, size_t count);
 /* Adds the key unless it is there, and returns its value either way. */
 size_t tsr_map_add(tsr_scope *sc, tsr_map *map, tsr_bytes key, size_t value);
 
+/* Adds the key unless it is there, numbered in order of arrival, and returns whether it was new. */
+static inline bool tsr_map_enter(tsr_scope *sc, tsr_map *map, tsr_bytes key)
+{
+    size_t known = map->count;
+    tsr_map_add(sc, map, key, known);
+    return map->count > known;
+}
+
 #endif

@@ -96,9 +96,8 @@ static void skip(reader *r, const item *it, size_t depth)
 {
     const char *key = holder(it, depth);
     key = key ? key : (const char *)it->name.at + r->prefix_bytes;
-    size_t place = r->skipped.count;
-    if (place < TSR_MAX_FINDINGS &&
-        tsr_map_add(r->brief, &r->skipped, tsr_bytes_of(key), place) == place)
+    if (r->skipped.count < TSR_MAX_FINDINGS &&
+        tsr_map_enter(r->brief, &r->skipped, tsr_bytes_of(key)))
         TSR_PUSH(r->sc, &r->index->skipped, tsr_format(r->sc, "%s", key));
 }
 

@@ -143,8 +143,7 @@ static bool read_entry(tsr_scope *sc, tsr_zip *zip, tsr_cursor *in)
             "record %s is encrypted, or compressed in a way that PyTorch does not read" TSR_FIX
             "unpack the file with `unzip` and give the folder",
             record.name);
-    size_t place = zip->records.count;
-    if (tsr_map_add(sc, &zip->places, tsr_bytes_of(record.name), place) != place)
+    if (!tsr_map_enter(sc, &zip->places, tsr_bytes_of(record.name)))
         return tsr_fail(sc, "corrupt", path, "the zip has two records named %s", record.name);
     TSR_PUSH(sc, &zip->records, record);
     return true;

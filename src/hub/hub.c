@@ -190,8 +190,7 @@ static bool fill(tsr_scope *sc, fetch *f, const char *snapshot, const tsr_hub_fi
             return false;
         size_t asked_before = asked.count;
         TSR_EACH(const char *, path, &wanted) {
-            size_t next = asked.count;
-            if (tsr_map_add(sc, &asked, tsr_bytes_of(*path), next) != next)
+            if (!tsr_map_enter(sc, &asked, tsr_bytes_of(*path)))
                 continue;
             const tsr_hub_file *file = tsr_hub_find(files, *path);
             if (!file)

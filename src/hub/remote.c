@@ -221,7 +221,7 @@ tsr_json *tsr_remote_tree(tsr_scope *sc, tsr_remote *remote)
     tsr_map seen = {0};
     for (size_t page = 0, count = 0; url; page++) {
         if (page == MAX_PAGES || count > MAX_FILES ||
-            tsr_map_add(sc, &seen, tsr_bytes_of(url), page) != page) {
+            !tsr_map_enter(sc, &seen, tsr_bytes_of(url))) {
             bad_reply(sc, remote, "sends a list of files that does not end");
             return NULL;
         }

@@ -61,9 +61,7 @@ static tsr_strings refused_globals(tsr_scope *sc, const tsr_py *root)
     tsr_strings refused = {0};
     for (visit_later(&t, root); t.waiting.count;) {
         const tsr_py *value = t.waiting.at[--t.waiting.count];
-        size_t next = judged.count;
-        if (value->name && *value->name &&
-            tsr_map_add(sc, &judged, tsr_bytes_of(value->name), next) == next &&
+        if (value->name && *value->name && tsr_map_enter(sc, &judged, tsr_bytes_of(value->name)) &&
             !tsr_match_any(value->name, SAFE_GLOBALS) && !tsr_torch_dtype(value))
             TSR_PUSH(sc, &refused, value->name);
         visit_later(&t, value->args);

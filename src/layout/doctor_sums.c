@@ -71,7 +71,7 @@ static void add_checklist(tsr_scope *sc, tsr_sums *sums, const char *folder, con
         const char *path = tsr_path_join(sc, folder, name);
         if (!tsr_path_is_file(path))
             TSR_PUSH(sc, &absent, name);
-        else if (tsr_map_add(sc, &seen, tsr_bytes_of(name), i) == i)
+        else if (tsr_map_enter(sc, &seen, tsr_bytes_of(name)))
             add(sc, sums, path,
                 (tsr_sum){.kind = TSR_MD5,
                           .expected = tsr_substring(sc, lines.at[i], MD5_DIGITS),

@@ -17,7 +17,7 @@ void tsr_gguf_find(tsr_scope *sc, const tsr_listing *folder, tsr_sources *found)
             while (!tsr_match(name + --set.size, "-#-of-#.gguf", NULL))
                 continue;
         if (!tsr_path_is_folder(path) && !(strstr(name, "mmproj") && names.count > 1) &&
-            tsr_map_add(sc, &sets, set, i) == i)
+            tsr_map_enter(sc, &sets, set))
             TSR_PUSH(
                 sc, found,
                 (tsr_source){.layout = &tsr_gguf_layout, .folder = folder->path, .path = path});

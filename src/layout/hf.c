@@ -62,7 +62,7 @@ static void bid_on_orphans(tsr_scope *sc, const tsr_listing *folder, const forma
     for (size_t i = 0; i < names.count; i++) {
         const char *set = tsr_shards_pattern(sc, names.at[i]);
         if (!set || tsr_after(names.at[i], "consolidated-") ||
-            tsr_map_add(sc, &sets, tsr_bytes_of(set), i) != i)
+            !tsr_map_enter(sc, &sets, tsr_bytes_of(set)))
             continue;
         bool claimed = false;
         TSR_EACH(const tsr_source, source, found)

@@ -117,10 +117,9 @@ static void want_modules(tsr_scope *sc, choice *c)
 {
     tsr_hub_files members = find(sc, c, "", "#_*/*", "");
     tsr_map seen = {0};
-    for (size_t i = 0; i < members.count; i++) {
-        const char *path = members.at[i].path;
-        const char *folder = tsr_substring(sc, path, strcspn(path, "/") + 1);
-        if (tsr_map_add(sc, &seen, tsr_bytes_of(folder), i) != i)
+    TSR_EACH(const tsr_hub_file, file, &members) {
+        const char *folder = tsr_substring(sc, file->path, strcspn(file->path, "/") + 1);
+        if (!tsr_map_enter(sc, &seen, tsr_bytes_of(folder)))
             continue;
         want_side_files(sc, c, folder, side_files);
         tsr_hub_files safe = find(sc, c, folder, "model.safetensors", "");
@@ -141,8 +140,7 @@ static bool want_weights(tsr_scope *sc, choice *c, const char *name)
     tsr_map seen = {0};
     TSR_EACH_MEMBER(tensor, tsr_json_get(index, "weight_map")) {
         const char *shard = tsr_json_as_text(tensor.value); /* Opening reports any other value. */
-        size_t next = seen.count;
-        if (shard && tsr_map_add(sc, &seen, tsr_bytes_of(shard), next) == next)
+        if (shard && tsr_map_enter(sc, &seen, tsr_bytes_of(shard)))
             TSR_PUSH(sc, c->wanted, tsr_format(sc, "%s%s", beside, shard));
     }
     return index != NULL;

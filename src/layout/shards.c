@@ -50,7 +50,7 @@ static bool list_index(tsr_scope *sc, const char *path, shard_set *set)
                 sc, "unsafe-name", path,
                 "the index puts tensor %s in %s, which is not a file inside the model's folder",
                 member.key, tsr_json_dump(sc, member.value, 0));
-        if (tsr_map_add(sc, &seen, tsr_bytes_of(name), set->names.count) == set->names.count)
+        if (tsr_map_enter(sc, &seen, tsr_bytes_of(name)))
             TSR_PUSH(sc, &set->names, name);
     }
     tsr_sort(&set->names);
@@ -156,7 +156,7 @@ static void warn_of_unlisted_shards(tsr_scope *sc, const char *path, const shard
                 unlisted = {0};
     tsr_map listed = {0};
     TSR_EACH(const char *, name, &set->names)
-        tsr_map_add(sc, &listed, tsr_bytes_of(tsr_path_name(*name)), 0);
+        tsr_map_enter(sc, &listed, tsr_bytes_of(tsr_path_name(*name)));
     TSR_EACH(const char *, name, &siblings)
         if (tsr_map_get(&listed, tsr_bytes_of(*name)) == TSR_ABSENT)
             TSR_PUSH(sc, &unlisted, *name);
