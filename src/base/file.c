@@ -75,6 +75,27 @@ const tsr_file *tsr_file_open(tsr_scope *sc, const char *path)
     return file;
 }
 
+const tsr_file *tsr_file_stub(tsr_scope *sc, const char *path, uint64_t size, tsr_bytes head)
+{
+    tsr_file *file = TSR_NEW(sc, tsr_file);
+    *file = (tsr_file){.path = path,
+                       .size = size,
+                       .identity = tsr_hash(size, path, strlen(path)),
+                       .fd = -1,
+                       .head = head};
+    return file;
+}
+
+static bool read_stub(tsr_scope *sc, const tsr_file *file, uint64_t offset, size_t size, void *out)
+{
+    if (!tsr_fits(offset, size, file->head.size))
+        return tsr_fail(sc, "not-downloaded", file->path,
+                        "only the header was fetched, and values are needed too" TSR_FIX
+                        "download the model first: `tonsor doctor` does that");
+    memcpy(out, file->head.at + offset, size);
+    return true;
+}
+
 static bool within(tsr_scope *sc, const tsr_file *file, uint64_t offset, uint64_t size)
 {
     return tsr_fits(offset, size, file->size) ||
@@ -88,6 +109,8 @@ bool tsr_file_read(tsr_scope *sc, const tsr_file *file, uint64_t offset, size_t 
 {
     if (!within(sc, file, offset, size))
         return false;
+    if (file->head.at)
+        return read_stub(sc, file, offset, size, out);
     int fd = file->deflated ? tsr_deflated_fd(sc, file) : file->fd;
     if (fd < 0)
         return false;

@@ -9,8 +9,9 @@ typedef struct {
     const char *path;
     uint64_t size;
     uint64_t identity;             /* a hash that changes when the file is replaced or written */
-    int fd;                        /* -1 for a deflated file */
+    int fd;                        /* -1 for a deflated file or a stub */
     struct tsr_deflated *deflated; /* see tsr_file_deflated */
+    tsr_bytes head;                /* see tsr_file_stub */
     bool is_scratch;
 } tsr_file;
 
@@ -21,6 +22,10 @@ const tsr_file *tsr_file_open(tsr_scope *sc, const char *path);
  * temporary file when first read. */
 const tsr_file *tsr_file_deflated(tsr_scope *sc, const tsr_file *packed, uint64_t offset,
                                   uint64_t packed_size, uint64_t size);
+
+/* A file of `size` bytes that lies elsewhere, and whose `head` alone can be read. `path` is where
+ * it would be. Both are borrowed. */
+const tsr_file *tsr_file_stub(tsr_scope *sc, const char *path, uint64_t size, tsr_bytes head);
 
 /* An empty file of our own in `folder`, which is also its path. It has no name there, so it is gone
  * when the scope ends or the process dies. Writing may add to its size. */

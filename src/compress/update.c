@@ -33,10 +33,7 @@ static tsr_model *open_file(tsr_scope *sc, const char *path)
 
 tsr_model *tsr_update_open(tsr_scope *sc, const char *source)
 {
-    tsr_sources found;
-    const char *path = tsr_source_locate(sc, source, NULL, true);
-    const tsr_source *chosen =
-        path && tsr_sources_find(sc, path, NULL, &found) ? tsr_sources_choose(sc, &found) : NULL;
+    const tsr_source *chosen = tsr_source_find(sc, source, NULL, true);
     if (!chosen)
         return NULL;
     if (is_lone_file(sc, chosen))

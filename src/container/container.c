@@ -155,23 +155,18 @@ static void explain(tsr_scope *sc, const tsr_file *file, tsr_bytes head)
             __builtin_bswap64(tsr_take_uint(&(tsr_cursor){.rest = head}, tsr_min(head.size, 8))));
 }
 
-static const tsr_file *open_with_head(tsr_scope *sc, const char *path, tsr_bytes *head)
+static bool load_head(tsr_scope *sc, const tsr_file *file, tsr_bytes *head)
 {
-    const tsr_file *file = tsr_file_open(sc, path);
-    return file && tsr_file_load(sc, file, 0, tsr_min(file->size, HEAD_BYTES), head) ? file : NULL;
+    return tsr_file_load(sc, file, 0, tsr_min(file->size, HEAD_BYTES), head);
 }
 
-const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
+const tsr_container *tsr_container_read(tsr_scope *sc, const tsr_file *file)
 {
-    tsr_container *container = TSR_NEW(sc, tsr_container);
-    container->path = path;
-    if (tsr_torch_is_unzipped(sc, path))
-        return tsr_torch_fill(sc, container, tsr_torch_open_unzipped(sc, path)) ? container : NULL;
-
     tsr_bytes head;
-    const tsr_file *file = open_with_head(sc, path, &head);
-    if (!file)
+    if (!load_head(sc, file, &head))
         return NULL;
+    tsr_container *container = TSR_NEW(sc, tsr_container);
+    container->path = file->path;
     bool ok = false;
     if (tsr_torch_recognise(head))
         ok = tsr_torch_fill(sc, container, tsr_torch_open(sc, file, 0, file->size));
@@ -184,14 +179,26 @@ const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
     return ok ? container : NULL;
 }
 
+const tsr_container *tsr_container_open(tsr_scope *sc, const char *path)
+{
+    if (!tsr_torch_is_unzipped(sc, path)) {
+        const tsr_file *file = tsr_file_open(sc, path);
+        return file ? tsr_container_read(sc, file) : NULL;
+    }
+    tsr_container *container = TSR_NEW(sc, tsr_container);
+    container->path = path;
+    return tsr_torch_fill(sc, container, tsr_torch_open_unzipped(sc, path)) ? container : NULL;
+}
+
 const tsr_torch *tsr_torch_open_path(tsr_scope *sc, tsr_scope *pickle_scope, const char *path)
 {
+    const tsr_file *file = tsr_file_open(sc, path);
     tsr_bytes head;
-    const tsr_file *file = open_with_head(sc, path, &head);
-    if (file && tsr_torch_recognise(head))
+    if (!file || !load_head(sc, file, &head))
+        return NULL;
+    if (tsr_torch_recognise(head))
         return tsr_torch_open(pickle_scope, file, 0, file->size);
-    if (file)
-        explain(sc, file, head);
+    explain(sc, file, head);
     return NULL;
 }
 

@@ -22,6 +22,7 @@ typedef struct {
 
 /* Reads headers only. `path` is a file, or the folder of an unzipped torch file. */
 const tsr_container *tsr_container_open(tsr_scope *sc, const char *path);
+const tsr_container *tsr_container_read(tsr_scope *sc, const tsr_file *file);
 
 /* For readers: checks a name from the file and the count so far, then adds the tensor. */
 bool tsr_container_add(tsr_scope *sc, tsr_container *container, tsr_bytes name,

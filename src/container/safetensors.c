@@ -20,6 +20,12 @@ bool tsr_safetensors_recognise(tsr_bytes head)
            head.at[LENGTH_BYTES + strspn((const char *)head.at + LENGTH_BYTES, " \t\r\n")] == '{';
 }
 
+uint64_t tsr_safetensors_header_bytes(tsr_bytes head)
+{
+    uint64_t length = tsr_take_uint(&(tsr_cursor){.rest = head}, LENGTH_BYTES);
+    return LENGTH_BYTES + (length <= TSR_MAX_HEADER_BYTES ? length : 0);
+}
+
 typedef struct {
     tsr_scope *sc;
     tsr_container *container;

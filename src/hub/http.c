@@ -155,10 +155,13 @@ static long status_of(const exchange *x)
     return status;
 }
 
-/* A server may start earlier than it was asked to, usually at 0; what we have is then skipped. */
+/* A server may ignore a range: what we have is then skipped, and we hang up once we have enough. */
 static bool deliver(exchange *x, uint64_t at, tsr_bytes bytes)
 {
     const tsr_http_request *request = x->request;
+    bool enough = request->part && at <= request->size && bytes.size > request->size - at;
+    if (enough)
+        bytes.size = request->size - at;
     if (at > x->delivered)
         x->fault = "the server sent another range than it was asked for";
     else if (!tsr_fits(at, bytes.size, request->sink ? request->size : MAX_BODY_BYTES))
@@ -172,7 +175,7 @@ static bool deliver(exchange *x, uint64_t at, tsr_bytes bytes)
     else
         memcpy(x->body + x->delivered, bytes.at, bytes.size);
     x->delivered += bytes.size;
-    return !x->stopped;
+    return !x->stopped && !enough;
 }
 
 static size_t on_body(char *bytes, size_t one, size_t size, void *arg)
@@ -253,6 +256,13 @@ static void free_headers(void *headers)
     curl_slist_free_all(headers);
 }
 
+static const char *range_of(const exchange *x)
+{
+    if (x->request->part)
+        return tsr_format(x->sc, "%" PRIu64 "-%" PRIu64, x->delivered, x->request->size - 1);
+    return x->delivered ? tsr_format(x->sc, "%" PRIu64 "-", x->delivered) : NULL;
+}
+
 static CURLcode perform(const tsr_http *http, exchange *x, const char *url, bool with_token)
 {
     tsr_scope *sc = x->sc;
@@ -262,12 +272,11 @@ static CURLcode perform(const tsr_http *http, exchange *x, const char *url, bool
         const char *line = tsr_format(sc, "Authorization: Bearer %s", settings->token);
         headers = tsr_defer(sc, free_headers, curl_slist_append(NULL, line));
     }
-    const char *range = x->delivered ? tsr_format(sc, "%" PRIu64 "-", x->delivered) : NULL;
     CURL *curl = http->curl;
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_PROXY, tsr_after(url, "http:") ? settings->http_proxy : NULL);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
-    curl_easy_setopt(curl, CURLOPT_RANGE, range);
+    curl_easy_setopt(curl, CURLOPT_RANGE, range_of(x));
     curl_easy_setopt(curl, x->request->head ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, x);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, x);

@@ -26,6 +26,7 @@ typedef struct {
     tsr_http_sink_fn *sink; /* NULL: the body, which must be small, comes with the reply */
     void *arg;
     uint64_t offset, size; /* with a sink: the bytes that it has already, and in all */
+    bool part;             /* there may be more than `size`, which is not wanted */
 } tsr_http_request;
 
 typedef struct {

@@ -5,10 +5,11 @@
 #include "base/context.h"
 #include "base/map.h"
 #include "base/path.h"
+#include "container/safetensors.h"
 #include "hub/cache.h"
 #include "hub/remote.h"
 
-enum { MAX_NAME_PART_BYTES = 96 };
+enum { MAX_NAME_PART_BYTES = 96, USUAL_HEADER_BYTES = 64 << 10 };
 
 typedef struct {
     const char *name;  /* as the caller gave it */
@@ -16,6 +17,8 @@ typedef struct {
     tsr_remote remote;
     tsr_hub_choose_fn *choose;
     void *arg;
+    tsr_scope *lasting; /* for the stubs */
+    tsr_table *stubs;
 } fetch;
 
 /* ---- Names ---------------------------------------------------------------------------------- */
@@ -64,13 +67,14 @@ static const char *shortfall(tsr_scope *sc, const fetch *f, const char *snapshot
 {
     tsr_scope *quiet = tsr_scope_muted(sc);
     tsr_hub_files files = {0};
-    tsr_strings wanted = {0}, missing = {0};
+    tsr_hub_wishes wanted = {0};
+    tsr_strings missing = {0};
     if (!tsr_cache_list(quiet, snapshot, &files) ||
         !f->choose(quiet, f->arg, snapshot, &files, &wanted))
         return tsr_context_error(tsr_scope_context(quiet))->message;
-    TSR_EACH(const char *, path, &wanted)
-        if (!tsr_hub_find(&files, *path))
-            TSR_PUSH(sc, &missing, *path);
+    TSR_EACH(const tsr_hub_wish, wish, &wanted)
+        if (!tsr_hub_find(&files, wish->path))
+            TSR_PUSH(sc, &missing, wish->path);
     return missing.count ? tsr_format(sc, "it lacks %s", tsr_join_some(sc, &missing)) : NULL;
 }
 
@@ -134,7 +138,7 @@ static bool is_cached(tsr_scope *sc, const fetch *f, const char *snapshot, const
     bool keep = size > 0 && tsr_cache_is_hash(file->blob, TSR_SHA1_DIGITS);
     tsr_warn(sc, "hub-modified", f->name,
              "the cached %s has %" PRIu64 " bytes, but the hub's has %" PRIu64 "; %s" TSR_FIX "%s",
-             file->path, size, file->size, keep ? "using it as it is" : "fetching it again",
+             file->path, size, file->size, keep ? "using it as it is" : "taking the hub's",
              keep ? tsr_format(sc, "for the hub's, delete %s", tsr_shell_word(sc, path)) : "");
     return keep;
 }
@@ -179,29 +183,60 @@ static bool download_all(tsr_scope *sc, fetch *f, const tsr_hub_files *files)
     return true;
 }
 
+/* Makes a stub of each file, or adds it to `missing` if it turns out not to be safetensors. */
+static bool skim_all(tsr_scope *sc, fetch *f, const char *snapshot, const tsr_hub_files *files,
+                     tsr_hub_files *missing)
+{
+    tsr_scope *lasting = f->lasting;
+    tsr_progress_start(sc, "downloading", files->count * USUAL_HEADER_BYTES);
+    TSR_EACH(const tsr_hub_file, file, files) {
+        tsr_buffer head = {0};
+        if (!tsr_remote_peek(lasting, &f->remote, file, USUAL_HEADER_BYTES, &head) ||
+            !tsr_progress_advance(sc, USUAL_HEADER_BYTES))
+            return false;
+        if (!tsr_safetensors_recognise(tsr_buffer_bytes(&head))) {
+            TSR_PUSH(sc, missing, *file);
+            continue;
+        }
+        uint64_t size = tsr_safetensors_header_bytes(tsr_buffer_bytes(&head));
+        if (!tsr_remote_peek(lasting, &f->remote, file, size, &head))
+            return false;
+        const char *path = tsr_path_join(lasting, snapshot, file->path);
+        const tsr_file *stub = tsr_file_stub(lasting, path, file->size, tsr_buffer_bytes(&head));
+        tsr_table_add(lasting, f->stubs, path, tsr_tensor_of_file(lasting, stub));
+    }
+    return true;
+}
+
 /* Gets what the chooser asks for, until it asks for nothing new. */
 static bool fill(tsr_scope *sc, fetch *f, const char *snapshot, const tsr_hub_files *files)
 {
     tsr_map asked = {0};
     for (;;) {
-        tsr_strings wanted = {0};
-        tsr_hub_files missing = {0};
+        tsr_hub_wishes wanted = {0};
+        tsr_hub_files missing = {0}, skimmed = {0};
         if (!f->choose(sc, f->arg, snapshot, files, &wanted))
             return false;
         size_t asked_before = asked.count;
-        TSR_EACH(const char *, path, &wanted) {
-            if (!tsr_map_enter(sc, &asked, tsr_bytes_of(*path)))
+        TSR_EACH(const tsr_hub_wish, wish, &wanted) {
+            if (!tsr_map_enter(sc, &asked, tsr_bytes_of(wish->path)))
                 continue;
-            const tsr_hub_file *file = tsr_hub_find(files, *path);
+            const tsr_hub_file *file = tsr_hub_find(files, wish->path);
             if (!file)
                 return tsr_fail(sc, "not-found", f->name,
-                                "the model needs \"%s\", which is not in its repository", *path);
-            if (!is_cached(sc, f, snapshot, file))
+                                "the model needs \"%s\", which is not in its repository",
+                                wish->path);
+            if (is_cached(sc, f, snapshot, file))
+                continue;
+            if (wish->header_will_do && !has_blob(sc, f, file))
+                TSR_PUSH(sc, &skimmed, *file);
+            else
                 TSR_PUSH(sc, &missing, *file);
         }
         if (asked.count == asked_before)
             return true;
-        if (missing.count && !download_all(sc, f, &missing))
+        if ((skimmed.count && !skim_all(sc, f, snapshot, &skimmed, &missing)) ||
+            (missing.count && !download_all(sc, f, &missing)))
             return false;
     }
 }
@@ -239,10 +274,12 @@ static const char *fetch_online(tsr_scope *sc, fetch *f)
         const char *cached = unreached && remote->refusal.transient ? fall_back(sc, f) : NULL;
         return cached ? cached : give_up(sc, f);
     }
-    /* The ref moves last, so that an interrupted update leaves the old commit usable offline. */
     if (fresh)
         tsr_cache_set_tree(sc, f->entry, remote->commit, fresh);
-    tsr_cache_set_ref(sc, f->entry, remote->revision, remote->commit);
+    /* The ref moves last, and only to a whole model, so that the old commit stays usable offline.
+     */
+    if (!f->stubs->count)
+        tsr_cache_set_ref(sc, f->entry, remote->revision, remote->commit);
     return snapshot;
 }
 
@@ -262,7 +299,8 @@ static const char *fetch_either_way(tsr_scope *sc, fetch *f)
     return f->remote.http ? fetch_online(sc, f) : NULL;
 }
 
-const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *choose, void *arg)
+const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *choose, void *arg,
+                          tsr_table *stubs)
 {
     if (!tsr_hub_is_name(name)) {
         tsr_fail(sc, "not-found", name,
@@ -270,8 +308,8 @@ const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *ch
         return NULL;
     }
     tsr_scope *brief = tsr_scope_child(sc);
-    const char *snapshot =
-        fetch_either_way(brief, &(fetch){.name = name, .choose = choose, .arg = arg});
+    fetch f = {.name = name, .choose = choose, .arg = arg, .lasting = sc, .stubs = stubs};
+    const char *snapshot = fetch_either_way(brief, &f);
     snapshot = snapshot ? tsr_format(sc, "%s", snapshot) : NULL;
     tsr_scope_free(brief);
     return snapshot;

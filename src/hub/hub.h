@@ -3,6 +3,7 @@
 #define TSR_HUB_HUB_H
 
 #include "base/str.h"
+#include "tensor/table.h"
 
 /* Whether `source` is spelt like "org/name" or "org/name@revision". */
 bool tsr_hub_is_name(const char *source);
@@ -17,15 +18,24 @@ typedef TSR_VEC(tsr_hub_file) tsr_hub_files;
 /* NULL if there is none at that path. */
 const tsr_hub_file *tsr_hub_find(const tsr_hub_files *files, const char *path);
 
+typedef struct {
+    const char *path;
+    bool header_will_do; /* if it is a safetensors file */
+} tsr_hub_wish;
+typedef TSR_VEC(tsr_hub_wish) tsr_hub_wishes;
+
 /* Decides which of a repository's files are needed. `files` has them all, or when the hub is out of
  * reach, all that are cached; `folder` is the snapshot, in which those asked for so far are
  * present. It is called until it asks for nothing new, so that it can read an index before it names
  * the shards. Asking for a path that is not in `files` is an error. */
 typedef bool tsr_hub_choose_fn(tsr_scope *sc, void *arg, const char *folder,
-                               const tsr_hub_files *files, tsr_strings *wanted);
+                               const tsr_hub_files *files, tsr_hub_wishes *wanted);
 
-/* Downloads whatever is needed and not yet cached, and returns the snapshot's folder. */
-const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *choose, void *arg);
+/* Downloads whatever is needed and not yet cached, and returns the snapshot's folder. Where a
+ * header did, the file is not there but in `stubs` (see tsr_file_stub), under the path that it
+ * would have. */
+const char *tsr_hub_fetch(tsr_scope *sc, const char *name, tsr_hub_choose_fn *choose, void *arg,
+                          tsr_table *stubs);
 
 /* For a "models--org--name" folder of the cache: the snapshot that refs/main names, or the only
  * one. NULL, without a message, for any other folder. */

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/checked.h"
 #include "base/context.h"
 #include "base/digest.h"
 #include "base/map.h"
@@ -236,6 +237,32 @@ tsr_json *tsr_remote_tree(tsr_scope *sc, tsr_remote *remote)
 }
 
 /* ---- Downloading ---------------------------------------------------------------------------- */
+
+static bool extend(void *arg, tsr_bytes bytes)
+{
+    tsr_buffer *head = arg;
+    memcpy(head->at + head->count, bytes.at, bytes.size);
+    head->count += bytes.size;
+    return true;
+}
+
+bool tsr_remote_peek(tsr_scope *sc, tsr_remote *remote, const tsr_hub_file *file, uint64_t size,
+                     tsr_buffer *head)
+{
+    size_t had = head->count;
+    size = tsr_min(size, file->size);
+    if (size <= had)
+        return true;
+    tsr_put_fill(sc, head, 0, size - had); /* the sink may not allocate */
+    head->count = had;
+    tsr_http_request request = {.url = file_url(sc, remote, file->path),
+                                .sink = extend,
+                                .arg = head,
+                                .offset = had,
+                                .size = size,
+                                .part = true};
+    return ask(sc, remote, request, file->path, &(tsr_http_reply){0});
+}
 
 typedef struct {
     tsr_scope *sc;

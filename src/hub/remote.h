@@ -37,4 +37,9 @@ const char *tsr_tree_files(tsr_scope *sc, const tsr_json *tree, tsr_hub_files *f
 bool tsr_remote_download(tsr_scope *sc, tsr_remote *remote, const char *entry,
                          const tsr_hub_file *file, uint64_t bytes_left);
 
+/* Makes `head`, the start of a file, at least `size` bytes long, or as long as the file. A NUL
+ * follows it. No checksum covers a part, so this is nothing to keep. */
+bool tsr_remote_peek(tsr_scope *sc, tsr_remote *remote, const tsr_hub_file *file, uint64_t size,
+                     tsr_buffer *head);
+
 #endif

@@ -87,13 +87,19 @@ static void explain_absence(tsr_scope *sc, const char *source)
         tsr_fail(sc, "not-found", source, "there is no such file or folder");
 }
 
+/* A local path of the same spelling wins. */
+static bool is_on_hub(const char *source)
+{
+    return tsr_hub_is_name(source) && !tsr_path_exists(source);
+}
+
 const char *tsr_source_locate(tsr_scope *sc, const char *source, const char *layout, bool weights)
 {
+    if (is_on_hub(source))
+        return tsr_hub_model(sc, source, layout, weights);
     const char *path = tsr_path_trim(sc, source);
     if (tsr_path_exists(path))
         return path;
-    if (tsr_hub_is_name(source))
-        return tsr_hub_model(sc, source, layout, weights);
     const char *partial = tsr_format(sc, "%s.incomplete", path);
     if (tsr_path_exists(partial))
         return partial;
@@ -273,4 +279,17 @@ const tsr_source *tsr_sources_choose(tsr_scope *sc, const tsr_sources *found)
                  "to read another, give its path or --from LAYOUT",
                  tsr_path_name(chosen->path), chosen->layout->name, tsr_join_some(sc, &others));
     return chosen;
+}
+
+const tsr_source *tsr_source_find(tsr_scope *sc, const char *source, const char *layout,
+                                  bool values)
+{
+    tsr_source *skimmed = TSR_NEW(sc, tsr_source);
+    const char *path = !values && is_on_hub(source) ? tsr_hub_skim(sc, source, layout, skimmed)
+                                                    : tsr_source_locate(sc, source, layout, true);
+    if (skimmed->layout)
+        return skimmed;
+    tsr_sources found;
+    return path && tsr_sources_find(sc, path, layout, &found) ? tsr_sources_choose(sc, &found)
+                                                              : NULL;
 }

@@ -11,6 +11,10 @@ const char *tsr_source_locate(tsr_scope *sc, const char *source, const char *lay
  * files. Fails, saying what is there instead, if there is none. */
 bool tsr_sources_find(tsr_scope *sc, const char *path, const char *layout, tsr_sources *found);
 
+/* Locates, finds and chooses. Unless its `values` are needed, the source may have stubs. */
+const tsr_source *tsr_source_find(tsr_scope *sc, const char *source, const char *layout,
+                                  bool values);
+
 /* Fails if the source hides another save from other loaders. */
 bool tsr_source_is_alone(tsr_scope *sc, const tsr_source *source);
 

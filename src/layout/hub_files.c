@@ -24,13 +24,14 @@ typedef struct {
     bool ranks; /* all that match belong together; otherwise just one may match */
 } weight_set;
 
+#define HF_SAFETENSORS "hf safetensors"
 #define META_RANKS "consolidated*.pth consolidated.#/*.pth"
 static const weight_set weight_sets[] = {
-    {"hf safetensors", "", "model.safetensors", false},
-    {"hf safetensors", "", "model.safetensors.index.json", false},
+    {HF_SAFETENSORS, "", "model.safetensors", false},
+    {HF_SAFETENSORS, "", "model.safetensors.index.json", false},
     {"hf hf-bin torch", "", "pytorch_model.bin", false},
     {"hf hf-bin torch", "", "pytorch_model.bin.index.json", false},
-    {"hf safetensors", "",
+    {HF_SAFETENSORS, "",
      "model.*.safetensors model.safetensors.index.*.json model.safetensors.*.index.json", false},
     {"hf hf-bin torch", "",
      "pytorch_model.*.bin pytorch_model.bin.index.*.json pytorch_model.bin.*.index.json", false},
@@ -50,10 +51,12 @@ static const weight_set weight_sets[] = {
 
 typedef struct {
     const char *name, *layout;
-    bool weights;
+    bool weights, skim;
     const char *folder;
     const tsr_hub_files *files;
-    tsr_strings *wanted;
+    tsr_hub_wishes *wanted;
+    tsr_scope *lasting;
+    const char *chosen; /* in `lasting`: the file of weights that is skimmed, or their index */
 } choice;
 
 /* A '*' never stands for a slash here. */
@@ -95,7 +98,7 @@ static tsr_strings paths_of(tsr_scope *sc, const tsr_hub_files *files)
 static void want_all(tsr_scope *sc, choice *c, tsr_hub_files files)
 {
     TSR_EACH(const tsr_hub_file, file, &files)
-        TSR_PUSH(sc, c->wanted, file->path);
+        TSR_PUSH(sc, c->wanted, (tsr_hub_wish){.path = file->path});
 }
 
 static void want_side_files(tsr_scope *sc, choice *c, const char *folder, const char *patterns)
@@ -103,7 +106,7 @@ static void want_side_files(tsr_scope *sc, choice *c, const char *folder, const 
     tsr_hub_files files = find(sc, c, folder, patterns, indexes);
     TSR_EACH(const tsr_hub_file, file, &files) {
         if (file->size <= TSR_MAX_HEADER_BYTES)
-            TSR_PUSH(sc, c->wanted, file->path);
+            TSR_PUSH(sc, c->wanted, (tsr_hub_wish){.path = file->path});
         else
             tsr_note(sc, "hub-skipped", c->name,
                      "%s (%s) is too large for a side file; not fetched", file->path,
@@ -129,11 +132,15 @@ static void want_modules(tsr_scope *sc, choice *c)
 }
 
 /* A file of weights, or an index and, once that has arrived, the shards that it names. */
-static bool want_weights(tsr_scope *sc, choice *c, const char *name)
+static bool want_weights(tsr_scope *sc, choice *c, const char *name, bool is_hf_safetensors)
 {
-    TSR_PUSH(sc, c->wanted, name);
+    /* Without a config, opening goes by the values of some tensors. */
+    bool skim = c->skim && is_hf_safetensors && tsr_hub_find(c->files, "config.json"),
+         is_index = tsr_ends_with(name, ".json");
+    c->chosen = skim ? tsr_format(c->lasting, "%s", name) : NULL;
+    TSR_PUSH(sc, c->wanted, (tsr_hub_wish){name, skim && !is_index});
     const char *path = tsr_path_join(sc, c->folder, name);
-    if (!tsr_ends_with(name, ".json") || !tsr_hub_find(c->files, name) || !tsr_path_is_file(path))
+    if (!is_index || !tsr_hub_find(c->files, name) || !tsr_path_is_file(path))
         return true;
     const tsr_json *index = tsr_json_load(sc, path, json_type_object);
     const char *beside = tsr_substring(sc, name, (size_t)(tsr_path_name(name) - name));
@@ -141,7 +148,7 @@ static bool want_weights(tsr_scope *sc, choice *c, const char *name)
     TSR_EACH_MEMBER(tensor, tsr_json_get(index, "weight_map")) {
         const char *shard = tsr_json_as_text(tensor.value); /* Opening reports any other value. */
         if (shard && tsr_map_enter(sc, &seen, tsr_bytes_of(shard)))
-            TSR_PUSH(sc, c->wanted, tsr_format(sc, "%s%s", beside, shard));
+            TSR_PUSH(sc, c->wanted, (tsr_hub_wish){tsr_format(sc, "%s%s", beside, shard), skim});
     }
     return index != NULL;
 }
@@ -181,7 +188,7 @@ static bool cannot_choose(tsr_scope *sc, const choice *c, const tsr_hub_files *r
 /* The file that the config names in place of the usual ones. A broken config is left to opening. */
 static const char *named_weights(tsr_scope *sc, const choice *c)
 {
-    if (c->layout && !tsr_is_one_of(c->layout, "hf safetensors"))
+    if (c->layout && !tsr_is_one_of(c->layout, HF_SAFETENSORS))
         return NULL;
     const char *path = tsr_path_join(sc, c->folder, "config.json");
     return tsr_json_get_text(tsr_json_load(tsr_scope_muted(sc), path, json_type_object),
@@ -189,10 +196,12 @@ static const char *named_weights(tsr_scope *sc, const choice *c)
 }
 
 static bool choose(tsr_scope *sc, void *arg, const char *folder, const tsr_hub_files *files,
-                   tsr_strings *wanted)
+                   tsr_hub_wishes *wanted)
 {
     choice *c = arg;
-    *c = (choice){c->name, c->layout, c->weights, folder, files, wanted};
+    c->folder = folder;
+    c->files = files;
+    c->wanted = wanted;
     want_side_files(sc, c, "", side_files);
     want_side_files(sc, c, "additional_chat_templates/", "*.jinja");
     if (tsr_hub_find(files, "modules.json"))
@@ -204,7 +213,7 @@ static bool choose(tsr_scope *sc, void *arg, const char *folder, const tsr_hub_f
 
     const char *named = named_weights(sc, c);
     if (named)
-        return !c->weights || want_weights(sc, c, named);
+        return !c->weights || want_weights(sc, c, named, true);
     tsr_hub_files found;
     const weight_set *set = best_set(sc, c, &found);
     if (set && *set->folder) {
@@ -216,7 +225,7 @@ static bool choose(tsr_scope *sc, void *arg, const char *folder, const tsr_hub_f
     if (!set || (!set->ranks && found.count > 1))
         return cannot_choose(sc, c, set ? &found : NULL);
     if (!set->ranks)
-        return want_weights(sc, c, found.at[0].path);
+        return want_weights(sc, c, found.at[0].path, tsr_equal(set->layouts, HF_SAFETENSORS));
     want_all(sc, c, find(sc, c, set->folder, "checklist.chk fp8_scales_#.pt", ""));
     want_all(sc, c, found);
     return true;
@@ -224,6 +233,20 @@ static bool choose(tsr_scope *sc, void *arg, const char *folder, const tsr_hub_f
 
 const char *tsr_hub_model(tsr_scope *sc, const char *name, const char *layout, bool weights)
 {
-    return tsr_hub_fetch(sc, name, choose,
-                         &(choice){.name = name, .layout = layout, .weights = weights});
+    choice c = {.name = name, .layout = layout, .weights = weights};
+    return tsr_hub_fetch(sc, name, choose, &c, &(tsr_table){0});
+}
+
+const char *tsr_hub_skim(tsr_scope *sc, const char *name, const char *layout, tsr_source *source)
+{
+    choice c = {.name = name, .layout = layout, .weights = true, .skim = true, .lasting = sc};
+    *source = (tsr_source){0};
+    source->folder = tsr_hub_fetch(sc, name, choose, &c, &source->stubs);
+    if (source->folder && source->stubs.count) {
+        source->layout = &tsr_hf;
+        source->path = tsr_path_join(sc, source->folder, c.chosen);
+        source->is_index = tsr_ends_with(c.chosen, ".json");
+        tsr_note(sc, "hub-skipped", name, "only the headers of the weights were fetched");
+    }
+    return source->folder;
 }

@@ -28,6 +28,7 @@ typedef struct {
     bool is_index;       /* `path` names its other files */
     bool fallback;       /* other loaders take it only on request, and so do we */
     const char *rival;   /* a file that stands for another save under the same names, or NULL */
+    tsr_table stubs;     /* its files that are on the hub and not in the folder, by path */
 } tsr_source;
 
 typedef TSR_VEC(tsr_source) tsr_sources;

@@ -178,6 +178,7 @@ static tsr_model *blank_model(tsr_scope *sc, const tsr_source *source)
 {
     tsr_model *model = tsr_model_new(sc, source->folder);
     model->layout = source->layout->name;
+    model->stubs = source->stubs;
     return model;
 }
 
@@ -194,24 +195,16 @@ tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_re
     return tsr_source_read(sc, source, options, &model) ? model : NULL;
 }
 
-static tsr_model *open_model(tsr_scope *sc, const char *source, const tsr_read_options *options,
-                             bool skim)
-{
-    tsr_sources found;
-    const char *path = tsr_source_locate(sc, source, options->layout, true);
-    const tsr_source *chosen = path && tsr_sources_find(sc, path, options->layout, &found)
-                                   ? tsr_sources_choose(sc, &found)
-                                   : NULL;
-    tsr_model *model = chosen ? blank_model(sc, chosen) : NULL;
-    return model && read_model(sc, chosen, options, skim, model) ? model : NULL;
-}
-
 tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options)
 {
-    return open_model(sc, source, options, false);
+    const tsr_source *found = tsr_source_find(sc, source, options->layout, true);
+    return found ? tsr_source_open(sc, found, options) : NULL;
 }
 
-tsr_model *tsr_model_skim(tsr_scope *sc, const char *source, const tsr_read_options *options)
+tsr_model *tsr_model_skim(tsr_scope *sc, const char *source, const tsr_read_options *options,
+                          bool values)
 {
-    return open_model(sc, source, options, true);
+    const tsr_source *found = tsr_source_find(sc, source, options->layout, values);
+    tsr_model *model = found ? blank_model(sc, found) : NULL;
+    return model && read_model(sc, found, options, true, model) ? model : NULL;
 }

@@ -9,7 +9,13 @@ enum { MAX_SHARDS = 99999 };
 typedef struct {
     tsr_strings names;
     const tsr_json *weight_map; /* NULL without an index */
+    tsr_table stubs;
 } shard_set;
+
+static bool is_there(const shard_set *set, const char *path)
+{
+    return tsr_table_get(&set->stubs, path) || tsr_path_exists(path);
+}
 
 typedef struct {
     int stem_length, digits;
@@ -64,7 +70,7 @@ static const char *shard_name(tsr_scope *sc, const char *sibling, numbering n, u
 }
 
 /* Some sets are numbered from zero, and end either at the total or just before it. */
-static tsr_strings list_numbered(tsr_scope *sc, const char *path)
+static tsr_strings list_numbered(tsr_scope *sc, const char *path, const shard_set *set)
 {
     const char *name = tsr_path_name(path), *folder = tsr_path_parent(sc, path);
     tsr_strings names = {0};
@@ -73,8 +79,8 @@ static tsr_strings list_numbered(tsr_scope *sc, const char *path)
         TSR_PUSH(sc, &names, name);
         return names;
     }
-    bool has_zero = tsr_path_exists(tsr_path_join(sc, folder, shard_name(sc, name, n, 0))),
-         has_total = tsr_path_exists(tsr_path_join(sc, folder, shard_name(sc, name, n, n.total)));
+    bool has_zero = is_there(set, tsr_path_join(sc, folder, shard_name(sc, name, n, 0))),
+         has_total = is_there(set, tsr_path_join(sc, folder, shard_name(sc, name, n, n.total)));
     for (uint64_t i = !has_zero; i <= n.total - (has_zero && !has_total); i++)
         TSR_PUSH(sc, &names, shard_name(sc, name, n, i));
     return names;
@@ -82,10 +88,9 @@ static tsr_strings list_numbered(tsr_scope *sc, const char *path)
 
 static bool list(tsr_scope *sc, const char *path, shard_set *set)
 {
-    *set = (shard_set){0};
     if (tsr_ends_with(path, ".json"))
         return list_index(sc, path, set);
-    set->names = list_numbered(sc, path);
+    set->names = list_numbered(sc, path, set);
     return true;
 }
 
@@ -93,7 +98,7 @@ static tsr_strings missing_from(tsr_scope *sc, const char *folder, const shard_s
 {
     tsr_strings missing = {0};
     TSR_EACH(const char *, name, &set->names)
-        if (!tsr_path_exists(tsr_path_join(sc, folder, *name)))
+        if (!is_there(set, tsr_path_join(sc, folder, *name)))
             TSR_PUSH(sc, &missing, *name);
     return missing;
 }
@@ -101,7 +106,7 @@ static tsr_strings missing_from(tsr_scope *sc, const char *folder, const shard_s
 bool tsr_shards_are_complete(tsr_scope *sc, const char *path)
 {
     tsr_scope *quiet = tsr_scope_muted(sc);
-    shard_set set;
+    shard_set set = {0};
     bool complete =
         list(quiet, path, &set) && !missing_from(quiet, tsr_path_parent(quiet, path), &set).count;
     tsr_scope_free(quiet);
@@ -152,7 +157,7 @@ static void explain_missing(tsr_scope *sc, const char *path, const shard_set *se
 static void warn_of_unlisted_shards(tsr_scope *sc, const char *path, const shard_set *set)
 {
     const char *folder = tsr_path_parent(sc, path);
-    tsr_strings siblings = list_numbered(sc, tsr_path_join(sc, folder, set->names.at[0])),
+    tsr_strings siblings = list_numbered(sc, tsr_path_join(sc, folder, set->names.at[0]), set),
                 unlisted = {0};
     tsr_map listed = {0};
     TSR_EACH(const char *, name, &set->names)
@@ -203,7 +208,7 @@ bool tsr_shards_read(tsr_scope *sc, tsr_model *model, const char *path, tsr_tabl
 {
     const char *folder = tsr_path_parent(sc, path);
     tsr_scope *brief = tsr_scope_child(sc);
-    shard_set set;
+    shard_set set = {.stubs = model->stubs};
     if (!list(brief, path, &set))
         return false;
     tsr_strings missing = missing_from(brief, folder, &set);
@@ -213,7 +218,7 @@ bool tsr_shards_read(tsr_scope *sc, tsr_model *model, const char *path, tsr_tabl
     bool ok = !missing.count;
     TSR_EACH(const char *, name, &set.names) {
         const char *shard_path = tsr_format(sc, "%s", tsr_path_join(brief, folder, *name));
-        if (tsr_path_exists(shard_path)) {
+        if (is_there(&set, shard_path)) {
             const tsr_container *shard = tsr_model_open_file(sc, model, shard_path);
             ok &= shard && tsr_parts_join(sc, tensors, shard);
         }

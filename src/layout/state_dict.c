@@ -8,7 +8,11 @@
 
 const tsr_container *tsr_model_open_file(tsr_scope *sc, tsr_model *model, const char *path)
 {
-    const tsr_container *container = tsr_keep_going(sc) ? tsr_container_open(sc, path) : NULL;
+    if (!tsr_keep_going(sc))
+        return NULL;
+    const tsr_tensor *stub = tsr_table_get(&model->stubs, path);
+    const tsr_container *container =
+        stub ? tsr_container_read(sc, stub->file) : tsr_container_open(sc, path);
     if (container)
         TSR_PUSH(sc, &model->containers, container);
     return container;

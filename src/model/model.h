@@ -30,6 +30,7 @@ typedef struct {
     const char *path, *layout;
     const struct tsr_naming *naming; /* how the source spells its tensors; NULL: as here */
     TSR_VEC(const tsr_container *) containers;
+    tsr_table stubs;    /* its files of which only the header is at hand, by path */
     tsr_strings inputs; /* other paths that were read for it, and must not be written over */
     bool own_config;    /* the source has a config.json of its own */
     bool lent_config;   /* or it started from another's */

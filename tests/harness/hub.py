@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+NAME, ENTRY, WEIGHTS = "acme/tiny", "models--acme--tiny", "model.safetensors"
+FETCH = ("inspect", "--sparsity")  # the least that downloads all of a model
 LARGE = (".safetensors", ".bin", ".pth", ".pt", ".model")  # kept in LFS, and served by redirect
 PROXY_VARIABLES = [
     spelling(f"{kind}_proxy")
@@ -198,11 +200,11 @@ class Handler(BaseHTTPRequestHandler):
     def content(self, data, headers):
         if not self.asked.range:
             return 200, headers, data
-        start = int(self.asked.range.removeprefix("bytes=").split("-")[0])
-        if start >= len(data):
+        first, last = self.asked.range.removeprefix("bytes=").split("-")
+        if not (part := data[int(first) : int(last or len(data)) + 1]):
             return 416, headers, b""
-        span = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        return 206, headers | {"Content-Range": span}, data[start:]
+        span = f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}"
+        return 206, headers | {"Content-Range": span}, part
 
 
 # Faults, for Hub.sabotage.

@@ -64,6 +64,11 @@ class Program:
         assert status in (None, done.returncode), done.stderr + done.stdout
         return Result(done.returncode, done.stdout, done.stderr)
 
+    def start(self, *args):
+        """Leaves it running, with its output in pipes."""
+        words = [str(word) for word in (self.path, *args)]
+        return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
     def json(self, *args, **options):
         """The report that --json prints."""
         return self(*args, "--json", **options).json

@@ -12,10 +12,9 @@ import transformers
 from huggingface_hub.utils import WeakFileLock
 
 import judge
-from harness.hub import PROXY_VARIABLES, Hub, blob_name, files_in, stall_after
+from harness.hub import ENTRY, FETCH, NAME, PROXY_VARIABLES, Hub, blob_name, files_in, stall_after
 from harness.llama import Llama
 
-NAME, ENTRY = "acme/tiny", "models--acme--tiny"
 SHARD = "model-00002-of-00002.safetensors"
 
 
@@ -62,7 +61,7 @@ def layout(entry):
 
 @pytest.mark.parametrize("revision", ["main", "refs/pr/1"])
 def test_both_leave_the_same_cache(tonsor, hub, cache, tmp_path, revision):
-    tonsor("inspect", f"{NAME}@{revision}")
+    tonsor(*FETCH, f"{NAME}@{revision}")
     theirs = tmp_path / "theirs"
     python(f"snapshot_download('{NAME}', revision='{revision}', cache_dir='{theirs}')")
     assert layout(cache / ENTRY) == layout(theirs / ENTRY)
@@ -74,7 +73,7 @@ def test_both_leave_the_same_cache(tonsor, hub, cache, tmp_path, revision):
 
 
 def test_python_uses_our_download(tonsor, hub, cache, files, tmp_path):
-    tonsor("inspect", NAME)
+    tonsor(*FETCH, NAME)
     hub.requests.clear()
     python(f"snapshot_download('{NAME}'); hf_hub_download('{NAME}', '{SHARD}')")
     assert not hub.downloaded
@@ -104,7 +103,7 @@ def test_we_use_and_complete_what_transformers_took(tonsor, hub, tmp_path):
     hub.requests.clear()
     tonsor("diff", NAME, tmp_path / "llama", env={"HF_HUB_OFFLINE": "1"})
     assert not hub.requests
-    tonsor("inspect", NAME)
+    tonsor(*FETCH, NAME)
     assert hub.downloaded == {"README.md", "modules.json", "1_Pooling/config.json"}
 
 
@@ -117,7 +116,7 @@ def test_we_wait_for_pythons_download(tonsor, hub, files):
         hub.sabotage(f"/storage/{blob_name(SHARD, files[SHARD])}", stall_after(1000))
         theirs = pool.submit(python, f"hf_hub_download('{NAME}', '{SHARD}')")
         hub.stalled.wait(timeout=120)
-        ours = subprocess.Popen([tonsor.path, "inspect", NAME], stderr=subprocess.PIPE, text=True)
+        ours = tonsor.start(*FETCH, NAME)
         waited = any("waiting" in line for line in ours.stderr)
         hub.released.set()
         ours.communicate()
@@ -130,7 +129,7 @@ def test_we_wait_for_pythons_download(tonsor, hub, files):
 def test_python_waits_for_our_download(tonsor, hub, cache, files):
     with ThreadPoolExecutor() as pool:
         hub.sabotage(f"/storage/{blob_name(SHARD, files[SHARD])}", stall_after(1000))
-        ours = pool.submit(tonsor, "inspect", NAME)
+        ours = pool.submit(tonsor, *FETCH, NAME)
         hub.stalled.wait(timeout=120)
         with pytest.raises(TimeoutError), WeakFileLock(lock_path(cache, files), timeout=0.1):
             pass
