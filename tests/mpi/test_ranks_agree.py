@@ -1,5 +1,6 @@
 """Several ranks come to what one process does."""
 
+import random
 import re
 import shutil
 from dataclasses import replace
@@ -7,8 +8,10 @@ from dataclasses import replace
 import pytest
 
 from harness.faults import NO_KERNEL_COPY, limit
-from harness.llama import read_weights
+from harness.llama import Llama, read_weights
 from harness.program import codes, snapshot
+from harness.tensors import Tensor
+from harness.text import write_byte_tokenizer
 
 FUSE = 0x65735546
 
@@ -92,6 +95,20 @@ def test_score_on_the_models_own_text(tonsor, ranks, model):
         assert many["similarity"][kind] == pytest.approx(scores, rel=1e-12)
 
 
+@pytest.fixture
+def compare_cuts(tonsor, ranks, data, out, alone):
+    def compare(source, command, *options):
+        one = tonsor.json(command, source, alone, *options, *data)
+        many = ranks.json(command, source, out, *options, *data)
+        assert many["healed"] == one["healed"]
+        assert codes(many, "warning") == codes(one, "warning")
+        for field in ("perplexity_before", "perplexity_after", "kl_divergence"):
+            assert many[field] == pytest.approx(one[field], rel=1e-4)
+        tonsor("diff", alone, out, "--atol", 1e-4)
+
+    return compare
+
+
 @pytest.mark.parametrize(
     ("words", "samples"),
     [
@@ -100,17 +117,26 @@ def test_score_on_the_models_own_text(tonsor, ranks, model):
         ("prune --sparsity 2:4 --method wanda", 2),
         ("prune --sparsity 0.5 --method sparsegpt", 25),
         ("shear --ffn 40 --heads 4 --hidden 40", 25),
+        ("shear --keep 70%", 25),
+        ("shear --layers 2 --hidden 42", 2),
     ],
 )
-def test_a_cut(tonsor, ranks, model, data, out, alone, words, samples):
-    command, *options = *words.split(), *data, "--samples", samples
-    one = tonsor.json(command, model, alone, *options)
-    many = ranks.json(command, model, out, *options)
-    assert many["healed"] == one["healed"]
-    assert codes(many, "warning") == codes(one, "warning")
-    for field in ("perplexity_before", "perplexity_after", "kl_divergence"):
-        assert many[field] == pytest.approx(one[field], rel=1e-4)
-    tonsor("diff", alone, out, "--atol", 1e-4)
+def test_a_cut(compare_cuts, model, words, samples):
+    compare_cuts(model, *words.split(), "--samples", samples)
+
+
+def test_experts_that_some_ranks_never_use(compare_cuts, tmp_path):
+    experts = {"num_local_experts": 12, "num_experts_per_tok": 1, "num_hidden_layers": 1}
+    mixtral = Llama(vocab_size=256, model_type="mixtral", **experts)
+    mixtral.config["architectures"] = ["MixtralForCausalLM"]
+    block, rng = "model.layers.0.block_sparse_moe", random.Random(0)
+    mixtral.tensors[f"{block}.gate.weight"] = Tensor.random(rng, (12, 48), "f32")
+    for dense, name in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
+        shape = mixtral.tensors.pop(f"model.layers.0.mlp.{dense}_proj.weight").shape
+        for i in range(12):
+            mixtral.tensors[f"{block}.experts.{i}.{name}.weight"] = Tensor.random(rng, shape, "f32")
+    folder = write_byte_tokenizer(mixtral.save(tmp_path / "mixtral"))
+    compare_cuts(folder, "prune", "--sparsity", 0.5, "--method", "wanda", "--samples", 3)
 
 
 def test_a_cut_can_be_made_again(ranks, model, data, out, alone):
