@@ -62,6 +62,8 @@ if(TARGET tonsor-mpi)
   add_dependencies(installable tonsor-mpi)
 endif()
 
-if(CMAKE_LIBRARY_ARCHITECTURE AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.19) # as on Debian
+# Only Debian and its kin name the architecture. The package describes the machine that builds it.
+if(CMAKE_LIBRARY_ARCHITECTURE AND NOT CMAKE_CROSSCOMPILING
+   AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.19)
   include(cmake/deb.cmake)
 endif()
