@@ -1,7 +1,8 @@
-/* Paths, folders, files and their digests. */
+/* Paths, folders, files and their digests, and the files that limit a control group. */
 #include <sys/stat.h>
 #include <zlib.h>
 
+#include "base/cores.h"
 #include "base/digest.h"
 #include "base/parallel.h"
 #include "unit.h"
@@ -169,6 +170,50 @@ static void a_deflated_file_must_have_its_stated_size(tsr_scope *sc)
     }
 }
 
+static void set_limit(tsr_scope *sc, const char *root, const char *path, const char *text)
+{
+    assert_true(tsr_folder_make(sc, tsr_path_parent(sc, tsr_path_join(sc, root, path))));
+    write_file(sc, root, path, tsr_bytes_of(text));
+}
+
+static uint64_t limit_for(tsr_scope *sc, const char *root, const char *membership,
+                          tsr_resource resource)
+{
+    return tsr_cgroup_limit(write_file(sc, root, "membership", tsr_bytes_of(membership)), root,
+                            resource);
+}
+
+static void a_job_is_held_to_the_groups_above_it(tsr_scope *sc)
+{
+    const char *root = temporary_folder(sc), *task = "0::/slurm/job_7/task_0\n";
+    assert_int_equal(limit_for(sc, root, task, TSR_MEMORY_BYTES), UINT64_MAX);
+    set_limit(sc, root, "slurm/memory.max", "9000\n");
+    set_limit(sc, root, "slurm/job_7/memory.max", "3000\n");
+    set_limit(sc, root, "slurm/job_7/task_0/memory.max", "max\n");
+    set_limit(sc, root, "slurm/job_8/memory.max", "1000\n");
+    set_limit(sc, root, "slurm/job_7/task_0/cpu.max", "max 100000\n");
+    assert_int_equal(limit_for(sc, root, task, TSR_MEMORY_BYTES), 3000);
+    assert_int_equal(limit_for(sc, root, task, TSR_CORES), UINT64_MAX);
+    set_limit(sc, root, "cpu.max", "250000 100000\n");
+    assert_int_equal(limit_for(sc, root, task, TSR_CORES), 3);
+    assert_int_equal(limit_for(sc, root, "0::/\n", TSR_CORES), 3);
+    assert_int_equal(limit_for(sc, root, "nonsense\n\n", TSR_CORES), UINT64_MAX);
+}
+
+static void version_1_has_a_tree_for_each_controller(tsr_scope *sc)
+{
+    const char *root = temporary_folder(sc),
+               *groups = "5:cpuset:/other\n4:memory:/not/mounted\n3:cpuacct,cpu:/job\n0::/\n";
+    set_limit(sc, root, "memory/memory.limit_in_bytes", "5000\n");
+    set_limit(sc, root, "cpu/cpu.cfs_quota_us", "-1\n");
+    set_limit(sc, root, "cpu/job/cpu.cfs_quota_us", "400\n");
+    set_limit(sc, root, "cpu/job/cpu.cfs_period_us", "100\n");
+    set_limit(sc, root, "cpu/other/cpu.cfs_quota_us", "100\n");
+    set_limit(sc, root, "cpu/other/cpu.cfs_period_us", "100\n");
+    assert_int_equal(limit_for(sc, root, groups, TSR_MEMORY_BYTES), 5000);
+    assert_int_equal(limit_for(sc, root, groups, TSR_CORES), 4);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -180,6 +225,8 @@ int main(void)
         SCOPED(digests_match_the_usual_tools),
         SCOPED(a_deflated_file_reads_in_any_order),
         SCOPED(a_deflated_file_must_have_its_stated_size),
+        SCOPED(a_job_is_held_to_the_groups_above_it),
+        SCOPED(version_1_has_a_tree_for_each_controller),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
