@@ -19,9 +19,14 @@ static bool narrow_again(tsr_scope *sc, tsr_model *model)
         TSR_PUSH(sc, &wide, entry->tensor);
         TSR_PUSH(sc, &rounded, tsr_tensor_cast(sc, narrow, TSR_F32, entry->name));
     }
+    tsr_scope *quiet = tsr_scope_muted(sc);
     bool exact = false;
-    if (wide.count && !tsr_tensors_identical(sc, &wide, &rounded, &exact))
-        return false;
+    if (wide.count && !tsr_tensors_identical(quiet, &wide, &rounded, &exact)) {
+        const tsr_finding *error = tsr_context_error(tsr_scope_context(quiet));
+        return tsr_equal(error->code, "overflow") || /* which is an answer too */
+               tsr_fail(sc, error->code, error->path, "%s" TSR_FIX "%s", error->message,
+                        error->fix);
+    }
     TSR_EACH(tsr_entry, entry, &model->tensors)
         if (exact && entry->tensor->dtype == TSR_F32)
             entry->tensor = tsr_tensor_cast(sc, entry->tensor, dtype, entry->name);

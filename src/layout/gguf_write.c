@@ -119,13 +119,22 @@ static bool still_stands(tsr_scope *sc, const tsr_model *model, const char *key,
     return !tsr_gguf_config_owns(tsr_architecture_named(before), key);
 }
 
+static uint64_t value_count(const tsr_table *stored)
+{
+    uint64_t count = 0;
+    TSR_EACH(const tsr_entry, entry, stored)
+        count += tsr_shape_count(tsr_tensor_value_shape(entry->tensor));
+    return count;
+}
+
 /* The source's keys in their order, then the new ones. */
 static tsr_gguf merged_keys(tsr_scope *sc, const tsr_model *model, const tsr_gguf *fresh,
-                            size_t tensor_count)
+                            const tsr_table *stored)
 {
     tsr_gguf keys = {0};
     const tsr_gguf *origin = tsr_gguf_origin(model);
-    bool same_size = tsr_gguf_stored(sc, model).count == tensor_count;
+    tsr_table before = tsr_gguf_stored(sc, model);
+    bool same_size = value_count(&before) == value_count(stored);
     for (size_t i = 0; origin && i < origin->count; i++)
         if (tsr_gguf_get(fresh, origin->at[i].key) ||
             still_stands(sc, model, origin->at[i].key, same_size))
@@ -165,7 +174,7 @@ static bool plan_model(tsr_scope *sc, tsr_model *model, const tsr_write_options 
     tsr_dtype wanted = options->dtype ? tsr_dtype_parse(options->dtype) : TSR_NO_DTYPE;
     choose_types(sc, model, wanted, &stored);
 
-    tsr_gguf keys = merged_keys(sc, model, &fresh, stored.count);
+    tsr_gguf keys = merged_keys(sc, model, &fresh, &stored);
     if (wanted || !tsr_gguf_origin(model))
         set_file_type(sc, &keys, wanted ? wanted : tsr_model_dtype(model));
     if (!tsr_gguf_tokens_write(sc, model, options, &keys))

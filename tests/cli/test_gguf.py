@@ -87,6 +87,14 @@ def test_a_narrower_dtype_leaves_the_norms_unrounded(tonsor, llama, folder, out,
     assert read_weights(tmp_path / "back") == wanted
 
 
+def test_a_norm_too_large_for_the_matrices_dtype_comes_back(tonsor, out, tmp_path):
+    llama = Llama("f16")
+    llama.tensors["model.norm.weight"] = Tensor.of([1e6] * 48)
+    tonsor("convert", llama.save(tmp_path / "in"), out)
+    tonsor("convert", out, tmp_path / "back")
+    tonsor("diff", tmp_path / "in", tmp_path / "back")
+
+
 def test_q8_0_and_rows_that_are_not_whole_blocks(tonsor, out, tmp_path):
     llama = Llama(**BLOCKY)
     report = tonsor.json("convert", llama.save(tmp_path / "in"), out, "--dtype", "q8_0")
@@ -229,6 +237,15 @@ def test_what_is_not_changed_is_kept(tonsor, small, out, tmp_path):
         for name, t in small.tensors.items()
         if "blk.1." not in name
     }
+
+
+def test_the_size_label_goes_with_the_size(tonsor, small, out, tmp_path):
+    small.keys["general.size_label"] = "0.1M"
+    source = small.save(tmp_path / "in.gguf")
+    tonsor("convert", source, out, "--dtype", "f16")
+    assert Gguf.read(out).value("general.size_label") == "0.1M"
+    tonsor("shear", source, out, "--force", "--ffn", 64, "--seq-len", 8, "--samples", 16)
+    assert "general.size_label" not in Gguf.read(out).keys
 
 
 @pytest.mark.parametrize("name", ["blk.0.attn_k.weight", "blk.0.attn_v.weight"])
