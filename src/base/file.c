@@ -150,6 +150,14 @@ bool tsr_path_load(tsr_scope *sc, const char *path, tsr_bytes *out)
     return ok;
 }
 
+const char *tsr_path_first_line(tsr_scope *sc, const char *path)
+{
+    tsr_bytes text;
+    return tsr_path_load(sc, path, &text)
+               ? tsr_substring(sc, text.at, strcspn((const char *)text.at, "\r\n"))
+               : NULL;
+}
+
 bool tsr_file_unchanged(tsr_scope *sc, const tsr_file *file)
 {
     struct stat status;

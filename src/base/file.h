@@ -43,6 +43,9 @@ bool tsr_file_load(tsr_scope *sc, const tsr_file *file, uint64_t offset, uint64_
 /* A whole file of at most TSR_MAX_HEADER_BYTES, followed by a NUL. */
 bool tsr_path_load(tsr_scope *sc, const char *path, tsr_bytes *out);
 
+/* The first line of such a file, as text; NULL on failure. */
+const char *tsr_path_first_line(tsr_scope *sc, const char *path);
+
 /* Fails if the file was written since it was opened. */
 bool tsr_file_unchanged(tsr_scope *sc, const tsr_file *file);
 

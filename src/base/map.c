@@ -11,8 +11,7 @@ static struct tsr_map_slot *probe(const tsr_map *map, tsr_bytes key)
     /* The table's address is a seed that the author of a file cannot aim collisions at. */
     for (size_t i = tsr_hash((uintptr_t)map->slots, key.at, key.size);; i++) {
         struct tsr_map_slot *slot = &map->slots[i & (map->capacity - 1)];
-        if (!slot->key.at ||
-            (slot->key.size == key.size && memcmp(slot->key.at, key.at, key.size) == 0))
+        if (!slot->key.at || tsr_bytes_equal(slot->key, key))
             return slot;
     }
 }

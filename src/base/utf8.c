@@ -79,6 +79,16 @@ static uint32_t take_unit(tsr_cursor *in, bool big_endian)
     return big_endian ? __builtin_bswap16(unit) : unit;
 }
 
+bool tsr_take_utf16(tsr_cursor *in, bool big_endian, uint32_t *code_point)
+{
+    uint32_t high = *code_point = take_unit(in, big_endian);
+    if (high >> 10 != 0xD800 >> 10)
+        return !in->overrun && !is_surrogate(high);
+    uint32_t low = take_unit(in, big_endian);
+    *code_point = 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
+    return low >> 10 == 0xDC00 >> 10;
+}
+
 tsr_bytes tsr_decode_text(tsr_scope *sc, tsr_bytes saved)
 {
     if (tsr_bytes_start_with(saved, "\xEF\xBB\xBF", 3))
@@ -89,10 +99,8 @@ tsr_bytes tsr_decode_text(tsr_scope *sc, tsr_bytes saved)
 
     tsr_buffer text = {0};
     for (tsr_cursor in = {.rest = {saved.at + 2, saved.size - 2}}; in.rest.size;) {
-        uint32_t code_point = take_unit(&in, big_endian);
-        if (code_point >> 10 == 0xD800 >> 10)
-            code_point =
-                0x10000 + ((code_point & 0x3FF) << 10 | (take_unit(&in, big_endian) & 0x3FF));
+        uint32_t code_point;
+        tsr_take_utf16(&in, big_endian, &code_point);
         tsr_put_utf8(sc, &text, code_point);
     }
     return tsr_buffer_bytes(&text);

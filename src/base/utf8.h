@@ -9,6 +9,9 @@ size_t tsr_utf8_decode(tsr_bytes bytes, uint32_t *code_point);
 void tsr_put_utf8(tsr_scope *sc, tsr_buffer *buffer, uint32_t code_point);
 bool tsr_is_utf8(tsr_bytes bytes);
 
+/* Takes one character of UTF-16. False if it is cut short, or half of a surrogate pair. */
+bool tsr_take_utf16(tsr_cursor *in, bool big_endian, uint32_t *code_point);
+
 /* Characters that can drive a terminal or reorder the text around them. */
 bool tsr_is_control(uint32_t code_point);
 

@@ -55,8 +55,8 @@ static const tsr_py *get(const tsr_py *value, const char *key, size_t length)
         value = value->state;
     for (size_t i = tsr_py_count(value); i--;) { /* as in Python, the last of equal keys wins */
         const tsr_py *candidate = tsr_py_key(value, i);
-        if (tsr_py_is(candidate, TSR_PY_STR) && candidate->text.size == length &&
-            memcmp(candidate->text.at, key, length) == 0)
+        if (tsr_py_is(candidate, TSR_PY_STR) &&
+            tsr_bytes_equal(candidate->text, (tsr_bytes){(const uint8_t *)key, length}))
             return tsr_py_at(value, i);
     }
     return NULL;

@@ -87,10 +87,8 @@ const char *tsr_cache_ref(tsr_scope *sc, const char *entry, const char *revision
 {
     if (tsr_cache_is_hash(revision, TSR_SHA1_DIGITS))
         return revision;
-    tsr_bytes stored;
-    if (!tsr_path_load(tsr_scope_muted(sc), tsr_format(sc, "%s/refs/%s", entry, revision), &stored))
-        return NULL;
-    const char *commit = tsr_substring(sc, stored.at, strcspn((const char *)stored.at, "\r\n"));
+    const char *commit =
+        tsr_path_first_line(tsr_scope_muted(sc), tsr_format(sc, "%s/refs/%s", entry, revision));
     return tsr_cache_is_hash(commit, TSR_SHA1_DIGITS) ? commit : NULL;
 }
 

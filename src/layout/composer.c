@@ -41,12 +41,9 @@ const tsr_naming tsr_composer_naming = {
 static const char *follow_text_link(tsr_scope *sc, const tsr_listing *folder, const char *name)
 {
     const char *path = tsr_path_join(sc, folder->path, name);
-    tsr_bytes text;
-    if (!tsr_ends_with(name, ".symlink") || !tsr_path_load(tsr_scope_muted(sc), path, &text))
-        return path;
-    const char *target = (const char *)text.at;
-    return tsr_path_join(sc, folder->path,
-                         tsr_path_name(tsr_substring(sc, target, strcspn(target, "\r\n"))));
+    const char *target =
+        tsr_ends_with(name, ".symlink") ? tsr_path_first_line(tsr_scope_muted(sc), path) : NULL;
+    return target ? tsr_path_join(sc, folder->path, tsr_path_name(target)) : path;
 }
 
 static void find(tsr_scope *sc, const tsr_listing *folder, tsr_sources *found)

@@ -8,6 +8,7 @@
 #include "layout/tokenizer.h"
 #include "text/json_walk.h"
 #include "text/token_list.h"
+#include "text/tokenizer.h"
 
 #define ID_KEYS                                                                                    \
     "bos_token_id eos_token_id pad_token_id sep_token_id unk_token_id decoder_start_token_id "     \
@@ -151,11 +152,6 @@ static void count_binary_file(census *c, const char *name)
 
 /* ---- Tokens and ids in configs -------------------------------------------------------------- */
 
-static const char *content_of(const tsr_json *token)
-{
-    return tsr_json_as_text(token) ? tsr_json_as_text(token) : tsr_json_get_text(token, "content");
-}
-
 static void count_added(census *c)
 {
     uint64_t id;
@@ -165,8 +161,8 @@ static void count_added(census *c)
     report(c, "added_tokens.json");
     const tsr_json *config = json_of(c, "tokenizer_config.json");
     TSR_EACH_MEMBER(token, tsr_json_get(config, "added_tokens_decoder"))
-        if (tsr_match(token.key, "#", &id) && content_of(token.value))
-            count(c, tsr_bytes_of(content_of(token.value)), id);
+        if (tsr_match(token.key, "#", &id) && tsr_token_content(token.value).size)
+            count(c, tsr_token_content(token.value), id);
     report(c, "tokenizer_config.json");
 }
 
@@ -177,10 +173,10 @@ static void count_special(census *c, const char *name)
     if (!c->understood || !(tsr_table_get(&c->model->files, "tokenizer.json") || c->model->family))
         return;
     TSR_EACH_MEMBER(token, json_of(c, name)) {
-        const char *text = content_of(token.value);
-        if (tsr_ends_with(token.key, "_token") && text && *text &&
-            tsr_map_get(&c->tokens, tsr_bytes_of(text)) == TSR_ABSENT)
-            count(c, tsr_bytes_of(text), c->next_id);
+        tsr_bytes text = tsr_token_content(token.value);
+        if (tsr_ends_with(token.key, "_token") && text.size &&
+            tsr_map_get(&c->tokens, text) == TSR_ABSENT)
+            count(c, text, c->next_id);
     }
     report(c, name);
 }

@@ -118,13 +118,15 @@ tsr_table tsr_gguf_stored(tsr_scope *sc, const tsr_model *model);
 /* Their main type of block or, for any other source, the config's quant_method; or NULL. */
 const char *tsr_source_quantization(const tsr_model *model);
 
-/* ---- Leaving (gguf_leave.c) -------------------------------------------------------------------
- */
+/* ---- Leaving (gguf_leave.c) ---------------------------------------------------------------- */
 
 /* Readies a model from GGUF for another layout; `retyped` if the user has chosen a dtype. */
 bool tsr_gguf_leave(tsr_scope *sc, tsr_model *model, const tsr_layout *layout, bool retyped);
 
 /* ---- Writing (gguf_fit.c, gguf_write.c) ----------------------------------------------------- */
+
+/* Fails, saying that the model's architecture in llama.cpp cannot have `what`. */
+bool tsr_gguf_cannot_have(tsr_scope *sc, const tsr_model *model, const char *what);
 
 /* Makes the model one that llama.cpp computes, without changing what that is; or fails. */
 bool tsr_gguf_fit(tsr_scope *sc, tsr_model *model);

@@ -8,7 +8,7 @@
 
 enum { MAX_LAYERS = 512, MAX_EXPERTS = 512 }; /* llama.cpp's */
 
-static bool cannot(tsr_scope *sc, const tsr_model *model, const char *what)
+bool tsr_gguf_cannot_have(tsr_scope *sc, const tsr_model *model, const char *what)
 {
     return tsr_fail(sc, "cannot-express", model->path,
                     "llama.cpp's %s cannot have %s" TSR_FIX "keep Hugging Face's layout",
@@ -32,20 +32,20 @@ static bool check_settings(tsr_scope *sc, const tsr_model *model)
                                "scale_attn_by_inverse_layer_idx use_bidirectional_attention"))
             fits = !on;
         if (!fits)
-            return cannot(sc, model,
-                          tsr_format(sc, "%s %s", usual.key, tsr_json_dump(sc, value, 0)));
+            return tsr_gguf_cannot_have(
+                sc, model, tsr_format(sc, "%s %s", usual.key, tsr_json_dump(sc, value, 0)));
     }
     for (uint64_t layer = 0; model->dims.experts && layer < model->dims.layers; layer++)
         if (tsr_model_mlp_group(sc, model, layer) == TSR_GROUP_DENSE)
-            return cannot(sc, model, "blocks without experts");
+            return tsr_gguf_cannot_have(sc, model, "blocks without experts");
     if (model->dims.layers > MAX_LAYERS || model->dims.experts > MAX_EXPERTS)
-        return cannot(sc, model,
-                      tsr_format(sc, "over %d blocks or %d experts", MAX_LAYERS, MAX_EXPERTS));
+        return tsr_gguf_cannot_have(
+            sc, model, tsr_format(sc, "over %d blocks or %d experts", MAX_LAYERS, MAX_EXPERTS));
     if (model->dims.experts &&
         tsr_config_count(model, "num_experts_per_tok", 0) > model->dims.experts)
-        return cannot(sc, model, "more experts for each token than there are");
+        return tsr_gguf_cannot_have(sc, model, "more experts for each token than there are");
     return !architecture->ties_head || tsr_model_is_tied(model) ||
-           cannot(sc, model, "a head that is not tied to the embedding");
+           tsr_gguf_cannot_have(sc, model, "a head that is not tied to the embedding");
 }
 
 static void warn_of_window(tsr_scope *sc, const tsr_model *model)
@@ -78,7 +78,8 @@ static void unfuse(tsr_scope *sc, tsr_model *llama, const tsr_tensor *fused, uin
 static bool make_llama(tsr_scope *sc, tsr_model *model)
 {
     if (model->family->ungrouped || tsr_config_real(model, "partial_rotary_factor", 1) != 1)
-        return cannot(sc, model, "heads that together are wider or narrower than the model");
+        return tsr_gguf_cannot_have(sc, model,
+                                    "heads that together are wider or narrower than the model");
     tsr_note(
         sc, "recast", model->path,
         "in llama.cpp's %s the heads are together as wide as the model, and here they are not, "
@@ -134,7 +135,7 @@ static bool fit_query_scale(tsr_scope *sc, tsr_model *model)
     if (ours == (double)theirs)
         return true;
     if (!(ours > 0) || !theirs)
-        return cannot(sc, model, "this query_pre_attn_scalar");
+        return tsr_gguf_cannot_have(sc, model, "this query_pre_attn_scalar");
     float ratio = (float)sqrt((double)theirs / ours);
     const tsr_tensor *factor =
         tsr_tensor_memory(sc, TSR_F32, TSR_MATRIX(1, 1), tsr_clone(sc, &ratio, 1, sizeof ratio));

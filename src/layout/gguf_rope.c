@@ -218,9 +218,7 @@ tsr_json *tsr_gguf_rope_scaling(tsr_scope *sc, const tsr_model *model)
 
 static bool cannot(const writer *w, const char *what)
 {
-    return tsr_fail(w->sc, "cannot-express", w->model->path,
-                    "llama.cpp's %s has no %s" TSR_FIX "keep Hugging Face's layout",
-                    tsr_architecture_of(w->model->family)->name, what);
+    return tsr_gguf_cannot_have(w->sc, w->model, what);
 }
 
 /* The source's own tensor is kept if it says the same. */
@@ -266,7 +264,7 @@ static bool write_yarn(const writer *w)
                     yarn_amplitude(factor, field(s, "mscale_all_dim", 0));
     amplitude = field(s, "attention_factor", amplitude);
     if (!is_close(amplitude, usual) && tsr_json_has(w->model->defaults, "rope_local_base_freq"))
-        return cannot(w, "attention_factor for only the layers without a window");
+        return cannot(w, "an attention_factor for only the layers without a window");
     set_scaling(w, "yarn", amplitude / usual);
     return true;
 }

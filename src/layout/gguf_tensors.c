@@ -264,8 +264,5 @@ bool tsr_gguf_export(tsr_scope *sc, const tsr_model *model, tsr_table *stored)
                  !(is_bias && tsr_tensor_is_zeros(entry->tensor)))
             TSR_PUSH(sc, &placeless, entry->name);
     }
-    return !placeless.count ||
-           tsr_fail(sc, "cannot-express", model->path,
-                    "llama.cpp's %s has no place for %s" TSR_FIX "keep Hugging Face's layout",
-                    architecture->name, tsr_join_some(sc, &placeless));
+    return !placeless.count || tsr_gguf_cannot_have(sc, model, tsr_join_some(sc, &placeless));
 }

@@ -93,10 +93,9 @@ const tsr_layout tsr_dcp = {.name = "dcp", .find = find_dcp, .read = read_dcp};
 /* The step's folder that a `latest` file names. */
 static const char *follow_latest(tsr_scope *sc, const char *latest)
 {
-    tsr_bytes text;
-    if (!tsr_path_load(sc, latest, &text))
+    const char *tag = tsr_path_first_line(sc, latest);
+    if (!tag)
         return NULL;
-    const char *tag = tsr_substring(sc, text.at, strcspn((const char *)text.at, "\r\n"));
     const char *step = tsr_path_join(sc, tsr_path_parent(sc, latest), tag);
     if (!tsr_path_is_inside(tag))
         tsr_fail(sc, "unsafe-name", latest,

@@ -11,7 +11,7 @@ const tsr_tensor *tsr_table_get(const tsr_table *table, const char *name)
 
 bool tsr_table_add(tsr_scope *sc, tsr_table *table, const char *name, const tsr_tensor *tensor)
 {
-    if (tsr_map_add(sc, &table->places, tsr_bytes_of(name), table->count) != table->count)
+    if (!tsr_map_enter(sc, &table->places, tsr_bytes_of(name)))
         return false;
     TSR_PUSH(sc, table, (tsr_entry){name, tensor});
     return true;

@@ -67,7 +67,7 @@ static bool put_named_byte(tsr_scope *sc, tsr_buffer *out, tsr_bytes token)
     return !*end;
 }
 
-static void put_unmarked(tsr_scope *sc, tsr_buffer *out, tsr_bytes token, const char *mark)
+void tsr_put_unmarked(tsr_scope *sc, tsr_buffer *out, tsr_bytes token, const char *mark)
 {
     size_t mark_size = mark ? strlen(mark) : 0;
     for (tsr_cursor in = {.rest = token}; in.rest.size;) {
@@ -85,7 +85,7 @@ void tsr_decoder_put(tsr_scope *sc, const tsr_decoder *decoder, tsr_bytes token,
     if (!(decoder->byte_level && tsr_put_raw_bytes(sc, out, token)) &&
         !(decoder->byte_fallback && put_named_byte(sc, out, token))) {
         out->count = start;
-        put_unmarked(sc, out, token, decoder->space_mark);
+        tsr_put_unmarked(sc, out, token, decoder->space_mark);
     }
     while (starts_text && spaces < decoder->first_spaces && out->at[start + spaces] == ' ')
         spaces++;

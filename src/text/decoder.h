@@ -17,4 +17,7 @@ bool tsr_decoder_read(tsr_scope *sc, const char *path, const tsr_json *json, tsr
 void tsr_decoder_put(tsr_scope *sc, const tsr_decoder *decoder, tsr_bytes token, bool starts_text,
                      tsr_buffer *out);
 
+/* Appends a token with a space for each `mark`, which may be NULL. */
+void tsr_put_unmarked(tsr_scope *sc, tsr_buffer *out, tsr_bytes token, const char *mark);
+
 #endif

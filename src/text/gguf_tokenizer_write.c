@@ -124,26 +124,17 @@ static bool list_pieces(writer *w, uint64_t rows)
     return mark_user_defined(w);
 }
 
-/* llama.cpp looks for a user-defined token before it marks the spaces. */
-static tsr_bytes with_plain_spaces(tsr_scope *sc, tsr_bytes text)
-{
-    tsr_buffer plain = {0};
-    for (tsr_cursor in = {.rest = text}; in.rest.size;) {
-        bool is_mark = tsr_bytes_start_with(in.rest, TSR_SPACE_MARK, strlen(TSR_SPACE_MARK));
-        const uint8_t *next = tsr_take(&in, is_mark ? strlen(TSR_SPACE_MARK) : 1).at;
-        tsr_put(sc, &plain, is_mark ? (const uint8_t *)" " : next, 1);
-    }
-    return tsr_buffer_bytes(&plain);
-}
-
 static void set_tokens(tsr_scope *sc, const writer *w, tsr_gguf *keys)
 {
     tsr_buffer texts = {0}, kinds = {0}, scores = {0};
     TSR_EACH(const tsr_piece, piece, &w->vocabulary.pieces) {
         tsr_bytes text = piece->text;
+        /* llama.cpp looks for a user-defined token before it marks the spaces. */
         if (!w->treatment.pre && piece->kind == TSR_PIECE_USER_DEFINED) {
-            tsr_bytes plain = with_plain_spaces(w->sc, text);
-            text = tsr_vocabulary_find(&w->vocabulary, plain) == TSR_ABSENT ? plain : text;
+            tsr_buffer plain = {0};
+            tsr_put_unmarked(w->sc, &plain, text, TSR_SPACE_MARK);
+            if (tsr_vocabulary_find(&w->vocabulary, tsr_buffer_bytes(&plain)) == TSR_ABSENT)
+                text = tsr_buffer_bytes(&plain);
         }
         tsr_gguf_put_text(sc, &texts, text);
         tsr_put_uint(sc, &kinds, piece->kind, 4);

@@ -102,22 +102,10 @@ static bool refill(tsr_text_stream *s)
 
 /* ---- Characters ----------------------------------------------------------------------------- */
 
-static uint32_t take_unit(tsr_text_stream *s)
-{
-    uint16_t unit = (uint16_t)tsr_take_uint(&s->in, 2);
-    return s->encoding == UTF_16_BIG ? __builtin_bswap16(unit) : unit;
-}
-
 static bool take_character(tsr_text_stream *s, uint32_t *c)
 {
-    if (s->encoding == UTF_8)
-        return tsr_take(&s->in, tsr_utf8_decode(s->in.rest, c)).size;
-    uint32_t high = *c = take_unit(s);
-    if (high >> 11 != 0xD800 >> 11)
-        return !s->in.overrun;
-    uint32_t low = take_unit(s);
-    *c = 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
-    return high < 0xDC00 && low >> 10 == 0xDC00 >> 10;
+    return s->encoding == UTF_8 ? tsr_take(&s->in, tsr_utf8_decode(s->in.rest, c)).size > 0
+                                : tsr_take_utf16(&s->in, s->encoding == UTF_16_BIG, c);
 }
 
 static bool put_character(tsr_text_stream *s, tsr_buffer *text)

@@ -10,11 +10,10 @@
 
 /* ---- Added tokens --------------------------------------------------------------------------- */
 
-/* A token is named by a string, or by an object with "content". Empty if by neither. */
-static tsr_bytes content_of(const tsr_json *json)
+tsr_bytes tsr_token_content(const tsr_json *token)
 {
-    const char *text = tsr_json_as_text(json);
-    text = text ? text : tsr_json_get_text(json, "content");
+    const char *text = tsr_json_as_text(token);
+    text = text ? text : tsr_json_get_text(token, "content");
     return tsr_bytes_of(text ? text : "");
 }
 
@@ -29,8 +28,8 @@ static bool add_token(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *json, boo
 {
     special = tsr_json_get_bool(json, "special", false) || special;
     tsr_added_token token = {
-        .text = content_of(json),
-        .id = id_of(t, content_of(json)),
+        .text = tsr_token_content(json),
+        .id = id_of(t, tsr_token_content(json)),
         .normalized = tsr_json_get_bool(json, "normalized", !special),
         .single_word = tsr_json_get_bool(json, "single_word", false),
         .lstrip = tsr_json_get_bool(json, "lstrip", false),
@@ -60,7 +59,7 @@ static bool add_token(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *json, boo
 
 static bool add_unless_added(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *json)
 {
-    return tsr_map_get(&t->added_places, content_of(json)) != TSR_ABSENT ||
+    return tsr_map_get(&t->added_places, tsr_token_content(json)) != TSR_ABSENT ||
            add_token(sc, t, json, true);
 }
 
@@ -169,10 +168,10 @@ static bool finish(tsr_scope *sc, tsr_tokenizer *t, const tsr_json *pipeline,
             return false;
     if (!add_config_tokens(sc, t, config))
         return false;
-    uint32_t eos = id_of(t, content_of(tsr_json_get(config, "eos_token")));
+    uint32_t eos = id_of(t, tsr_token_content(tsr_json_get(config, "eos_token")));
     t->eos = eos == TSR_NO_TOKEN ? t->eos : eos;
-    t->bos = id_of(t, content_of(tsr_json_get(config, "bos_token")));
-    t->pad = id_of(t, content_of(tsr_json_get(config, "pad_token")));
+    t->bos = id_of(t, tsr_token_content(tsr_json_get(config, "bos_token")));
+    t->pad = id_of(t, tsr_token_content(tsr_json_get(config, "pad_token")));
     return read_steps(sc, t, pipeline) &&
            read_post_processor(sc, t, tsr_json_get(pipeline, "post_processor")) &&
            tsr_decoder_read(sc, t->bpe.path, tsr_json_get(pipeline, "decoder"), &t->decoder);

@@ -24,6 +24,9 @@ const tsr_tokenizer *tsr_tokenizer_open_pair(tsr_scope *sc, const char *path, ts
                                              tsr_bytes merges_txt, const char *model_type,
                                              const tsr_json *config);
 
+/* A config names a token by a string, or by an object with "content". Empty if by neither. */
+tsr_bytes tsr_token_content(const tsr_json *token);
+
 /* What the tokenizer itself puts before a text (its BOS, if it adds one), and its end of text. */
 const tsr_tokens *tsr_tokenizer_prefix(const tsr_tokenizer *tokenizer);
 uint32_t tsr_tokenizer_eos(const tsr_tokenizer *tokenizer); /* or TSR_NO_TOKEN */

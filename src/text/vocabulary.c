@@ -57,9 +57,8 @@ static uint32_t *probe(const tsr_vocabulary *vocabulary, tsr_bytes text, uint32_
         uint32_t *slot = &vocabulary->slots[hash & (vocabulary->slot_count - 1)];
         if (!*slot)
             return slot;
-        const tsr_bytes *held = &vocabulary->pieces.at[(*slot & ID_MASK) - 1].text;
-        if ((*slot ^ *tag) <= ID_MASK && held->size == text.size &&
-            memcmp(held->at, text.at, text.size) == 0)
+        if ((*slot ^ *tag) <= ID_MASK &&
+            tsr_bytes_equal(vocabulary->pieces.at[(*slot & ID_MASK) - 1].text, text))
             return slot;
     }
 }
