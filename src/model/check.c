@@ -8,37 +8,6 @@
 
 enum { MAX_MISSING = 1000 };
 
-tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
-{
-    uint64_t step = tsr_config_count(model, "decoder_sparse_step", 1);
-    if (!model->family->rows[TSR_GROUP_EXPERTS] ||
-        (model->family->rows[TSR_GROUP_DENSE] &&
-         (tsr_lists_layer(tsr_config_get(model, "mlp_only_layers"), layer) || !step ||
-          (layer + 1) % step)))
-        return TSR_GROUP_DENSE;
-    return tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer))
-               ? TSR_GROUP_STACKED
-               : TSR_GROUP_EXPERTS;
-}
-
-size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
-                              tsr_group groups[TSR_GROUP_COUNT])
-{
-    tsr_group mlp = tsr_model_mlp_group(sc, model, layer);
-    size_t count = 0;
-    groups[count++] = TSR_GROUP_ATTN;
-    groups[count++] = TSR_GROUP_MLP_NORMS;
-    if (mlp == TSR_GROUP_EXPERTS)
-        groups[count++] = TSR_GROUP_ROUTER;
-    groups[count++] = mlp;
-    return count;
-}
-
-bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row)
-{
-    return row->bias && (!*row->bias || tsr_config_flag(model, row->bias));
-}
-
 /* ---- Shapes --------------------------------------------------------------------------------- */
 
 /* For one axis, a tensor that has the config's width and one that does not. */

@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "model/config.h"
+#include "model/dropped.h"
 #include "model/fp8.h"
 
 tsr_model *tsr_model_new(tsr_scope *sc, const char *path)
@@ -76,6 +77,37 @@ const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_place
 void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_tensor *tensor)
 {
     tsr_table_set(sc, &model->tensors, tsr_model_name(sc, model, place), tensor);
+}
+
+tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
+{
+    uint64_t step = tsr_config_count(model, "decoder_sparse_step", 1);
+    if (!model->family->rows[TSR_GROUP_EXPERTS] ||
+        (model->family->rows[TSR_GROUP_DENSE] &&
+         (tsr_lists_layer(tsr_config_get(model, "mlp_only_layers"), layer) || !step ||
+          (layer + 1) % step)))
+        return TSR_GROUP_DENSE;
+    return tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer))
+               ? TSR_GROUP_STACKED
+               : TSR_GROUP_EXPERTS;
+}
+
+size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
+                              tsr_group groups[TSR_GROUP_COUNT])
+{
+    tsr_group mlp = tsr_model_mlp_group(sc, model, layer);
+    size_t count = 0;
+    groups[count++] = TSR_GROUP_ATTN;
+    groups[count++] = TSR_GROUP_MLP_NORMS;
+    if (mlp == TSR_GROUP_EXPERTS)
+        groups[count++] = TSR_GROUP_ROUTER;
+    groups[count++] = mlp;
+    return count;
+}
+
+bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row)
+{
+    return row->bias && (!*row->bias || tsr_config_flag(model, row->bias));
 }
 
 const tsr_entry *tsr_model_embedding(const tsr_model *model)

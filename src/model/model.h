@@ -60,6 +60,15 @@ tsr_place tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer);
 const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_place place);
 void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_tensor *tensor);
 
+/* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
+tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);
+
+/* The groups of rows that make up a block; returns how many. */
+size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
+                              tsr_group groups[TSR_GROUP_COUNT]);
+
+bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row);
+
 /* The token embedding, a matrix: the family's, or else the tallest under a usual name. NULL if none
  * is known. */
 const tsr_entry *tsr_model_embedding(const tsr_model *model);
@@ -98,15 +107,6 @@ bool tsr_model_check(tsr_scope *sc, tsr_model *model);
 
 /* Its part for a model of no known family (stacks.c). */
 bool tsr_model_check_stacks(tsr_scope *sc, const tsr_model *model);
-
-/* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
-tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);
-
-/* The groups of rows that make up a block; returns how many. */
-size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
-                              tsr_group groups[TSR_GROUP_COUNT]);
-
-bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row);
 
 /* ---- Copies (copies.c) ---------------------------------------------------------------------- */
 
