@@ -158,9 +158,24 @@ typedef struct {
     const tsr_engine_options *engine;
 } tsr_diff_options;
 
+/* A tensor in the caller's memory, which is not copied and must not change during the call. */
+typedef struct {
+    size_t size;
+    const char *name;
+    const char *dtype; /* Tonsor's name for it or PyTorch's; NULL removes the model's tensor */
+    size_t rank;
+    const uint64_t *shape;
+    const int64_t *stride_bytes; /* for each axis, of any sign; default: row-major */
+    const void *data;            /* the first element, at any alignment */
+} tsr_memory_tensor;
+
+/* Give `update`, or else `tensors`, `config` or both. With a `config`, the tensors of a known
+ * family may be new or of new shapes. The result is then checked as opening it would. */
 typedef struct {
     size_t size;
     const char *update; /* an update_state_dict.pt, any other source, or a PEFT LoRA adapter */
+    const tsr_memory_tensor *const *tensors; /* NULL ends the list */
+    const char *config;                      /* a JSON object of the keys that change with them */
 } tsr_patch_options;
 
 /* Healing refits what a cut leaves, so that it follows the original on the calibration text. That
@@ -228,6 +243,13 @@ TSR_API tsr_status tsr_diff(tsr_context *context, const char *a, const char *b,
 TSR_API tsr_status tsr_patch(tsr_context *context, const char *source, const char *destination,
                              const tsr_read_options *read, const tsr_write_options *write,
                              const tsr_patch_options *options);
+
+/* Writes just these tensors, as an update for tsr_patch: as safetensors if `destination` ends so,
+ * and otherwise as torch.save would, to update_state_dict.pt if it is a folder. Of the options,
+ * only force, dry_run and no_sync apply. */
+TSR_API tsr_status tsr_save_update(tsr_context *context, const char *destination,
+                                   const tsr_write_options *write,
+                                   const tsr_memory_tensor *const *tensors);
 
 TSR_API tsr_status tsr_eval(tsr_context *context, const char *source, const tsr_read_options *read,
                             const tsr_engine_options *engine, const tsr_eval_options *options);

@@ -213,8 +213,6 @@ bool tsr_patch_apply(tsr_scope *sc, tsr_model *model, tsr_model *update, bool gl
     if (!rows_can_be_ordered(sc, model, &found) || !match_kv_heads(sc, model, &found, glance) ||
         !fit(sc, model, update->path, &found, changes) || !named)
         return false;
-    if (!changes->count)
-        tsr_warn(sc, "no-change", update->path, "the update is empty, so nothing changes");
     tsr_patch_explain_dropped(sc, model, changes);
     return tsr_ties_replace(sc, model, &ties, changes, true, glance);
 }

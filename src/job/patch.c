@@ -4,7 +4,9 @@
 #include "base/context.h"
 #include "compress/sparsity.h"
 #include "compress/update.h"
+#include "job/given.h"
 #include "job/job.h"
+#include "job/remodel.h"
 #include "layout/open.h"
 #include "layout/save.h"
 
@@ -17,12 +19,16 @@ typedef struct {
     const tsr_patch_options *options;
 } arguments;
 
-static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update, bool dry_run,
-                    tsr_json *report)
+static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update,
+                    const tsr_remodelling *remodelling, bool dry_run, tsr_json *report)
 {
     tsr_table changes;
-    if (!tsr_patch_apply(sc, model, update, dry_run, &changes))
+    bool remodels = remodelling->config || remodelling->removed.count;
+    if ((remodels && !tsr_remodel(sc, model, update, remodelling, dry_run)) ||
+        !tsr_patch_apply(sc, model, update, dry_run, &changes))
         return false;
+    if (!changes.count && !remodels)
+        tsr_warn(sc, "no-change", update->path, "the update is empty, so nothing changes");
     tsr_json_set_count(sc, report, "replaced", changes.count);
     if (!tsr_model_require_values(tsr_scope_muted(sc), model, "count zeros"))
         return true;
@@ -45,6 +51,24 @@ static bool replace(tsr_scope *sc, tsr_model *model, tsr_model *update, bool dry
     return true;
 }
 
+static tsr_model *open_update(tsr_scope *sc, const tsr_patch_options *o, tsr_remodelling *r)
+{
+    bool in_memory = o->tensors || o->config;
+    if (in_memory && o->update)
+        tsr_fail(sc, "usage", o->update,
+                 "an update file cannot go with tensors in memory or with changes to the config");
+    else if (!in_memory && (!o->update || !*o->update))
+        tsr_fail(sc, "usage", NULL,
+                 "patch needs an update" TSR_FIX
+                 "pass --update with an update_state_dict.pt, a checkpoint or a LoRA adapter");
+    else if (!in_memory)
+        return tsr_update_open(sc, o->update);
+    else if (!o->config ||
+             (r->config = tsr_json_parse(sc, NULL, tsr_bytes_of(o->config), json_type_object)))
+        return tsr_update_given(sc, o->tensors, &r->removed);
+    return NULL;
+}
+
 static tsr_status patch(tsr_scope *sc, void *arg, tsr_json *report)
 {
     const arguments *a = arg;
@@ -54,14 +78,9 @@ static tsr_status patch(tsr_scope *sc, void *arg, tsr_json *report)
     if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write) ||
         !TSR_TAKE(sc, &options, a->options) || !tsr_write_options_check(sc, &write))
         return TSR_FAILED;
-    if (!options.update || !*options.update) {
-        tsr_fail(sc, "usage", NULL,
-                 "patch needs an update" TSR_FIX
-                 "pass --update with an update_state_dict.pt, a checkpoint or a LoRA adapter");
-        return TSR_FAILED;
-    }
     /* The update comes first, being the smaller download. */
-    tsr_model *update = tsr_update_open(sc, options.update);
+    tsr_remodelling remodelling = {0};
+    tsr_model *update = open_update(sc, &options, &remodelling);
     tsr_model *model = update ? tsr_model_open(sc, a->source, &read) : NULL;
     if (!model)
         return TSR_FAILED;
@@ -71,8 +90,9 @@ static tsr_status patch(tsr_scope *sc, void *arg, tsr_json *report)
     /* Casting first keeps what a wider dtype can hold, and frees FP8 weights of their scales. */
     tsr_dtype dtype = write.dtype ? tsr_dtype_parse(write.dtype) : TSR_NO_DTYPE;
     bool ok = (!tsr_dtype_is_wide_float(dtype) || tsr_model_cast(sc, model, dtype)) &&
-              (tsr_is_adapter(update) ? tsr_lora_merge(sc, model, update, write.dry_run, report)
-                                      : replace(sc, model, update, write.dry_run, report)) &&
+              (options.update && tsr_is_adapter(update)
+                   ? tsr_lora_merge(sc, model, update, write.dry_run, report)
+                   : replace(sc, model, update, &remodelling, write.dry_run, report)) &&
               tsr_model_save(sc, model, a->destination, &write, report);
     return ok ? TSR_OK : TSR_FAILED;
 }

@@ -223,6 +223,150 @@ static void a_checkpoint_lists_and_reads_tensors(tsr_scope *sc)
     assert_null(none);
 }
 
+#define LIST(...) ((const tsr_memory_tensor *const[]){__VA_ARGS__, NULL})
+#define UP "model.layers.0.mlp.up_proj.weight"
+
+static tsr_memory_tensor matrix(const char *name, const uint64_t *shape, const void *data,
+                                const int64_t *stride_bytes)
+{
+    return (tsr_memory_tensor){
+        sizeof(tsr_memory_tensor), name, "f32", 2, shape, stride_bytes, data};
+}
+
+static const float *counting(tsr_scope *sc)
+{
+    enum { COUNT = 1024 };
+    float *values = TSR_ARRAY(sc, float, COUNT);
+    for (size_t i = 0; i < COUNT; i++)
+        values[i] = (float)i;
+    return values;
+}
+
+static const float *read_back(tsr_scope *sc, const char *path, const char *name, size_t count)
+{
+    tsr_context *context = new_context(sc);
+    tsr_checkpoint *checkpoint;
+    float *values = TSR_ARRAY(sc, float, count);
+    assert_int_equal(tsr_checkpoint_open(&checkpoint, context, path, NULL), TSR_OK);
+    tsr_defer(sc, close_checkpoint, checkpoint);
+    assert_int_equal(tsr_checkpoint_read(checkpoint, context, name, NULL, 0, count, values),
+                     TSR_OK);
+    return values;
+}
+
+static tsr_status patch_with(tsr_context *context, const char *model, const char *out,
+                             const tsr_memory_tensor *const *tensors, const char *config)
+{
+    tsr_patch_options options = {.size = sizeof options, .tensors = tensors, .config = config};
+    return tsr_patch(context, model, out, NULL, NULL, &options);
+}
+
+static void tensors_in_memory_may_have_any_strides(tsr_scope *sc)
+{
+    static const int64_t strides[][2] = {{24, 1}, {1, 14}, {30, 1}, {0, 1}, {-24, -1}, {3, -2}};
+    const uint64_t shape[] = {14, 24};
+    const float *middle = counting(sc) + 512;
+    const char *model = write_tiny_model(sc, 0);
+    tsr_context *context = new_context(sc);
+    for (size_t i = 0; i < TSR_COUNT(strides); i++) {
+        const int64_t *s = strides[i], bytes[] = {4 * s[0], 4 * s[1]};
+        tsr_memory_tensor up = matrix(UP, shape, middle, i ? bytes : NULL);
+        const char *out = new_path(sc), *update = new_path(sc), *again = new_path(sc);
+        assert_int_equal(patch_with(context, model, out, LIST(&up), NULL), TSR_OK);
+        const float *saved = read_back(sc, out, UP, shape[0] * shape[1]);
+        for (int64_t row = 0; row < 14; row++)
+            for (int64_t column = 0; column < 24; column++)
+                assert_true(saved[row * 24 + column] == middle[row * s[0] + column * s[1]]);
+
+        tsr_patch_options from_file = {.size = sizeof from_file, .update = update};
+        assert_int_equal(tsr_save_update(context, update, NULL, LIST(&up)), TSR_OK);
+        assert_int_equal(tsr_patch(context, model, again, NULL, NULL, &from_file), TSR_OK);
+        assert_int_equal(tsr_diff(context, out, again, NULL, NULL), TSR_OK);
+    }
+}
+
+static void new_shapes_need_a_config_that_agrees(tsr_scope *sc)
+{
+    const uint64_t tall[] = {6, 24}, wide[] = {24, 6};
+    const float *values = counting(sc);
+    tsr_memory_tensor up = matrix(UP, tall, values, NULL),
+                      gate = matrix("model.layers.0.mlp.gate_proj.weight", tall, values + 1, NULL),
+                      down = matrix("model.layers.0.mlp.down_proj.weight", wide, values + 2, NULL);
+    const char *model = write_tiny_model(sc, 0), *out = new_path(sc),
+               *six = "{\"intermediate_size\": 6}";
+    tsr_context *context = new_context(sc);
+    assert_failed(patch_with(context, model, out, LIST(&up, &gate, &down), NULL), context,
+                  "shape-mismatch");
+    assert_failed(patch_with(context, model, out, LIST(&up, &gate), six), context,
+                  "shape-mismatch");
+    assert_failed(patch_with(context, model, out, NULL, six), context, "config-mismatch");
+    assert_false(tsr_path_exists(out));
+    assert_int_equal(patch_with(context, model, out, LIST(&up, &gate, &down), six), TSR_OK);
+    assert_memory_equal(read_back(sc, out, down.name, 144), down.data, 144 * sizeof(float));
+}
+
+static void bad_descriptions_of_memory_are_refused(tsr_scope *sc)
+{
+    const uint64_t shape[] = {14, 24}, huge[] = {UINT64_MAX / 2, 3};
+    const tsr_memory_tensor good = matrix(UP, shape, counting(sc), NULL);
+    tsr_memory_tensor bad[] = {good, good, good, good, good, good, good, good, good};
+    bad[0].size = 0;
+    bad[1].name = NULL;
+    bad[2].name = "\xff";
+    bad[3].dtype = "q8_0";
+    bad[4].dtype = "what";
+    bad[5].dtype = NULL;
+    bad[6].shape = NULL;
+    bad[7].shape = huge;
+    bad[8].data = NULL;
+    const char *model = write_tiny_model(sc, 0), *out = new_path(sc);
+    tsr_context *context = new_context(sc);
+    for (size_t i = 0; i < TSR_COUNT(bad); i++)
+        assert_failed(patch_with(context, model, out, LIST(&bad[i]), NULL), context, "usage");
+
+    tsr_memory_tensor deep = good, gone = {.size = sizeof gone, .name = UP};
+    deep.rank = 99;
+    assert_failed(patch_with(context, model, out, LIST(&deep), NULL), context, "limit");
+    assert_failed(patch_with(context, model, out, LIST(&good, &gone), NULL), context,
+                  "duplicate-tensor");
+    assert_failed(patch_with(context, model, out, LIST(&gone), NULL), context, "missing-tensor");
+    assert_int_equal(patch_with(context, model, out, NULL, "[]"), TSR_FAILED);
+    assert_failed(tsr_save_update(context, out, NULL, LIST(&gone)), context, "cannot-express");
+    tsr_write_options cast = {.size = sizeof cast, .dtype = "f16"};
+    assert_failed(tsr_save_update(context, out, &cast, LIST(&good)), context, "usage");
+    tsr_patch_options both = {.size = sizeof both, .update = model, .tensors = LIST(&good)};
+    assert_failed(tsr_patch(context, model, out, NULL, NULL, &both), context, "usage");
+    assert_false(tsr_path_exists(out));
+}
+
+/* The second run has either the same values at another address, or others at the same one. */
+static void a_write_from_memory_resumes_only_with_the_same_values(tsr_scope *sc)
+{
+    const uint64_t shape[] = {10, 24};
+    const char *model = write_tiny_model(sc, 0);
+    for (int changed = 0; changed <= 1; changed++) {
+        listener l = {.context = new_context(sc), .cancel_at_bytes = 9000};
+        float *values = tsr_clone(sc, counting(sc), 240, sizeof(float));
+        tsr_memory_tensor embedding = matrix(tiny_tensors[0].name, shape, values, NULL);
+        tsr_write_options write = {.size = sizeof write, .max_shard_bytes = 2000};
+        tsr_patch_options options = {.size = sizeof options, .tensors = LIST(&embedding)};
+        const char *out = new_path(sc);
+        tsr_context_on_progress(l.context, on_progress, &l);
+        assert_failed(tsr_patch(l.context, model, out, NULL, &write, &options), l.context,
+                      "interrupted");
+
+        uint64_t whole_bytes = l.total_bytes;
+        l.cancel_at_bytes = 0;
+        if (changed)
+            values[7] = -1;
+        else
+            embedding.data = counting(sc);
+        assert_int_equal(tsr_patch(l.context, model, out, NULL, &write, &options), TSR_OK);
+        assert_int_equal(l.total_bytes == whole_bytes, changed);
+        assert_memory_equal(read_back(sc, out, embedding.name, 240), values, 240 * sizeof(float));
+    }
+}
+
 typedef struct {
     pthread_t thread;
     tsr_context *context;
@@ -279,6 +423,10 @@ int main(void)
         SCOPED(callbacks_hear_everything),
         SCOPED(cancelling_stops_one_call),
         SCOPED(a_checkpoint_lists_and_reads_tensors),
+        SCOPED(tensors_in_memory_may_have_any_strides),
+        SCOPED(new_shapes_need_a_config_that_agrees),
+        SCOPED(bad_descriptions_of_memory_are_refused),
+        SCOPED(a_write_from_memory_resumes_only_with_the_same_values),
         SCOPED(threads_share_a_checkpoint_but_not_a_destination),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
