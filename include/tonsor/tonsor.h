@@ -287,7 +287,8 @@ typedef struct {
     uint64_t elements, bytes;
 } tsr_tensor_info;
 
-/* Reads headers only. Whatever a checkpoint lends lives until it is closed. */
+/* Reads headers only. A checkpoint may outlive the context. Whatever it lends lives until it is
+ * closed. */
 TSR_API tsr_status tsr_checkpoint_open(tsr_checkpoint **checkpoint, tsr_context *context,
                                        const char *source, const tsr_read_options *read);
 TSR_API void tsr_checkpoint_close(tsr_checkpoint *checkpoint);

@@ -1,8 +1,11 @@
 /* An open checkpoint, for programs that want its tensors. */
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/parallel.h"
 #include "job/job.h"
 #include "layout/open.h"
+
+enum { PIECE_ELEMENTS = 1 << 20 }; /* of a read: enough to be worth a thread */
 
 struct tsr_checkpoint {
     tsr_scope *sc; /* owns everything, this struct too; idle once the checkpoint is open */
@@ -84,13 +87,23 @@ typedef struct {
     const char *name, *dtype;
     uint64_t first;
     size_t count;
-    void *out;
+    char *out;
+    const tsr_tensor *tensor; /* of that name, in that dtype */
 } reading;
+
+static bool read_piece(tsr_scope *sc, void *arg, size_t piece)
+{
+    const reading *r = arg;
+    size_t start = piece * PIECE_ELEMENTS;
+    return tsr_tensor_read(sc, r->tensor, r->first + start,
+                           tsr_min(PIECE_ELEMENTS, r->count - start),
+                           r->out + start * tsr_element_bytes(r->tensor));
+}
 
 static tsr_status read_tensor(tsr_scope *sc, void *arg, tsr_json *report)
 {
     (void)report;
-    const reading *r = arg;
+    reading *r = arg;
     const tsr_tensor *t = tsr_table_get(&r->model->tensors, r->name);
     tsr_dtype dtype = r->dtype ? tsr_dtype_parse(r->dtype) : t ? t->dtype : TSR_NO_DTYPE;
     if (!t)
@@ -102,11 +115,11 @@ static tsr_status read_tensor(tsr_scope *sc, void *arg, tsr_json *report)
     else if (dtype != t->dtype && !(tsr_dtype_is_wide_float(dtype) && tsr_tensor_can_cast(t)))
         tsr_fail(sc, "usage", r->model->path, "tensor %s is %s and cannot be read as %s", r->name,
                  tsr_dtypes[t->dtype].name, r->dtype);
-    else if ((dtype == t->dtype ||
-              (t = tsr_model_values(sc, r->model, &(tsr_entry){r->name, t}))) &&
-             tsr_tensor_read(sc, tsr_tensor_cast(sc, t, dtype, r->name), r->first, r->count,
-                             r->out))
-        return TSR_OK;
+    else if (dtype == t->dtype || (t = tsr_model_values(sc, r->model, &(tsr_entry){r->name, t}))) {
+        r->tensor = tsr_tensor_cast(sc, t, dtype, r->name);
+        if (tsr_parallel(sc, tsr_ceil_div(r->count, PIECE_ELEMENTS), read_piece, r))
+            return TSR_OK;
+    }
     return TSR_FAILED;
 }
 
@@ -115,5 +128,5 @@ tsr_status tsr_checkpoint_read(const tsr_checkpoint *checkpoint, tsr_context *co
                                void *out)
 {
     return tsr_job_run(context, read_tensor,
-                       &(reading){checkpoint->model, name, dtype, first, count, out});
+                       &(reading){checkpoint->model, name, dtype, first, count, out, NULL});
 }

@@ -70,8 +70,7 @@ bool tsr_remodel(tsr_scope *sc, tsr_model *model, const tsr_model *update,
         !tsr_model_explain_lack(sc, model, TSR_ERROR) || !tsr_model_settle(sc, model, glance))
         return false;
 
-    /* A head that the config unties keeps its values, and one that is tied follows the embedding.
-     */
+    /* A head that the config unties keeps its values; a tied one follows the embedding. */
     bool stores_head = tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0));
     if (tsr_model_wants_head(model))
         tsr_model_spell_out_head(sc, model);

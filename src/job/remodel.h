@@ -9,8 +9,8 @@ typedef struct {
     tsr_strings removed;    /* names of tensors */
 } tsr_remodelling;
 
-/* Makes these changes and checks the result. Where the update has a new tensor
- * or a new shape, the model is left with zeros for it to replace. */
+/* Makes these changes and checks the result. Where the update has a new tensor or a new shape, the
+ * model is left with zeros for it to replace. */
 bool tsr_remodel(tsr_scope *sc, tsr_model *model, const tsr_model *update,
                  const tsr_remodelling *changes, bool glance);
 
