@@ -14,7 +14,7 @@ set -x
 "$tools/bin/mypy"
 shellcheck scripts/*.sh .ci/run
 "$python" scripts/check_layers.py
-find fuzz include src tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
+find examples fuzz include python src tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
 # The analyser takes most of the time, in step with the nodes that it may visit in each function.
 find src tests/unit -name '*.c' -print0 |
     xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build" --extra-arg=-fno-caret-diagnostics \

@@ -1,0 +1,244 @@
+"""One function for each command. `tonsor COMMAND --help` explains the options."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from . import _library as c
+from ._context import Report
+from ._lending import Tensors, lend
+from ._library import lib
+from ._options import (
+    ConvertOptions,
+    CutOptions,
+    DataOptions,
+    EngineOptions,
+    FileOptions,
+    Layers,
+    Options,
+    Path,
+    ReadOptions,
+    amount,
+    layer_list,
+    required,
+    text,
+    texts,
+    whole,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def _run(function: Any, given: Options, paths: list[Path], *structs: object) -> Report:
+    job = given.job()
+    return job.run(partial(function, job, *map(required, paths), given.read(), *structs))
+
+
+def inspect(
+    source: Path, *, tensors: bool = False, sparsity: bool = False, **options: Unpack[ReadOptions]
+) -> Report:
+    """Says what a checkpoint is. Without `sparsity`, it reads headers only."""
+    own = c.Inspect(tensors=tensors, sparsity=sparsity)
+    return _run(lib.tsr_inspect, Options(options, ReadOptions), [source], own)
+
+
+def doctor(source: Path, *, deep: bool = False, **options: Unpack[ReadOptions]) -> Report:
+    """Lists all that is wrong in the report's `findings`, without raising or warning of it."""
+    given = Options(options, ReadOptions)
+    job = given.job()
+    call = partial(lib.tsr_doctor, job, required(source), given.read(), c.Doctor(deep=deep))
+    return job.run(call, announces=False)
+
+
+def convert(source: Path, destination: Path, **options: Unpack[ConvertOptions]) -> Report:
+    """Writes a checkpoint in another layout, dtype, shard size or rank count."""
+    given = Options(options, ConvertOptions)
+    return _run(lib.tsr_convert, given, [source, destination], given.write())
+
+
+def diff(
+    a: Path,
+    b: Path,
+    *,
+    atol: float = 0,
+    rtol: float = 0,
+    logits: bool = False,
+    save_update: Path | None = None,
+    force: bool = False,
+    **options: Unpack[DataOptions],
+) -> Report:
+    """Says in the report's `equal` whether two checkpoints hold the same model, in any layouts."""
+    if not (atol >= 0 and rtol >= 0):
+        raise ValueError(f"atol and rtol must be 0 or more, not {atol} and {rtol}")
+    given = Options(options, DataOptions)
+    own = c.Diff(
+        atol=atol,
+        rtol=rtol,
+        logits=logits,
+        save_update=text(save_update),
+        force=force,
+        engine=given.engine(),
+    )
+    return _run(lib.tsr_diff, given, [a, b], own)
+
+
+def patch(
+    source: Path,
+    destination: Path,
+    update: Tensors | Path | None = None,
+    *,
+    config: Mapping[str, object] | None = None,
+    **options: Unpack[ConvertOptions],
+) -> Report:
+    """Replaces tensors by those of a dict or an update file, or merges a LoRA adapter.
+
+    A dict's tensors are not copied unless they are on another device, and must not change during
+    the call; None removes one. `config` holds the keys that change with them. With it, the tensors
+    of a known family may be new or of new shapes.
+    """
+    given = Options(options, ConvertOptions)
+    own = c.Patch(config=None if config is None else json.dumps(dict(config)).encode())
+    if isinstance(update, Mapping):
+        own.tensors = lend(update)
+    else:
+        own.update = text(update)
+    return _run(lib.tsr_patch, given, [source, destination], given.write(), own)
+
+
+def save_update(destination: Path, tensors: Tensors, **options: Unpack[FileOptions]) -> Report:
+    """Writes just these tensors, as an update for `patch`.
+
+    The file is safetensors if `destination` ends so, and otherwise as torch.save writes it. In a
+    folder, it is update_state_dict.pt.
+    """
+    given = Options(options, FileOptions)
+    job = given.job()
+    return job.run(
+        partial(lib.tsr_save_update, job, required(destination), given.write(), lend(tensors))
+    )
+
+
+def eval(source: Path, *, against: Path | None = None, **options: Unpack[DataOptions]) -> Report:
+    """Measures perplexity on `data`, and how far the model is from the one it is `against`."""
+    given = Options(options, DataOptions)
+    return _run(lib.tsr_eval, given, [source], given.engine(), c.Eval(against=text(against)))
+
+
+def generate(
+    source: Path,
+    prompt: str = "",
+    *,
+    max_tokens: int | None = None,
+    temperature: float = 0,
+    on_text: Callable[[str], object] | None = None,
+    **options: Unpack[EngineOptions],
+) -> Report:
+    """Continues a prompt. `on_text` gets each piece of the report's `text` as it comes."""
+    given = Options(options, EngineOptions)
+    job = given.job()
+    own = c.Generate(
+        prompt=text(prompt), max_tokens=whole(max_tokens, "max_tokens"), temperature=temperature
+    )
+    if on_text:
+        own.on_text = c.TextFn(lambda _, piece: job.relay(on_text, piece.decode()))
+    return job.run(
+        partial(lib.tsr_generate, job, required(source), given.read(), given.engine(), own)
+    )
+
+
+def score(source: Path, **options: Unpack[DataOptions]) -> Report:
+    """Measures how little each block, attention and MLP changes the residual stream."""
+    given = Options(options, DataOptions)
+    return _run(lib.tsr_score, given, [source], given.engine())
+
+
+def drop(
+    source: Path,
+    destination: Path,
+    *,
+    blocks: Layers | None = None,
+    attn: Layers | None = None,
+    mlp: Layers | None = None,
+    reserved: Path | None = None,
+    count: int | str | None = None,
+    target: str | None = None,
+    method: str | None = None,
+    scores: Path | None = None,
+    compact: bool = False,
+    **options: Unpack[CutOptions],
+) -> Report:
+    """Removes blocks, or their attention or MLP: those listed, or a `count` that Tonsor chooses."""
+    given = Options(options, CutOptions)
+    own = c.Drop(
+        blocks=layer_list(blocks),
+        attn=layer_list(attn),
+        mlp=layer_list(mlp),
+        reserved=text(reserved),
+        count=amount(count),
+        target=text(target),
+        method=text(method),
+        scores=text(scores),
+        compact=compact,
+        calibration=given.calibration(),
+    )
+    return _run(lib.tsr_drop, given, [source, destination], given.write(), own)
+
+
+def prune(
+    source: Path,
+    destination: Path,
+    sparsity: float | str,
+    *,
+    method: str | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    save_update: Path | None = None,
+    **options: Unpack[CutOptions],
+) -> Report:
+    """Makes the blocks' matrices sparse: 0.5, "50%" or "2:4"."""
+    given = Options(options, CutOptions)
+    own = c.Prune(
+        sparsity=amount(sparsity),
+        method=text(method),
+        include=texts(include),
+        exclude=texts(exclude),
+        save_update=text(save_update),
+        calibration=given.calibration(),
+    )
+    return _run(lib.tsr_prune, given, [source, destination], given.write(), own)
+
+
+def shear(
+    source: Path,
+    destination: Path,
+    *,
+    keep: float | str | None = None,
+    parameters: int | str | None = None,
+    layers: int | None = None,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    ffn: int | None = None,
+    hidden: int | None = None,
+    masks: bool = False,
+    upstream_export: bool = False,
+    **options: Unpack[CutOptions],
+) -> Report:
+    """Cuts a model to a smaller shape: chosen, given, or by an LLM-Shearing run's `masks`."""
+    given = Options(options, CutOptions)
+    own = c.Shear(
+        keep=amount(keep),
+        parameters=amount(parameters),
+        layers=whole(layers, "layers"),
+        heads=whole(heads, "heads"),
+        kv_heads=whole(kv_heads, "kv_heads"),
+        ffn=whole(ffn, "ffn"),
+        hidden=whole(hidden, "hidden"),
+        masks=masks,
+        upstream_export=upstream_export,
+        calibration=given.calibration(),
+    )
+    return _run(lib.tsr_shear, given, [source, destination], given.write(), own)

@@ -1,0 +1,181 @@
+"""From keywords, which are spelt as the command's options, to the library's structs.
+
+ctypes would cut a string at a NUL and wrap an integer around, so each value is checked on its way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex, TypedDict, Union
+
+from . import _library as c
+from ._context import Job, Progress
+
+Path = Union[str, os.PathLike[str]]
+Layers = Union[str, SupportsIndex, Iterable[SupportsIndex]]  # "3,5,20-23", 3 or [3, 5]
+
+# ---- The options that commands share ------------------------------------------------------------
+
+
+class JobOptions(TypedDict, total=False):
+    threads: int | None
+    progress: Progress | bool | None  # True, or a function of (task, done, total)
+
+
+class ReadOptions(JobOptions, total=False):
+    from_: str | None
+    like: Path | None
+    set: Mapping[str, object] | None  # config keys that the source lacks
+    tokenizer: Path | None
+
+
+class FileOptions(JobOptions, total=False):
+    dry_run: bool
+    force: bool
+    no_sync: bool
+
+
+class WriteOptions(FileOptions, total=False):
+    to: str | None
+    dtype: object  # "bf16", torch.bfloat16, numpy.float16, ...
+    max_shard_size: int | str | None  # bytes, or such as "5GB"
+    mp: int | None
+    checklist: bool
+    instruct: bool
+    chat_template: Path | None
+
+
+class EngineOptions(ReadOptions, total=False):
+    seed: int | None
+    memory: int | str | None
+    scratch: Path | None
+
+
+class DataOptions(EngineOptions, total=False):
+    data: Path | None
+    seq_len: int | None
+    samples: int | None
+
+
+class ConvertOptions(ReadOptions, WriteOptions, total=False):
+    pass
+
+
+class CutOptions(DataOptions, WriteOptions, total=False):
+    heal: bool | None  # None: if Tonsor chooses both the cut and the method
+
+
+class Options:
+    """A call's keywords, which must be among those that the TypedDict `known` lists."""
+
+    def __init__(self, given: Mapping[str, object], known: type) -> None:
+        for key in given:
+            if key not in known.__annotations__:
+                raise TypeError(f"unexpected keyword argument {key!r}")
+        self._get: Any = given.get
+
+    def job(self) -> Job:
+        return Job(whole(self._get("threads"), "threads"), self._get("progress"))
+
+    def read(self) -> Any:
+        settings = self._get("set") or {}
+        return c.Read(
+            layout=text(self._get("from_")),
+            like=text(self._get("like")),
+            tokenizer=text(self._get("tokenizer")),
+            settings=texts([f"{key}={json.dumps(value)}" for key, value in settings.items()]),
+        )
+
+    def write(self) -> Any:
+        dtype = self._get("dtype")
+        return c.Write(
+            layout=text(self._get("to")),
+            dtype=None if dtype is None else text(dtype_name(dtype)),
+            max_shard_bytes=size(self._get("max_shard_size"), "max_shard_size"),
+            dry_run=self._get("dry_run"),
+            force=self._get("force"),
+            no_sync=self._get("no_sync"),
+            checklist=self._get("checklist"),
+            instruct=self._get("instruct"),
+            chat_template=text(self._get("chat_template")),
+            ranks=whole(self._get("mp"), "mp"),
+        )
+
+    def engine(self) -> Any:
+        engine = c.Engine(
+            data=text(self._get("data")),
+            window_tokens=whole(self._get("seq_len"), "seq_len"),
+            samples=whole(self._get("samples"), "samples"),
+            seed=whole(self._get("seed"), "seed", range(2**64)),
+            memory_bytes=size(self._get("memory"), "memory"),
+            scratch=text(self._get("scratch")),
+        )
+        return ctypes.pointer(engine)
+
+    def calibration(self) -> Any:
+        heal = self._get("heal")
+        no_heal = heal is not None and not heal
+        return ctypes.pointer(c.Calibration(heal=heal, no_heal=no_heal, engine=self.engine()))
+
+
+# ---- Values. None stays None, which the library takes for the default. --------------------------
+
+
+def required(value: Path) -> bytes:
+    encoded = os.fsencode(value)
+    if b"\0" in encoded:
+        raise ValueError(f"embedded null byte in {value!r}")
+    return encoded
+
+
+def text(value: Path | None) -> bytes | None:
+    return None if value is None else required(value)
+
+
+def texts(values: str | Iterable[str]) -> Any:
+    items = [required(value) for value in ([values] if isinstance(values, str) else values)]
+    return (ctypes.c_char_p * (len(items) + 1))(*items)
+
+
+def amount(value: float | str | None) -> bytes | None:
+    """What the library parses by itself: 0.5, "50%", "2:4", "1.3B"."""
+    return None if value is None else required(str(value))
+
+
+def whole(value: SupportsIndex | None, name: str, allowed: range = range(1, 2**31)) -> int | None:
+    if value is None:
+        return None
+    if operator.index(value) not in allowed:
+        raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {value}")
+    return operator.index(value)
+
+
+def size(value: int | str | None, name: str) -> int | None:
+    """As in transformers, "5GB" is decimal and "5GiB" binary."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])(I?))?B?", value.upper())
+        if not match:
+            raise ValueError(f"{name} must be a size such as 500MB or 2GiB, not {value!r}")
+        number, prefix, binary = match.groups()
+        power = " KMGT".index(prefix or " ")
+        value = int(float(number) * (1024 if binary else 1000) ** power)
+    return whole(value, name, range(1, 2**63))
+
+
+def layer_list(value: Layers | None) -> bytes | None:
+    if value is None or isinstance(value, str):
+        return text(value)
+    numbers = value if isinstance(value, Iterable) else [value]
+    return text(",".join(str(operator.index(number)) for number in numbers) or None)
+
+
+def dtype_name(dtype: object) -> str:
+    """Of a string, a torch.dtype, a numpy.dtype or one of NumPy's scalar types."""
+    if dtype is float:  # which the library would take for C's
+        return "float64"
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

@@ -1,0 +1,163 @@
+"""The commands as functions: their results, their complaints, and stopping them."""
+
+import logging
+import os
+import pickle
+import signal
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+
+import tonsor
+from harness.llama import read_weights
+from harness.program import codes, snapshot
+from harness.tensors import write_sparse_safetensors
+
+pytestmark = pytest.mark.usefixtures("_workplace")
+
+TEXT, ON_TEXT = {"data": "text.txt", "seq_len": 32}, "--data text.txt --seq-len 32"
+QUERIES = {
+    "inspect --tensors --sparsity --from hf": {"tensors": True, "sparsity": True, "from_": "hf"},
+    "doctor --deep": {"deep": True},
+    f"eval {ON_TEXT} --samples 3 --against llama": TEXT | {"samples": 3, "against": "llama"},
+    f"score {ON_TEXT} --memory 1GB": TEXT | {"memory": "1GB"},
+    "generate --max-tokens 5 --temperature 2 --seed 7": {
+        "max_tokens": 5,
+        "temperature": 2,
+        "seed": 7,
+    },
+}
+WRITES = {
+    "convert --dtype f16 --max-shard-size 50KB": {"dtype": "f16", "max_shard_size": "50KB"},
+    "convert --mp 2 --checklist": {"mp": 2, "checklist": True},
+    "drop --attn 0,2 --mlp 1 --compact": {"attn": range(0, 3, 2), "mlp": 1, "compact": True},
+    f"drop --count 1 --no-heal {ON_TEXT}": TEXT | {"count": 1, "heal": False},
+    f"drop --blocks 1-1 --heal {ON_TEXT}": TEXT | {"blocks": "1-1", "heal": True},
+    f"prune --sparsity 0.25 --method wanda --include mlp --exclude up_ --exclude .0. {ON_TEXT}": (
+        TEXT | {"sparsity": 0.25, "method": "wanda", "include": "mlp", "exclude": ["up_", ".0."]}
+    ),
+    f"shear --layers 2 --ffn 40 --heads 3 --kv-heads 1 --hidden 36 {ON_TEXT}": (
+        TEXT | {"layers": 2, "ffn": 40, "heads": 3, "kv_heads": 1, "hidden": 36}
+    ),
+}
+
+
+def untimed(report):
+    return {k: v for k, v in report.items() if not k.endswith(("forecast", "second", "seconds"))}
+
+
+def unrecorded(folder):
+    """Its files, but for the record of a cut, which has timings."""
+    return {name: data for name, data in snapshot(folder).items() if name != "tonsor.json"}
+
+
+@pytest.mark.filterwarnings("ignore::tonsor.TonsorWarning")
+@pytest.mark.parametrize("line", QUERIES)
+def test_a_function_reports_what_its_command_does(command, line):
+    name, *options = line.split()
+    report = getattr(tonsor, name)("llama", **QUERIES[line])
+    assert untimed(report) == untimed(command.json(name, "llama", *options))
+
+
+@pytest.mark.filterwarnings("ignore::tonsor.TonsorWarning")
+@pytest.mark.parametrize("line", WRITES)
+def test_a_function_writes_what_its_command_does(command, line):
+    name, *options = line.split()
+    getattr(tonsor, name)("llama", "ours", **WRITES[line])
+    command(name, "llama", "theirs", *options)
+    assert unrecorded("ours") == unrecorded("theirs")
+
+
+def test_no_is_an_answer_and_not_an_error():
+    tonsor.prune("llama", "sparse", "2:4", method="magnitude")
+    assert not tonsor.diff("llama", "sparse", save_update="update.pt")["equal"]
+    tonsor.patch("llama", "again", Path("update.pt"))
+    assert read_weights(Path("again")) == read_weights(Path("sparse"))
+    os.truncate("again/model.safetensors", 9000)
+    assert codes(tonsor.doctor("again"), "error") == ["truncated"]
+
+
+def test_an_error_carries_its_findings_even_to_another_process():
+    with pytest.raises(tonsor.Error) as raised:
+        tonsor.drop("llama", "out", blocks=[7])
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (error.code, error.findings[0].fix) == ("impossible", "choose from 0 to 2")
+    assert str(error) == f"{error.findings[0].message}\n  fix: choose from 0 to 2"
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"dtpye": "f16"}, TypeError),
+        ({"layers": 1.5}, TypeError),
+        ({"layers": 0}, ValueError),
+        ({"layers": 2**64 + 1}, ValueError),
+        ({"seed": -1}, ValueError),
+        ({"memory": "lots"}, ValueError),
+        ({"data": "text.txt\0.gz"}, ValueError),
+    ],
+)
+def test_what_c_would_misread_is_refused(options, kind):
+    with pytest.raises(kind):
+        tonsor.shear("llama", "out", ffn=8, **options)
+
+
+def test_warnings_point_at_the_caller_and_notes_are_logged(caplog):
+    with pytest.warns(tonsor.TonsorWarning, match="rope_thetta") as caught:
+        tonsor.open("llama", set={"rope_thetta": 1})
+    assert (caught[0].message.code, caught[0].filename) == ("unknown-key", __file__)
+    with caplog.at_level(logging.INFO, "tonsor"):
+        report = tonsor.prune("llama", "out", 0.5, method="magnitude")
+    assert codes(report, "note")
+    assert len(caplog.records) == len(codes(report, "note"))
+
+
+def test_callbacks_come_on_the_calling_thread():
+    steps, pieces, threads = [], [], set()
+
+    def recorder(calls):
+        return lambda *arguments: (calls.append(arguments), threads.add(threading.get_ident()))
+
+    written = tonsor.convert("llama", "out", progress=recorder(steps), threads=4)["bytes"]
+    assert (steps[0], steps[-1]) == (("writing", 0, written), ("writing", written, written))
+    text = tonsor.generate("llama", "Hi", max_tokens=9, on_text=recorder(pieces))["text"]
+    assert "".join(piece for (piece,) in pieces) == text != ""
+    assert threads == {threading.get_ident()}
+
+
+def test_the_bar_shows_and_clears(capsys):
+    tonsor.convert("llama", "out", progress=True)
+    *_, last, cleared, _ = capsys.readouterr().err.split("\r")
+    assert last == f"writing [{'#' * 30}] 100%"
+    assert cleared == " " * len(last)
+
+
+def test_a_warning_made_an_error_stops_the_job():
+    before = snapshot(".")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tonsor.TonsorWarning)
+        with pytest.raises(tonsor.TonsorWarning):
+            tonsor.convert("llama", "out", set={"rope_thetta": 1})
+    assert snapshot(".") == before
+
+
+def test_ctrl_c_cancels_and_leaves_nothing():
+    """The signal comes while the caller waits for a job that has a gigabyte to write."""
+    write_sparse_safetensors(Path("big.safetensors"), {"t": ("u8", (1 << 30,))})
+    before, threads = sorted(os.listdir()), threading.active_count()
+    presser = threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGINT))
+
+    def progress(_task, done, _total):
+        if not done:
+            presser.start()
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored under `&`
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tonsor.convert("big.safetensors", "out.pt", progress=progress)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    presser.join()
+    assert (sorted(os.listdir()), threading.active_count()) == (before, threads)
