@@ -17,6 +17,7 @@ if(SKBUILD)
   install(TARGETS tonsor tonsor_shared DESTINATION tonsor)
 else()
   # The same package, made of links, for PYTHONPATH=build/python.
+  add_dependencies(tonsor tonsor_shared)
   set(package ${PROJECT_BINARY_DIR}/python/tonsor)
   file(GLOB modules CONFIGURE_DEPENDS python/tonsor/*.py)
   file(MAKE_DIRECTORY ${package})

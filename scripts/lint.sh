@@ -16,7 +16,7 @@ shellcheck scripts/*.sh .ci/run
 "$python" scripts/check_layers.py
 find examples fuzz include python src tests -name '*.[ch]' -exec clang-format --dry-run --Werror {} +
 # The analyser takes most of the time, in step with the nodes that it may visit in each function.
-find src tests/unit -name '*.c' -print0 |
+find examples python src tests/unit -name '*.c' -print0 |
     xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build" --extra-arg=-fno-caret-diagnostics \
         --extra-arg=-Xclang --extra-arg=-analyzer-config \
         --extra-arg=-Xclang --extra-arg="max-nodes=${ANALYZER_NODES:-75000}"
