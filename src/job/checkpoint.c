@@ -117,7 +117,8 @@ static tsr_status read_tensor(tsr_scope *sc, void *arg, tsr_json *report)
                  tsr_dtypes[t->dtype].name, r->dtype);
     else if (dtype == t->dtype || (t = tsr_model_values(sc, r->model, &(tsr_entry){r->name, t}))) {
         r->tensor = tsr_tensor_cast(sc, t, dtype, r->name);
-        if (tsr_parallel(sc, tsr_ceil_div(r->count, PIECE_ELEMENTS), read_piece, r))
+        size_t pieces = tsr_ceil_div(r->count, PIECE_ELEMENTS);
+        if (pieces > 1 ? tsr_parallel(sc, pieces, read_piece, r) : read_piece(sc, r, 0))
             return TSR_OK;
     }
     return TSR_FAILED;
