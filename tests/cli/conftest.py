@@ -1,6 +1,7 @@
 """Fixtures for the quick suite, which runs offline and without PyTorch."""
 
 import os
+import tempfile
 
 import pytest
 
@@ -8,13 +9,19 @@ from harness.faults import Faulty
 from harness.llama import Llama
 
 
+@pytest.fixture(scope="session")
+def hub_homes(tmp_path_factory):
+    """They are kept apart, since pytest lists all of its own folders whenever it makes one."""
+    return tmp_path_factory.mktemp("hub-homes")
+
+
 @pytest.fixture(autouse=True)
-def _own_hub_cache(monkeypatch, tmp_path_factory):
+def _own_hub_cache(monkeypatch, hub_homes):
     """Keeps the user's token and cache, and the network, out of every test."""
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_")):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hf-home")))
+    monkeypatch.setenv("HF_HOME", tempfile.mkdtemp(dir=hub_homes))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
