@@ -71,8 +71,8 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tonsor ${command_sources})
 target_link_libraries(tonsor PRIVATE libtonsor PkgConfig::JSON m)
 
-include(cmake/mpi.cmake OPTIONAL)
-include(cmake/python.cmake OPTIONAL)
+include(cmake/mpi.cmake)
+include(cmake/python.cmake)
 if(NOT SKBUILD) # A wheel has a layout of its own.
   include(cmake/install.cmake)
 endif()

@@ -2,8 +2,16 @@
 #
 #   make               build/tonsor
 #   make demo          convert a small real model from the hub, cut it, and show before and after
+#   make install       the command, the C library and the manual, under PREFIX
+#   make deb           the same as a Debian package, in build/
+#   make wheel         the command and the Python module, with their libraries, in dist/
+#   make mpi           build/tonsor-mpi, for several machines
 #   make test          unit and command-line tests: quick, offline, no PyTorch
 #   make test-interop  have the real PyTorch and transformers judge the outputs
+#   make test-python   the Python module, without NumPy or PyTorch
+#   make test-wheel    the wheel, in a fresh environment
+#   make test-package  the installed tree and the Debian package: linking, man page, completions
+#   make test-mpi      three local ranks against one process
 #   make test-neon     the NEON arithmetic against the scalar, on any machine, under qemu-user
 #   make sanitize      `make test` under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make races         the parallel paths under ThreadSanitizer
@@ -18,6 +26,7 @@
 
 BUILD ?= build
 CMAKE_FLAGS ?=
+PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 4
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_PROMPT ?= The best way to learn a language is
@@ -27,10 +36,11 @@ PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 export TONSOR = $(abspath $(BUILD))/tonsor
 export CMAKE_GENERATOR ?= Ninja
 CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+BUILD_WHEEL = BUILD=$(BUILD) PYTHON=$(PYTHON) CMAKE_ARGS='$(CMAKE_FLAGS)' scripts/build-wheel.sh
 WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 
-.PHONY: all demo test test-interop test-neon sanitize races fuzz lint bench bench-engine bench-cuts \
-    bench-quality clean
+.PHONY: all demo install deb wheel mpi test test-interop test-python test-wheel test-package \
+    test-mpi test-neon sanitize races fuzz lint bench bench-engine bench-cuts bench-quality clean
 .NOTPARALLEL:
 
 all:
@@ -47,6 +57,23 @@ demo: all
 	$(BUILD)/tonsor generate $(DEMO_MODEL) --prompt '$(DEMO_PROMPT)' --max-tokens 32
 	$(BUILD)/tonsor generate $(BUILD)/demo/cut --prompt '$(DEMO_PROMPT)' --max-tokens 32
 
+install: all
+	cmake --build $(BUILD) --target installable
+	cmake --install $(BUILD) --prefix $(PREFIX)
+	if [ -z "$(DESTDIR)" ] && [ -w /etc/ld.so.cache ]; then /sbin/ldconfig; fi
+
+deb: all
+	@scripts/install-packages.sh deb
+	cmake --build $(BUILD) --target deb
+
+wheel:
+	$(BUILD_WHEEL)
+
+mpi:
+	@scripts/install-packages.sh build mpi
+	$(CONFIGURE) -DTONSOR_MPI=ON
+	cmake --build $(BUILD) --target tonsor-mpi
+
 test:
 	@scripts/install-packages.sh build test
 	$(CONFIGURE) -DTONSOR_TESTS=ON
@@ -54,10 +81,31 @@ test:
 	cd $(BUILD) && ctest --output-on-failure --parallel $$(nproc)
 	$(PYTHON) -m pytest -q tests/cli $(ARGS)
 
+test-interop test-python: export PYTHONPATH = $(abspath $(BUILD))/python
+
 test-interop: all
 	@scripts/install-packages.sh test
 	cmake --build $(BUILD) --target token_ids logits
 	$(WITH_JUDGES) -m pytest -q tests/interop $(ARGS)
+
+test-python: all
+	@scripts/install-packages.sh test
+	$(PYTHON) -m pytest -q tests/python --ignore tests/python/test_wheel.py $(ARGS)
+
+test-wheel:
+	@scripts/install-packages.sh test
+	wheel=$$($(BUILD_WHEEL) $(BUILD)) && \
+	    TONSOR_WHEEL=$$wheel $(PYTHON) -m pytest -q tests/python/test_wheel.py $(ARGS)
+
+test-package: all
+	@scripts/install-packages.sh test deb shells
+	$(PYTHON) -m pytest -q tests/package $(ARGS)
+
+test-mpi:
+	@scripts/install-packages.sh build test mpi
+	$(CONFIGURE) -DTONSOR_MPI=ON -DTONSOR_TESTS=ON
+	cmake --build $(BUILD) --target tonsor-mpi faults
+	$(PYTHON) -m pytest -q tests/mpi $(ARGS)
 
 test-neon:
 	@scripts/install-packages.sh neon
@@ -79,9 +127,9 @@ races:
 	@scripts/install-packages.sh build test
 	cmake -S . -B $(BUILD)-races --log-level=WARNING $(CMAKE_FLAGS) \
 	    -DTONSOR_TESTS=ON -DTONSOR_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug
-	cmake --build $(BUILD)-races --target tonsor test_api
+	cmake --build $(BUILD)-races --target tonsor test_api test_team
 	fixed=$$(setarch -R true 2>/dev/null && echo setarch -R); \
-	    $$fixed $(BUILD)-races/tests/test_api && \
+	    $$fixed $(BUILD)-races/tests/test_api && $$fixed $(BUILD)-races/tests/test_team && \
 	    $$fixed $(PYTHON) -m pytest -q tests/cli/test_threads.py $(ARGS)
 
 fuzz:
@@ -92,8 +140,8 @@ fuzz:
 	PYTHONPATH=tests $(PYTHON) fuzz/run.py $(BUILD)-fuzz $(FUZZ_SECONDS) $(ARGS)
 
 lint:
-	@scripts/install-packages.sh build test lint
-	$(CONFIGURE) -DTONSOR_TESTS=ON
+	@scripts/install-packages.sh build test lint mpi
+	$(CONFIGURE) -DTONSOR_TESTS=ON -DTONSOR_MPI=ON
 	scripts/lint.sh $(BUILD) $(PYTHON)
 
 bench: all
@@ -115,4 +163,4 @@ bench-quality: all
 	PYTHONPATH=tests $(PYTHON) bench/quality.py $(ARGS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-races $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-races $(BUILD)-fuzz $(BUILD)-wheel

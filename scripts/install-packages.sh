@@ -12,6 +12,10 @@ packages_for() {
     fuzz) echo clang libclang-rt-dev ;;
     lint) echo clang-format clang-tidy python3-venv shellcheck ;;
     neon) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user ;;
+    mpi) echo libopenmpi-dev openmpi-bin ;;
+    deb) echo dpkg-dev file ;;
+    shells) echo fish man-db zsh ;;
+    ccache) echo ccache ;;
     venv) echo python3-venv ;;
     make) echo make ;;
     *) echo "$0: no job is called $1" >&2 && exit 2 ;;

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Runs every linter, the slow one last. `make lint` passes a configured build folder and a Python.
+# Runs every linter, the slow one last. `make lint` passes a Python and a build folder, which is
+# configured with the tests and MPI so that clang-tidy sees both halves of src/cli/mpi.c.
 set -eu
 
 build=$1 python=$2

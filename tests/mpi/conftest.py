@@ -55,7 +55,7 @@ class Ranks(Program):
 def ranks(tonsor):
     program = Ranks(tonsor.path.with_name("tonsor-mpi"))
     if not program.path.is_file():
-        pytest.skip(f"{program.path} is not built: install MPI and configure with -DTONSOR_MPI=ON")
+        pytest.skip(f"{program.path} is not built: run `make test-mpi`")
     if not shutil.which("mpiexec"):
         pytest.skip("mpiexec is not installed")
     return program
