@@ -62,11 +62,14 @@ const tsr_tensor *tsr_tensor_borrow(tsr_scope *sc, tsr_dtype dtype, tsr_shape sh
         even = even && stride == b->step_bytes * (int64_t)b->run;
         b->run *= even ? shape.dims[axis] : 1;
     }
-    /* Empty tensors can all have one address without being tied. */
-    uintptr_t address = (uintptr_t)(b->tensor.count ? data : b);
-    tsr_recipe_mix(&b->tensor, &address, sizeof address);
+    tsr_recipe_mix(&b->tensor, &b->data, sizeof b->data);
     tsr_recipe_mix(&b->tensor, b->stride_bytes, sizeof b->stride_bytes);
     return &b->tensor;
+}
+
+bool tsr_tensor_is_borrowed(const tsr_tensor *t)
+{
+    return t->read == read_borrowed;
 }
 
 /* A sum, so that the order in which chunks finish does not matter. */

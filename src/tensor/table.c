@@ -2,6 +2,7 @@
 #include "tensor/table.h"
 
 #include "base/str.h"
+#include "tensor/borrowed.h"
 
 const tsr_tensor *tsr_table_get(const tsr_table *table, const char *name)
 {
@@ -40,12 +41,13 @@ const size_t *tsr_table_originals(tsr_scope *sc, const tsr_table *table)
     tsr_scope *brief = tsr_scope_child(sc);
     tsr_map seen = {0};
     for (size_t i = 0; i < table->count; i++) {
-        /* Only what comes from a file can be tied: two blocks of zeros are two tensors. */
+        /* Only what is stored somewhere can be tied: two blocks of zeros are two tensors. */
         const tsr_tensor *t = table->at[i].tensor, *source = t;
         while (source->input_count)
             source = source->inputs[0];
         tsr_bytes key = {(const uint8_t *)&t->identity, sizeof t->identity};
-        originals[i] = t->count && source->file ? tsr_map_add(brief, &seen, key, i) : i;
+        bool is_stored = source->file || tsr_tensor_is_borrowed(source);
+        originals[i] = t->count && is_stored ? tsr_map_add(brief, &seen, key, i) : i;
     }
     tsr_scope_free(brief);
     return originals;

@@ -339,6 +339,31 @@ static void bad_descriptions_of_memory_are_refused(tsr_scope *sc)
     assert_false(tsr_path_exists(out));
 }
 
+static uint64_t bytes_of_update(tsr_scope *sc, const tsr_memory_tensor *const *tensors)
+{
+    const char *path = new_path(sc);
+    assert_int_equal(tsr_save_update(new_context(sc), path, NULL, tensors), TSR_OK);
+    return tsr_file_open(sc, path)->size;
+}
+
+/* The model is of no known family, so only the memory shows that "head" needs no place in it. */
+static void two_names_for_the_same_memory_are_tied(tsr_scope *sc)
+{
+    const uint64_t shape[] = {32, 32};
+    tsr_memory_tensor first = matrix("table", shape, counting(sc), NULL),
+                      tied = matrix("head", shape, first.data, NULL),
+                      equal = matrix("head", shape, counting(sc), NULL);
+    assert_true(bytes_of_update(sc, LIST(&first, &tied)) + 1024 * sizeof(float) <=
+                bytes_of_update(sc, LIST(&first, &equal)));
+
+    const char *model = new_path(sc);
+    tsr_context *context = new_context(sc);
+    assert_int_equal(tsr_save_update(context, model, NULL, LIST(&first)), TSR_OK);
+    assert_int_equal(patch_with(context, model, new_path(sc), LIST(&first, &tied), NULL), TSR_OK);
+    assert_failed(patch_with(context, model, new_path(sc), LIST(&first, &equal), NULL), context,
+                  "unknown-tensor");
+}
+
 /* The second run has either the same values at another address, or others at the same one. */
 static void a_write_from_memory_resumes_only_with_the_same_values(tsr_scope *sc)
 {
@@ -426,6 +451,7 @@ int main(void)
         SCOPED(tensors_in_memory_may_have_any_strides),
         SCOPED(new_shapes_need_a_config_that_agrees),
         SCOPED(bad_descriptions_of_memory_are_refused),
+        SCOPED(two_names_for_the_same_memory_are_tied),
         SCOPED(a_write_from_memory_resumes_only_with_the_same_values),
         SCOPED(threads_share_a_checkpoint_but_not_a_destination),
     };
