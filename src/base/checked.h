@@ -39,4 +39,15 @@ static inline bool tsr_fits(uint64_t offset, uint64_t length, uint64_t size)
     return offset <= size && length <= size - offset;
 }
 
+/* Of `count` runs that lie end to end from `starts[0]` on, the one that has `position` in it. */
+static inline uint64_t tsr_run_at(const uint64_t *starts, uint64_t count, uint64_t position)
+{
+    uint64_t low = 0;
+    for (uint64_t high = count; high - low > 1;) {
+        uint64_t middle = low + (high - low) / 2;
+        *(starts[middle] <= position ? &low : &high) = middle;
+    }
+    return low;
+}
+
 #endif

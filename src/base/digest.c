@@ -1,8 +1,10 @@
-/* File digests, through libcrypto. */
+/* Digests through libcrypto, and CRCs. */
 #include "base/digest.h"
 
+#include <libdeflate.h>
 #include <openssl/evp.h>
 #include <stdio.h>
+#include <zlib.h>
 
 #include "base/checked.h"
 #include "base/context.h"
@@ -71,4 +73,9 @@ bool tsr_file_digest(tsr_scope *sc, const tsr_file *file, tsr_digest_kind kind,
 {
     tsr_digest *digest = tsr_digest_start(sc, kind, file->size);
     return tsr_digest_add_file(sc, digest, file) && tsr_digest_end(sc, digest, file->path, hex);
+}
+
+uint32_t tsr_crc_of_piece(const void *bytes, size_t size, uint64_t bytes_after)
+{
+    return (uint32_t)crc32_combine(libdeflate_crc32(0, bytes, size), 0, (z_off_t)bytes_after);
 }

@@ -27,4 +27,7 @@ bool tsr_digest_add_file(tsr_scope *sc, tsr_digest *digest, const tsr_file *file
 bool tsr_file_digest(tsr_scope *sc, const tsr_file *file, tsr_digest_kind kind,
                      char hex[TSR_DIGEST_HEX_BYTES]);
 
+/* A CRC-32 is linear: the whole's is the XOR of what this gives for each piece, in any order. */
+uint32_t tsr_crc_of_piece(const void *bytes, size_t size, uint64_t bytes_after);
+
 #endif

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,6 +11,7 @@
 #include "base/context.h"
 #include "base/deflated.h"
 #include "base/limits.h"
+#include "base/path.h"
 #include "base/str.h"
 
 /* The descriptor travels in the pointer, plus one so that 0 is not NULL. */
@@ -35,17 +35,16 @@ static uint64_t identity_of(const struct stat *status)
 static void explain_open_failure(tsr_scope *sc, const char *path)
 {
     int reason = errno;
-    char target[PATH_MAX];
-    ssize_t length = reason == ENOENT ? readlink(path, target, sizeof target) : -1;
+    const char *target = reason == ENOENT ? tsr_path_link(sc, path) : NULL;
     errno = reason;
-    if (length < 0)
+    if (!target)
         tsr_fail_errno(sc, path, "open the file");
     else
         tsr_fail(sc, "not-downloaded", path,
-                 "this is a link to %.*s, which does not exist: the content was never downloaded, "
+                 "this is a link to %s, which does not exist: the content was never downloaded, "
                  "or the link was copied without it" TSR_FIX
                  "download the model again, or copy it with `cp -rL` so that links are followed",
-                 (int)length, target);
+                 target);
 }
 
 const tsr_file *tsr_file_open(tsr_scope *sc, const char *path)

@@ -51,6 +51,13 @@ const char *tsr_path_real(tsr_scope *sc, const char *path)
     return realpath(path, real) ? tsr_format(sc, "%s", real) : NULL;
 }
 
+const char *tsr_path_link(tsr_scope *sc, const char *path)
+{
+    char text[PATH_MAX];
+    ssize_t length = readlink(path, text, sizeof text);
+    return length > 0 ? tsr_substring(sc, text, (size_t)length) : NULL;
+}
+
 bool tsr_path_is_inside(const char *name)
 {
     for (size_t length;; name += length + 1) {
@@ -123,6 +130,18 @@ bool tsr_folder_make(tsr_scope *sc, const char *folder)
         return false;
     return mkdir(folder, 0777) == 0 || (errno == EEXIST && tsr_path_is_folder(folder)) ||
            tsr_fail_errno(sc, folder, "make the folder");
+}
+
+bool tsr_folder_sync(const char *folder)
+{
+    /* Some file systems cannot sync a folder, and one that we may not read cannot be opened. */
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return errno == EACCES;
+    int error = fsync(fd) == 0 ? 0 : errno;
+    close(fd);
+    errno = error;
+    return !error || error == EINVAL || error == ENOTSUP;
 }
 
 static bool remove_at(int parent, const char *name, int depth);

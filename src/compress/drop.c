@@ -15,7 +15,7 @@ static const char loader_source[] = {
 static void store_json(tsr_scope *sc, tsr_model *model, const char *name, const tsr_json *json)
 {
     tsr_table_set(sc, &model->files, name,
-                  tsr_tensor_of_bytes(sc, tsr_bytes_of(tsr_json_dump(sc, json, LLM_DROP_INDENT))));
+                  tsr_tensor_of_text(sc, tsr_json_dump(sc, json, LLM_DROP_INDENT)));
 }
 
 static bool renumber_tensors(tsr_scope *sc, tsr_model *model, const tsr_stack *stack,
@@ -101,8 +101,7 @@ static void add_loader(tsr_scope *sc, tsr_model *model)
     const char *at = strstr(loader_source, stand_in);
     const char *source = tsr_format(sc, "%.*s%s%s", (int)(at - loader_source), loader_source,
                                     model->family->architecture, at + strlen(stand_in));
-    tsr_table_set(sc, &model->files, TSR_LOADER_FILE,
-                  tsr_tensor_of_bytes(sc, tsr_bytes_of(source)));
+    tsr_table_set(sc, &model->files, TSR_LOADER_FILE, tsr_tensor_of_text(sc, source));
 
     /* Under its own class name, servers that know only the stock one refuse it. */
     tsr_json_push(sc, tsr_json_set(sc, model->config, "architectures", tsr_json_array(sc)),

@@ -37,8 +37,7 @@ static const char *key_of(tsr_scope *sc, const tsr_model *model, const char *nam
 static void add_alias(tsr_scope *sc, tsr_names *names, tsr_alias alias)
 {
     size_t next = names->all.count;
-    if (!alias.spelling ||
-        tsr_map_add(sc, &names->by_spelling, tsr_bytes_of(alias.spelling), next) != next)
+    if (!alias.spelling || !tsr_map_enter(sc, &names->by_spelling, tsr_bytes_of(alias.spelling)))
         return;
     const char *key = key_of(sc, names->model, alias.spelling);
     TSR_PUSH(sc, &names->all, (candidate){alias, key, false});

@@ -8,14 +8,6 @@
 
 #define USUAL_HEAD "lm_head.weight"
 
-static bool identical(tsr_scope *sc, const tsr_tensor *a, const tsr_tensor *b, bool glance,
-                      bool *same)
-{
-    *same = a->identity == b->identity;
-    return *same || (glance ? tsr_tensors_look_identical : tsr_tensors_identical)(
-                        sc, &(tsr_tensors){&a, 1, 1}, &(tsr_tensors){&b, 1, 1}, same);
-}
-
 static bool find_by_role(tsr_scope *sc, tsr_model *model, bool glance, tsr_ties *ties)
 {
     uint64_t least_kv_heads = model->least_kv_heads;
@@ -41,7 +33,7 @@ static bool share_copies_of_head(tsr_scope *sc, tsr_model *model, bool glance)
     TSR_EACH(tsr_entry, entry, &model->tensors) {
         bool same = false;
         if (tsr_shape_equal(entry->tensor->shape, head->shape) &&
-            !identical(sc, entry->tensor, head, glance, &same))
+            !tsr_tensor_identical(sc, entry->tensor, head, glance, &same))
             return false;
         entry->tensor = same ? head : entry->tensor;
     }
@@ -92,7 +84,7 @@ static bool replace_in_set(tsr_scope *sc, tsr_model *model, tsr_strings *set,
     bool same = true;
     TSR_EACH(const char *, name, set) {
         const tsr_tensor *t = tsr_table_get(changes, *name);
-        if (t && lead && same && !identical(sc, lead, t, glance, &same))
+        if (t && lead && same && !tsr_tensor_identical(sc, lead, t, glance, &same))
             return false;
         lead = lead ? lead : t;
         if (!t)
@@ -101,7 +93,7 @@ static bool replace_in_set(tsr_scope *sc, tsr_model *model, tsr_strings *set,
     if (!lead)
         return true;
     if (same && followers.count && !follow &&
-        !identical(sc, lead, tsr_tied_get(sc, model, followers.at[0]), glance, &same))
+        !tsr_tensor_identical(sc, lead, tsr_tied_get(sc, model, followers.at[0]), glance, &same))
         return false;
     if (!same) {
         untie(sc, model, set);

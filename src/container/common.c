@@ -3,8 +3,6 @@
 #include "container/common.h"
 
 #include <fcntl.h>
-#include <libdeflate.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,17 +14,6 @@
 #include "tensor/sweep.h"
 
 enum { SAMPLED_ELEMENTS = 64 };
-
-static bool hash_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)
-{
-    void *bytes = tsr_chunk_read(sc, chunk);
-    if (!bytes)
-        return false;
-    uint32_t crc = libdeflate_crc32(0, bytes, chunk.count);
-    atomic_fetch_xor((_Atomic uint64_t *)arg, tsr_hash(chunk.first, &crc, sizeof crc));
-    tsr_scratch_release(sc, bytes);
-    return true;
-}
 
 static bool file_is_common(tsr_scope *sc, const tsr_file *file)
 {
@@ -41,13 +28,12 @@ static bool file_is_common(tsr_scope *sc, const tsr_file *file)
     if (!has_copy && !file->is_scratch)
         return true;
 
-    _Atomic uint64_t hash = 0;
     tsr_tensors whole = {0};
     TSR_PUSH(sc, &whole, tsr_tensor_of_file(sc, file));
     tsr_progress_start(sc, "comparing", file->size);
-    return tsr_sweep(sc, &whole, hash_chunk, &hash) &&
-           tsr_team_same(sc, hash, file->path,
-                         file->is_scratch ? "new weights" : "bytes in this file");
+    const uint64_t *hash = tsr_tensors_hash(sc, &whole);
+    return hash && tsr_team_same(sc, *hash, file->path,
+                                 file->is_scratch ? "new weights" : "bytes in this file");
 }
 
 /* Headers are in memory, and count whole. Of the rest, the first values tell the recipes apart. */

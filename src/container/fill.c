@@ -3,14 +3,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <libdeflate.h>
 #include <stdatomic.h>
 #include <sys/statfs.h>
 #include <unistd.h>
-#include <zlib.h>
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/digest.h"
 #include "tensor/sweep.h"
 
 enum { WRITEBACK_BYTES = 32 << 20, BLOCK_BYTES = 4096 };
@@ -85,14 +84,11 @@ static bool copy_in_kernel(filling *f, const tsr_segment *segment, uint64_t offs
     return true;
 }
 
-/* A CRC is linear: the whole's is the XOR of each chunk's, shifted past the bytes that follow it.
- * So chunks may finish in any order. */
 static void add_to_crc(filling *f, size_t index, uint64_t offset, const void *bytes, size_t size)
 {
     const tsr_segment *segment = &f->out->segments.at[index];
     uint64_t after = segment->offset + tsr_tensor_bytes(segment->tensor) - offset - size;
-    uLong shifted = crc32_combine(libdeflate_crc32(0, bytes, size), 0, (z_off_t)after);
-    atomic_fetch_xor(&f->crcs[index], (uint32_t)shifted);
+    atomic_fetch_xor(&f->crcs[index], tsr_crc_of_piece(bytes, size, after));
 }
 
 static bool fill_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)

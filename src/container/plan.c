@@ -24,10 +24,10 @@ void tsr_output_append(tsr_scope *sc, tsr_output *out, const tsr_tensor *tensor)
     out->size = tsr_add(out->size, tsr_tensor_bytes(tensor));
 }
 
-uint64_t tsr_plan_bytes(const tsr_plan *plan)
+uint64_t tsr_plan_bytes(const tsr_plan *plan, size_t first)
 {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < plan->outputs.count; i++)
+    for (size_t i = first; i < plan->outputs.count; i++)
         bytes = tsr_add(bytes, plan->outputs.at[i]->size);
     return bytes;
 }
@@ -43,11 +43,9 @@ static tsr_bytes key_of(const tsr_file *file)
  * tensor of a model may be cut from the same one. */
 static void gather_files(tsr_scope *sc, const tsr_tensor *t, tsr_map *seen, tsr_files *files)
 {
-    tsr_bytes identity = {(const uint8_t *)&t->identity, sizeof t->identity};
-    size_t place = seen->count;
-    if (t->input_count > 2 && tsr_map_add(sc, seen, identity, place) != place)
+    if (t->input_count > 2 && !tsr_map_enter(sc, seen, tsr_tensor_key(t)))
         return;
-    if (t->file && tsr_map_add(sc, seen, key_of(t->file), place) == place)
+    if (t->file && tsr_map_enter(sc, seen, key_of(t->file)))
         TSR_PUSH(sc, files, t->file->deflated ? tsr_deflated_source(t->file) : t->file);
     for (size_t i = 0; i < t->input_count; i++)
         gather_files(sc, t->inputs[i], seen, files);

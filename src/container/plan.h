@@ -32,7 +32,8 @@ tsr_output *tsr_plan_add(tsr_scope *sc, tsr_plan *plan, const char *name);
 void tsr_plan_add_file(tsr_scope *sc, tsr_plan *plan, const char *name, const tsr_tensor *content);
 void tsr_output_append(tsr_scope *sc, tsr_output *out, const tsr_tensor *tensor);
 
-uint64_t tsr_plan_bytes(const tsr_plan *plan);
+/* Of the outputs from `first` on. */
+uint64_t tsr_plan_bytes(const tsr_plan *plan, size_t first);
 
 /* The files on disk that carrying out the plan reads. */
 tsr_files tsr_plan_inputs(tsr_scope *sc, const tsr_plan *plan);

@@ -96,14 +96,6 @@ static bool resume(tsr_scope *sc, run *r)
            journal_put(sc, r, 0, plan);
 }
 
-static uint64_t bytes_from(const tsr_plan *plan, size_t first)
-{
-    uint64_t bytes = 0;
-    for (size_t i = first; i < plan->outputs.count; i++)
-        bytes = tsr_add(bytes, plan->outputs.at[i]->size);
-    return bytes;
-}
-
 static bool check_space(tsr_scope *sc, const tsr_stage *stage, uint64_t needed,
                         tsr_severity severity)
 {
@@ -118,7 +110,7 @@ static bool check_space(tsr_scope *sc, const tsr_stage *stage, uint64_t needed,
 
 void tsr_plan_warn_of_space(tsr_scope *sc, const tsr_plan *plan, const tsr_stage *stage)
 {
-    check_space(sc, stage, tsr_plan_bytes(plan), TSR_WARNING);
+    check_space(sc, stage, tsr_plan_bytes(plan, 0), TSR_WARNING);
 }
 
 static bool flush_folder(tsr_scope *sc, const run *r, const char *folder)
@@ -205,7 +197,7 @@ static bool write_round(tsr_scope *sc, run *r)
 
 static bool write_outputs(tsr_scope *sc, run *r)
 {
-    tsr_progress_start(sc, "writing", bytes_from(r->plan, r->finished));
+    tsr_progress_start(sc, "writing", tsr_plan_bytes(r->plan, r->finished));
     tsr_scope *brief = tsr_scope_child(sc);
     bool ok = true;
     while (ok && r->finished < r->plan->outputs.count) {
@@ -239,7 +231,7 @@ static bool write_checklist(tsr_scope *sc, const run *r)
 {
     size_t count = r->plan->outputs.count;
     checklist c = {r, tsr_alloc(sc, count, sizeof *c.sums)};
-    tsr_progress_start(sc, "summing", tsr_plan_bytes(r->plan));
+    tsr_progress_start(sc, "summing", tsr_plan_bytes(r->plan, 0));
     if (!tsr_parallel(sc, count, sum_output, &c) ||
         !tsr_team_merge(sc, c.sums, count * sizeof *c.sums))
         return false;
@@ -287,7 +279,8 @@ bool tsr_plan_publish(tsr_scope *sc, const tsr_plan *plan, tsr_stage *stage, boo
                       bool sync)
 {
     run r = {plan, stage, stage->fresh, tsr_plan_inputs(sc, plan), .sync = sync};
-    bool ok = resume(sc, &r) && check_space(sc, stage, bytes_from(plan, r.finished), TSR_ERROR) &&
+    bool ok = resume(sc, &r) &&
+              check_space(sc, stage, tsr_plan_bytes(plan, r.finished), TSR_ERROR) &&
               fill_stage(sc, &r);
     if (ok)
         return tsr_stage_publish(sc, stage, replace, sync);

@@ -166,10 +166,9 @@ static void put_entry(tsr_scope *sc, tsr_buffer *header, const tsr_entry *entry,
     tsr_put_text(sc, header, ",");
     tsr_put_json_string(sc, header, tsr_bytes_of(entry->name));
     tsr_put_format(sc, header, ":{\"dtype\":\"%s\",\"shape\":[", tsr_dtypes[t->dtype].safetensors);
-    for (size_t axis = 0; axis < t->shape.rank; axis++)
-        tsr_put_format(sc, header, "%s%" PRIu64, axis ? "," : "",
-                       t->shape.dims[axis] *
-                           (axis + 1 == t->shape.rank ? tsr_dtypes[t->dtype].values : 1));
+    tsr_shape shape = tsr_tensor_value_shape(t);
+    for (size_t axis = 0; axis < shape.rank; axis++)
+        tsr_put_format(sc, header, "%s%" PRIu64, axis ? "," : "", shape.dims[axis]);
     tsr_put_format(sc, header, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", offset,
                    offset + tsr_tensor_bytes(t));
 }

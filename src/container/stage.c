@@ -15,18 +15,6 @@
 
 enum { NAME_ROOM = 80 }; /* eCryptfs allows 143 bytes in a name, and a stage's adds up to 44 */
 
-bool tsr_folder_sync(const char *folder)
-{
-    /* Some file systems cannot sync a folder, and one that we may not read cannot be opened. */
-    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0)
-        return errno == EACCES;
-    int error = fsync(fd) == 0 ? 0 : errno;
-    close(fd);
-    errno = error;
-    return !error || error == EINVAL || error == ENOTSUP;
-}
-
 uint64_t tsr_boot_identity(void)
 {
     int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
@@ -39,11 +27,6 @@ uint64_t tsr_boot_identity(void)
 }
 
 /* ---- Locating ------------------------------------------------------------------------------- */
-
-static bool same_file(const struct stat *a, const struct stat *b)
-{
-    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
-}
 
 /* A mount point has a volume of its own, and a read-only parent has no room for a stage. */
 static bool must_hold_stage(const char *folder, const char *parent)
@@ -64,7 +47,7 @@ static bool must_hold_stage(const char *folder, const char *parent)
 static bool is_current(const char *folder)
 {
     struct stat own, current;
-    return stat(folder, &own) == 0 && stat(".", &current) == 0 && same_file(&own, &current);
+    return stat(folder, &own) == 0 && stat(".", &current) == 0 && tsr_same_file(&own, &current);
 }
 
 static const char *stage_beside(tsr_scope *sc, const char *destination)
@@ -88,11 +71,10 @@ static const char *follow(tsr_scope *sc, const char *path)
     }
     if (errno != ENOENT)
         return NULL;
-    char text[PATH_MAX];
-    ssize_t length = readlink(path, text, sizeof text);
-    if (length <= 0)
+    const char *text = tsr_path_link(sc, path);
+    if (!text)
         return path;
-    const char *target = tsr_path_trim(sc, tsr_substring(sc, text, (size_t)length));
+    const char *target = tsr_path_trim(sc, text);
     target =
         follow(sc, *text == '/' ? target : tsr_path_join(sc, tsr_path_parent(sc, path), target));
     return target && tsr_path_exists(stage_beside(sc, target)) ? target : path;
@@ -154,7 +136,7 @@ static lock_result hold(int fd, const char *path, uid_t owner)
                                                                         : BROKEN;
     if (fstat(fd, &held) != 0 || stat(path, &named) != 0)
         return errno == ENOENT ? BUSY : BROKEN;
-    return same_file(&held, &named) && held.st_uid == owner ? LOCKED : BUSY;
+    return tsr_same_file(&held, &named) && held.st_uid == owner ? LOCKED : BUSY;
 }
 
 static lock_result lock(tsr_stage *stage)

@@ -36,9 +36,6 @@ tsr_stage *tsr_stage_locate(tsr_scope *sc, const char *destination);
  * left half done. Fails if another run holds it. */
 bool tsr_stage_claim(tsr_scope *sc, tsr_stage *stage);
 
-/* Flushes a folder's entries to disk, or sets errno. */
-bool tsr_folder_sync(const char *folder);
-
 /* A hash that differs between machines and between boots; 0 where the system does not tell. */
 uint64_t tsr_boot_identity(void);
 

@@ -120,9 +120,7 @@ static bool visit(walk *w, const tsr_py *value, size_t depth)
 
 static bool check_claims(tsr_scope *sc, const tsr_container *container, const tsr_torch *torch)
 {
-    tsr_tensors all = {0};
-    TSR_EACH(const tsr_entry, entry, &container->tensors)
-        TSR_PUSH(sc, &all, entry->tensor);
+    tsr_tensors all = tsr_table_tensors(sc, &container->tensors);
     return tsr_torch_check_claims(sc, torch, &all);
 }
 

@@ -98,11 +98,6 @@ static void put_tensor(pickler *p, const tsr_tensor *t, const char *key)
     put_op(p, OP_REDUCE);
 }
 
-static void add_text(tsr_scope *sc, tsr_table *records, const char *name, const char *text)
-{
-    tsr_table_add(sc, records, name, tsr_tensor_of_bytes(sc, tsr_bytes_of(text)));
-}
-
 static void embed(tsr_scope *sc, tsr_table *records, const tsr_table *files)
 {
     tsr_json *manifest = tsr_json_object(sc);
@@ -113,7 +108,8 @@ static void embed(tsr_scope *sc, tsr_table *records, const tsr_table *files)
         tsr_table_add(sc, records, tsr_format(sc, TOP TSR_EMBEDDED_FOLDER "%s", file->name),
                       file->tensor);
     }
-    add_text(sc, records, TOP TSR_EMBEDDED_MANIFEST, tsr_json_dump(sc, manifest, 2));
+    tsr_table_add(sc, records, TOP TSR_EMBEDDED_MANIFEST,
+                  tsr_tensor_of_text(sc, tsr_json_dump(sc, manifest, 2)));
 }
 
 bool tsr_torch_plan(tsr_scope *sc, tsr_output *out, const tsr_table *tensors,
@@ -121,8 +117,8 @@ bool tsr_torch_plan(tsr_scope *sc, tsr_output *out, const tsr_table *tensors,
 {
     /* There is no .format_version record: it would promise PyTorch's exact spacing of storages. */
     tsr_table records = {0};
-    add_text(sc, &records, TOP "data.pkl", "");
-    add_text(sc, &records, TOP "byteorder", "little");
+    tsr_table_add(sc, &records, TOP "data.pkl", tsr_tensor_of_text(sc, ""));
+    tsr_table_add(sc, &records, TOP "byteorder", tsr_tensor_of_text(sc, "little"));
 
     pickler p = {.sc = sc};
     put_with(&p, OP_PROTO, 2, 1);
@@ -144,7 +140,7 @@ bool tsr_torch_plan(tsr_scope *sc, tsr_output *out, const tsr_table *tensors,
     put_op(&p, OP_STOP);
     tsr_table_set(sc, &records, TOP "data.pkl", tsr_tensor_of_bytes(sc, tsr_buffer_bytes(&p.out)));
 
-    add_text(sc, &records, TOP "version", "3\n");
+    tsr_table_add(sc, &records, TOP "version", tsr_tensor_of_text(sc, "3\n"));
     if (embedded && embedded->count)
         embed(sc, &records, embedded);
     tsr_zip_plan(sc, out, &records);

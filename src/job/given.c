@@ -44,7 +44,7 @@ tsr_model *tsr_update_given(tsr_scope *sc, const tsr_memory_tensor *const *tenso
             return NULL;
         if (!given.name || !*given.name || !tsr_is_utf8(tsr_bytes_of(given.name)))
             ok = tsr_fail(sc, "usage", NULL, "tensor %zu of the list has no name in UTF-8", i);
-        else if (tsr_map_add(sc, &names, tsr_bytes_of(given.name), i) != i)
+        else if (!tsr_map_enter(sc, &names, tsr_bytes_of(given.name)))
             ok = tsr_fail(sc, "duplicate-tensor", NULL, "tensor %s is given twice", given.name);
         else if (given.dtype)
             ok &= add_tensor(sc, &given, &update->tensors);

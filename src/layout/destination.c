@@ -38,11 +38,6 @@ bool tsr_destination_is_allowed(tsr_scope *sc, const tsr_stage *stage)
 
 /* ---- Inputs --------------------------------------------------------------------------------- */
 
-static bool same_file(const struct stat *a, const struct stat *b)
-{
-    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
-}
-
 /* Climbs by ".." and compares identities, so that neither a bind mount nor a path that cannot be
  * made absolute hides it. What cannot be examined is taken to lie within. */
 static bool lies_within(tsr_scope *sc, const char *path, const struct stat *target)
@@ -51,8 +46,8 @@ static bool lies_within(tsr_scope *sc, const char *path, const struct stat *targ
     if (lstat(path, &here) != 0)
         return errno != ENOENT;
     path = tsr_path_join(sc, tsr_path_parent(sc, path), ".");
-    for (int depth = 0; !same_file(&here, target); depth++) {
-        if (depth > 1 && same_file(&here, &below))
+    for (int depth = 0; !tsr_same_file(&here, target); depth++) {
+        if (depth > 1 && tsr_same_file(&here, &below))
             return false; /* the root */
         below = here;
         if (stat(path, &here) != 0)

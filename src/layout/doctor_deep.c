@@ -40,11 +40,6 @@ typedef struct {
     tsr_map names;  /* the same by stored name, for the copies of a norm in later ranks */
 } examination;
 
-static tsr_bytes identity_of(const tsr_tensor *t)
-{
-    return (tsr_bytes){(const uint8_t *)&t->identity, sizeof t->identity};
-}
-
 /* ---- Asking --------------------------------------------------------------------------------- */
 
 static question *ask(examination *e, subject *s, tsr_probe_kind kind, const tsr_tensor *t,
@@ -120,7 +115,7 @@ static tsr_probe *ask_for_sums(examination *e, const tsr_sums *sums)
 static void note_owner(examination *e, const tsr_tensor *t, size_t owner)
 {
     size_t known = e->owners.count;
-    tsr_map_add(e->sc, &e->owners, identity_of(t), owner);
+    tsr_map_add(e->sc, &e->owners, tsr_tensor_key(t), owner);
     for (size_t i = 0; e->owners.count > known && i < t->input_count; i++)
         note_owner(e, t->inputs[i], owner);
 }
@@ -131,7 +126,7 @@ static void find_owners(examination *e)
         note_owner(e, e->model->tensors.at[i].tensor, i);
     for (size_t i = 0; i < e->model->containers.count; i++) {
         TSR_EACH(const tsr_entry, entry, &e->model->containers.at[i]->tensors) {
-            size_t owner = tsr_map_get(&e->owners, identity_of(entry->tensor));
+            size_t owner = tsr_map_get(&e->owners, tsr_tensor_key(entry->tensor));
             if (owner != TSR_ABSENT)
                 tsr_map_add(e->sc, &e->names, tsr_bytes_of(entry->name), owner);
         }

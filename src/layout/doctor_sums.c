@@ -5,9 +5,7 @@
  *     .cache/huggingface/download/NAME.metadata   a plain download: commit, hash and time */
 #include "layout/doctor.h"
 
-#include <limits.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/context.h"
 #include "base/path.h"
@@ -97,12 +95,8 @@ static bool is_hub_hash(const char *text, tsr_sum *sum)
 /* Only the first link counts: a blob may link on to a shared store, which hashes otherwise. */
 static bool blob_sum(tsr_scope *sc, const char *path, tsr_sum *sum)
 {
-    char text[PATH_MAX];
-    ssize_t length = readlink(path, text, sizeof text);
-    if (length <= 0)
-        return false;
-    const char *target = tsr_substring(sc, text, (size_t)length);
-    if (!tsr_equal(tsr_path_name(tsr_path_parent(sc, target)), "blobs") ||
+    const char *target = tsr_path_link(sc, path);
+    if (!target || !tsr_equal(tsr_path_name(tsr_path_parent(sc, target)), "blobs") ||
         !is_hub_hash(tsr_path_name(target), sum))
         return false;
     const char *real = tsr_path_real(sc, path);
@@ -146,7 +140,7 @@ tsr_sums tsr_sums_published(tsr_scope *sc, const tsr_source *source, const tsr_m
 {
     tsr_sums sums = {0};
     if (source->layout == &tsr_meta || source->layout == &tsr_mistral) {
-        add_checklist(sc, &sums, source->folder, "checklist.chk");
+        add_checklist(sc, &sums, source->folder, TSR_CHECKLIST);
         add_checklist(sc, &sums, source->folder, "tokenizer_checklist.chk");
         add_checklist(sc, &sums, tsr_path_parent(sc, source->folder), "tokenizer_checklist.chk");
         add_hub_sum(sc, &sums, tsr_path_join(sc, source->folder, "params.json"), false);

@@ -26,8 +26,7 @@ static bool differ(tsr_scope *parent, const tsr_tensor *a, const tsr_tensor *b, 
     tsr_scope *sc = tsr_scope_child(parent);
     a = deep ? a : start_of(sc, a);
     b = deep ? b : start_of(sc, b);
-    bool same,
-        ok = tsr_tensors_identical(sc, &(tsr_tensors){&a, 1, 1}, &(tsr_tensors){&b, 1, 1}, &same);
+    bool same, ok = tsr_tensor_identical(sc, a, b, false, &same);
     tsr_scope_free(sc);
     return ok && !same;
 }

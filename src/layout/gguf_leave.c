@@ -21,7 +21,7 @@ static bool narrow_again(tsr_scope *sc, tsr_model *model)
     }
     tsr_scope *quiet = tsr_scope_muted(sc);
     bool exact = false;
-    if (wide.count && !tsr_tensors_identical(quiet, &wide, &rounded, &exact)) {
+    if (wide.count && !tsr_tensors_identical(quiet, &wide, &rounded, false, &exact)) {
         const tsr_finding *error = tsr_context_error(tsr_scope_context(quiet));
         return tsr_equal(error->code, "overflow") || /* which is an answer too */
                tsr_fail(sc, error->code, error->path, "%s" TSR_FIX "%s", error->message,

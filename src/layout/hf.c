@@ -254,7 +254,7 @@ static const tsr_tensor *index_of(tsr_scope *sc, const tsr_model *model, const t
     tsr_json_set_count(brief, metadata, "total_size", bytes);
     const char *text = tsr_format(sc, "%s", tsr_json_dump(brief, index, 2));
     tsr_scope_free(brief);
-    return tsr_tensor_of_bytes(sc, tsr_bytes_of(text));
+    return tsr_tensor_of_text(sc, text);
 }
 
 static bool plan_model(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,

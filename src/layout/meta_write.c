@@ -174,7 +174,7 @@ static void plan_side_files(tsr_scope *sc, const tsr_model *model, const tsr_jso
             tsr_may_be_carried(file->name))
             tsr_plan_add_file(sc, plan, file->name, file->tensor);
     tsr_plan_add_file(sc, plan, "params.json",
-                      tsr_tensor_of_bytes(sc, tsr_bytes_of(tsr_json_dump(sc, params, 2))));
+                      tsr_tensor_of_text(sc, tsr_json_dump(sc, params, 2)));
 }
 
 static bool plan_meta(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,

@@ -117,7 +117,7 @@ static bool retype(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
 static void describe(tsr_scope *sc, const tsr_plan *plan, const char *destination, tsr_json *report)
 {
     tsr_json_set_text(sc, report, "destination", destination);
-    tsr_json_set_count(sc, report, "bytes", tsr_plan_bytes(plan));
+    tsr_json_set_count(sc, report, "bytes", tsr_plan_bytes(plan, 0));
     tsr_json *files = tsr_json_set(sc, report, "files", tsr_json_array(sc));
     for (size_t i = 0; i < plan->outputs.count; i++) {
         const tsr_output *out = plan->outputs.at[i];

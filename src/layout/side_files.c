@@ -125,8 +125,7 @@ bool tsr_side_json_set(tsr_scope *sc, tsr_table *files, const char *name, const 
         return false;
     tsr_json *said;
     if (!content || !tsr_json_try(sc, (const char *)old.at, &said) || !tsr_json_equal(said, json))
-        tsr_table_set(sc, files, name,
-                      tsr_tensor_of_bytes(sc, tsr_bytes_of(tsr_json_dump(sc, json, 2))));
+        tsr_table_set(sc, files, name, tsr_tensor_of_text(sc, tsr_json_dump(sc, json, 2)));
     return true;
 }
 

@@ -4,12 +4,6 @@
 #include "model/config.h"
 #include "tensor/compare.h"
 
-static bool identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool glance,
-                      bool *same)
-{
-    return (glance ? tsr_tensors_look_identical : tsr_tensors_identical)(sc, a, b, same);
-}
-
 static bool settle_tie(tsr_scope *sc, tsr_model *model, bool glance)
 {
     tsr_place place = tsr_model_role(model, TSR_HEAD, 0);
@@ -18,8 +12,7 @@ static bool settle_tie(tsr_scope *sc, tsr_model *model, bool glance)
     bool said = tsr_model_is_tied(model), same;
     if (!head || !embedding || (!said && !model->maybe_tied))
         return true;
-    if (!identical(sc, &(tsr_tensors){&head, 1, 1}, &(tsr_tensors){&embedding, 1, 1}, glance,
-                   &same))
+    if (!tsr_tensor_identical(sc, head, embedding, glance, &same))
         return false;
     if (same)
         tsr_model_put(sc, model, place, embedding);
@@ -79,7 +72,7 @@ static bool are_repeats(tsr_scope *sc, const tsr_model *model, uint64_t groups, 
         }
     }
     *same = false;
-    bool ok = !firsts.count || identical(brief, &firsts, &others, glance, same);
+    bool ok = !firsts.count || tsr_tensors_identical(brief, &firsts, &others, glance, same);
     tsr_scope_free(brief);
     return ok;
 }

@@ -239,9 +239,9 @@ bool tsr_fp8_scale_by_rows(tsr_scope *sc, tsr_model *model, uint64_t parts, bool
                                  place.row->axes[1] == TSR_AXIS_HIDDEN ? 1 : parts, &c));
     }
     /* No true scale is zero, so blank files do not pass for equal ones. */
-    if (*exact && c.firsts.count && !tsr_tensors_look_identical(sc, &c.firsts, &c.others, exact))
+    if (*exact && !tsr_tensors_identical(sc, &c.firsts, &c.others, true, exact))
         return false;
-    if (*exact && !tsr_tensors_identical(sc, &c.firsts, &c.others, exact))
+    if (*exact && !tsr_tensors_identical(sc, &c.firsts, &c.others, false, exact))
         return false;
     if (*exact) {
         model->tensors = regridded;

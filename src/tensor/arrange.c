@@ -70,12 +70,7 @@ typedef struct {
 /* The part that has this position along the axis. */
 static size_t part_at(const concatenation *c, uint64_t position)
 {
-    size_t low = 0;
-    for (size_t high = c->tensor.input_count; high - low > 1;) {
-        size_t middle = low + (high - low) / 2;
-        *(c->starts[middle] <= position ? &low : &high) = middle;
-    }
-    return low;
+    return tsr_run_at(c->starts, c->tensor.input_count, position);
 }
 
 /* Where one part lies in each line of the whole. */

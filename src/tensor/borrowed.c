@@ -1,9 +1,6 @@
 /* Reading a caller's strided memory, and giving it an identity that outlasts the process. */
 #include "tensor/borrowed.h"
 
-#include <libdeflate.h>
-#include <stdatomic.h>
-
 #include "base/checked.h"
 #include "base/context.h"
 #include "tensor/recipe.h"
@@ -72,34 +69,19 @@ bool tsr_tensor_is_borrowed(const tsr_tensor *t)
     return t->read == read_borrowed;
 }
 
-/* A sum, so that the order in which chunks finish does not matter. */
-static bool add_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)
-{
-    _Atomic uint64_t *sums = arg;
-    void *bytes = tsr_chunk_read(sc, chunk);
-    if (!bytes)
-        return false;
-    uint32_t crc = libdeflate_crc32(0, bytes, chunk.count * tsr_element_bytes(chunk.tensor));
-    tsr_scratch_release(sc, bytes);
-    atomic_fetch_add(&sums[chunk.index], tsr_hash(chunk.first, &crc, sizeof crc));
-    return true;
-}
-
 bool tsr_borrowed_identify(tsr_scope *sc, tsr_table *table)
 {
-    tsr_tensors tensors = {0};
-    TSR_EACH(const tsr_entry, entry, table)
-        TSR_PUSH(sc, &tensors, entry->tensor);
-    _Atomic uint64_t *sums = tsr_alloc(sc, table->count, sizeof *sums);
+    tsr_tensors tensors = tsr_table_tensors(sc, table);
     tsr_progress_start(sc, "summing", tsr_tensors_bytes(&tensors));
-    if (!tsr_sweep(sc, &tensors, add_chunk, (void *)sums))
+    const uint64_t *hashes = tsr_tensors_hash(sc, &tensors);
+    if (!hashes)
         return false;
 
     const size_t *originals = tsr_table_originals(sc, table);
     for (size_t i = 0; i < table->count; i++) {
         const char *name = table->at[originals[i]].name;
         tsr_tensor *t = tsr_clone(sc, table->at[i].tensor, 1, sizeof(borrowed));
-        t->identity = tsr_hash(sums[i], name, strlen(name));
+        t->identity = tsr_hash(hashes[i], name, strlen(name));
         tsr_recipe_mix(t, &t->dtype, sizeof t->dtype);
         tsr_recipe_mix(t, t->shape.dims, t->shape.rank * sizeof *t->shape.dims);
         table->at[i].tensor = t;

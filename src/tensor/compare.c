@@ -48,8 +48,8 @@ static tsr_chunk glance_at(const tsr_tensor *t)
 }
 
 /* *shared: they are the very same tensors, so there is nothing more to learn. */
-static bool glance(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same,
-                   bool *shared)
+static bool compare_starts(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same,
+                           bool *shared)
 {
     *same = *shared = true;
     for (size_t i = 0; *same && i < a->count; i++) {
@@ -61,13 +61,23 @@ static bool glance(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bo
     return true;
 }
 
-bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same)
+static bool starts_with_values(tsr_scope *sc, const tsr_tensor *t, bool *has_values)
+{
+    bool blank, ok = same_bits(sc, glance_at(t), tsr_tensor_zeros(sc, t->dtype, t->shape), &blank);
+    *has_values = !blank;
+    return ok;
+}
+
+bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool glance,
+                           bool *same)
 {
     bool shared;
-    if (!glance(sc, a, b, same, &shared))
+    if (!compare_starts(sc, a, b, same, &shared))
         return false;
     if (shared || !*same)
         return true;
+    if (glance)
+        return starts_with_values(sc, a->at[0], same);
     identity_check check = {.b = b};
     tsr_progress_start(sc, "comparing", tsr_tensors_bytes(a));
     bool ok = tsr_sweep(sc, a, check_chunk, &check);
@@ -75,19 +85,11 @@ bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensor
     return ok;
 }
 
-bool tsr_tensors_look_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b,
-                                bool *same)
+bool tsr_tensor_identical(tsr_scope *sc, const tsr_tensor *a, const tsr_tensor *b, bool glance,
+                          bool *same)
 {
-    bool shared, blank;
-    if (!glance(sc, a, b, same, &shared))
-        return false;
-    if (shared || !*same)
-        return true;
-    const tsr_tensor *first = a->at[0];
-    bool ok =
-        same_bits(sc, glance_at(first), tsr_tensor_zeros(sc, first->dtype, first->shape), &blank);
-    *same = !blank;
-    return ok;
+    return tsr_tensors_identical(sc, &(tsr_tensors){&a, 1, 1}, &(tsr_tensors){&b, 1, 1}, glance,
+                                 same);
 }
 
 typedef struct {

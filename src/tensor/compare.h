@@ -5,12 +5,12 @@
 #include "tensor/tensor.h"
 
 /* Whether a[i] and b[i] have the same dtype, shape and bits for every i. The first chunks are tried
- * alone, so that tensors which plainly differ cost next to nothing. */
-bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool *same);
-
-/* A guess from the first chunks alone, in which zeros count as no evidence. */
-bool tsr_tensors_look_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b,
-                                bool *same);
+ * alone, so that tensors which plainly differ cost next to nothing. A `glance` guesses from
+ * those alone, and takes zeros for no evidence. */
+bool tsr_tensors_identical(tsr_scope *sc, const tsr_tensors *a, const tsr_tensors *b, bool glance,
+                           bool *same);
+bool tsr_tensor_identical(tsr_scope *sc, const tsr_tensor *a, const tsr_tensor *b, bool glance,
+                          bool *same);
 
 typedef struct {
     uint64_t count;     /* of elements that disagree */

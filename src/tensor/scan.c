@@ -1,9 +1,7 @@
 /* A file is read in blocks, and each block is shown to the probes whose ranges reach into it. */
 #include "tensor/scan.h"
 
-#include <libdeflate.h>
 #include <stdlib.h>
-#include <zlib.h>
 
 #include "base/checked.h"
 #include "base/context.h"
@@ -96,10 +94,9 @@ static void show(tsr_probe *probe, uint64_t first, const uint8_t *at, size_t siz
         look_at_values(probe, probe->tensor->dtype, at, size);
     } else if (probe->kind == TSR_PROBE_DIGEST) {
         tsr_digest_add(probe->digest, at, size);
-    } else { /* A CRC is linear, so its pieces may come in any order. */
-        z_off_t after = (z_off_t)(tsr_tensor_bytes(probe->tensor) - first - size);
-        atomic_fetch_xor(&probe->crc,
-                         (uint32_t)crc32_combine(libdeflate_crc32(0, at, size), 0, after));
+    } else {
+        uint64_t after = tsr_tensor_bytes(probe->tensor) - first - size;
+        atomic_fetch_xor(&probe->crc, tsr_crc_of_piece(at, size, after));
     }
 }
 

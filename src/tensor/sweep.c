@@ -1,6 +1,9 @@
 /* Numbering the chunks of a list of tensors, without storing them. */
 #include "tensor/sweep.h"
 
+#include <libdeflate.h>
+#include <stdatomic.h>
+
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/parallel.h"
@@ -11,7 +14,7 @@ enum { CHUNK_BYTES = 256 << 10 };
 
 typedef struct {
     const tsr_tensors *tensors;
-    size_t *chunks_before; /* [tensors + 1] */
+    uint64_t *chunks_before; /* [tensors + 1] */
     tsr_chunk_fn *visit;
     void *arg;
 } sweep;
@@ -24,21 +27,17 @@ static size_t chunk_elements(const tsr_tensor *t)
 static bool visit_chunk(tsr_scope *sc, void *arg, size_t number)
 {
     const sweep *s = arg;
-    size_t low = 0;
-    for (size_t high = s->tensors->count; high - low > 1;) {
-        size_t middle = low + (high - low) / 2;
-        *(s->chunks_before[middle] <= number ? &low : &high) = middle;
-    }
-    const tsr_tensor *t = s->tensors->at[low];
-    uint64_t first = (number - s->chunks_before[low]) * chunk_elements(t);
-    tsr_chunk chunk = {low, t, first, tsr_min(chunk_elements(t), t->count - first)};
+    size_t index = tsr_run_at(s->chunks_before, s->tensors->count, number);
+    const tsr_tensor *t = s->tensors->at[index];
+    uint64_t first = (number - s->chunks_before[index]) * chunk_elements(t);
+    tsr_chunk chunk = {index, t, first, tsr_min(chunk_elements(t), t->count - first)};
     return s->visit(sc, s->arg, chunk) &&
            tsr_progress_advance(sc, chunk.count * tsr_element_bytes(t));
 }
 
 bool tsr_sweep(tsr_scope *sc, const tsr_tensors *tensors, tsr_chunk_fn *visit, void *arg)
 {
-    sweep s = {tensors, TSR_ARRAY(sc, size_t, tensors->count + 1), visit, arg};
+    sweep s = {tensors, TSR_ARRAY(sc, uint64_t, tensors->count + 1), visit, arg};
     for (size_t i = 0; i < tensors->count; i++)
         s.chunks_before[i + 1] = s.chunks_before[i] + tsr_ceil_div(tensors->at[i]->count,
                                                                    chunk_elements(tensors->at[i]));
@@ -60,4 +59,28 @@ void *tsr_chunk_read(tsr_scope *sc, tsr_chunk chunk)
         return buffer;
     tsr_scratch_release(sc, buffer);
     return NULL;
+}
+
+/* A sum, so that the order in which chunks finish does not matter. */
+static bool add_chunk(tsr_scope *sc, void *arg, tsr_chunk chunk)
+{
+    _Atomic uint64_t *sums = arg;
+    void *bytes = tsr_chunk_read(sc, chunk);
+    if (!bytes)
+        return false;
+    uint32_t crc = libdeflate_crc32(0, bytes, chunk.count * tsr_element_bytes(chunk.tensor));
+    tsr_scratch_release(sc, bytes);
+    atomic_fetch_add(&sums[chunk.index], tsr_hash(chunk.first, &crc, sizeof crc));
+    return true;
+}
+
+const uint64_t *tsr_tensors_hash(tsr_scope *sc, const tsr_tensors *tensors)
+{
+    _Atomic uint64_t *sums = tsr_alloc(sc, tensors->count, sizeof *sums);
+    uint64_t *hashes = TSR_ARRAY(sc, uint64_t, tensors->count);
+    if (!tsr_sweep(sc, tensors, add_chunk, (void *)sums))
+        return NULL;
+    for (size_t i = 0; i < tensors->count; i++)
+        hashes[i] = sums[i];
+    return hashes;
 }

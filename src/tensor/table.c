@@ -35,6 +35,14 @@ void tsr_table_remove(tsr_scope *sc, tsr_table *table, const char *name)
     *table = kept;
 }
 
+tsr_tensors tsr_table_tensors(tsr_scope *sc, const tsr_table *table)
+{
+    tsr_tensors tensors = {0};
+    TSR_EACH(const tsr_entry, entry, table)
+        TSR_PUSH(sc, &tensors, entry->tensor);
+    return tensors;
+}
+
 const size_t *tsr_table_originals(tsr_scope *sc, const tsr_table *table)
 {
     size_t *originals = TSR_ARRAY(sc, size_t, table->count);
@@ -45,9 +53,8 @@ const size_t *tsr_table_originals(tsr_scope *sc, const tsr_table *table)
         const tsr_tensor *t = table->at[i].tensor, *source = t;
         while (source->input_count)
             source = source->inputs[0];
-        tsr_bytes key = {(const uint8_t *)&t->identity, sizeof t->identity};
         bool is_stored = source->file || tsr_tensor_is_borrowed(source);
-        originals[i] = t->count && is_stored ? tsr_map_add(brief, &seen, key, i) : i;
+        originals[i] = t->count && is_stored ? tsr_map_add(brief, &seen, tsr_tensor_key(t), i) : i;
     }
     tsr_scope_free(brief);
     return originals;

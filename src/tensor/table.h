@@ -25,6 +25,9 @@ bool tsr_table_add(tsr_scope *sc, tsr_table *table, const char *name, const tsr_
 void tsr_table_set(tsr_scope *sc, tsr_table *table, const char *name, const tsr_tensor *tensor);
 void tsr_table_remove(tsr_scope *sc, tsr_table *table, const char *name);
 
+/* Without their names. */
+tsr_tensors tsr_table_tensors(tsr_scope *sc, const tsr_table *table);
+
 /* For each entry, the index of the first entry that is the same stored tensor: its own, unless it
  * is a second name. */
 const size_t *tsr_table_originals(tsr_scope *sc, const tsr_table *table);

@@ -126,6 +126,11 @@ const tsr_tensor *tsr_tensor_of_bytes(tsr_scope *sc, tsr_bytes bytes)
     return tsr_tensor_memory(sc, TSR_U8, TSR_VECTOR(bytes.size), bytes.at);
 }
 
+const tsr_tensor *tsr_tensor_of_text(tsr_scope *sc, const char *text)
+{
+    return tsr_tensor_of_bytes(sc, tsr_bytes_of(text));
+}
+
 static bool read_zeros(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
 {
     (void)sc, (void)first;

@@ -49,6 +49,12 @@ static inline uint64_t tsr_tensor_bytes(const tsr_tensor *t)
     return t->count * tsr_element_bytes(t);
 }
 
+/* The identity, as a key for a map. */
+static inline tsr_bytes tsr_tensor_key(const tsr_tensor *t)
+{
+    return (tsr_bytes){(const uint8_t *)&t->identity, sizeof t->identity};
+}
+
 /* The shape in values, of which a packed element holds several. */
 tsr_shape tsr_tensor_value_shape(const tsr_tensor *t);
 
@@ -79,6 +85,7 @@ bool tsr_tensor_is_zeros(const tsr_tensor *t); /* made so, rather than found to 
 /* Files that are not weights travel as vectors of bytes. */
 const tsr_tensor *tsr_tensor_of_file(tsr_scope *sc, const tsr_file *file);
 const tsr_tensor *tsr_tensor_of_bytes(tsr_scope *sc, tsr_bytes bytes);
+const tsr_tensor *tsr_tensor_of_text(tsr_scope *sc, const char *text);
 
 /* ---- Rearranging (arrange.c) ---------------------------------------------------------------- */
 

@@ -436,8 +436,7 @@ static tsr_mismatch compare(tsr_scope *sc, const tsr_tensor *a, const tsr_tensor
 static bool identical(tsr_scope *sc, const tsr_tensor *a, const tsr_tensor *b)
 {
     bool same;
-    assert_true(
-        tsr_tensors_identical(sc, &(tsr_tensors){&a, 1, 1}, &(tsr_tensors){&b, 1, 1}, &same));
+    assert_true(tsr_tensor_identical(sc, a, b, false, &same));
     return same;
 }
 
