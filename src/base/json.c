@@ -153,6 +153,11 @@ tsr_json *tsr_json_real(tsr_scope *sc, double value)
     return tsr_json_adopt(sc, json_object_new_double_s(value, text));
 }
 
+tsr_json *tsr_json_finite(tsr_scope *sc, double value)
+{
+    return isfinite(value) ? tsr_json_real(sc, value) : NULL;
+}
+
 tsr_json *tsr_json_bool(tsr_scope *sc, bool value)
 {
     return tsr_json_adopt(sc, json_object_new_boolean(value));

@@ -68,7 +68,8 @@ tsr_json_member tsr_json_next(tsr_json_member member);
 tsr_json *tsr_json_object(tsr_scope *sc);
 tsr_json *tsr_json_array(tsr_scope *sc);
 tsr_json *tsr_json_int(tsr_scope *sc, int64_t value);
-tsr_json *tsr_json_real(tsr_scope *sc, double value); /* in the fewest digits that keep it */
+tsr_json *tsr_json_real(tsr_scope *sc, double value);   /* in the fewest digits that keep it */
+tsr_json *tsr_json_finite(tsr_scope *sc, double value); /* null for NaN and infinity */
 tsr_json *tsr_json_bool(tsr_scope *sc, bool value);
 tsr_json *tsr_json_text(tsr_scope *sc, const char *text); /* null for NULL */
 tsr_json *tsr_json_bytes(tsr_scope *sc, tsr_bytes text);

@@ -104,8 +104,7 @@ static void add_loader(tsr_scope *sc, tsr_model *model)
     tsr_table_set(sc, &model->files, TSR_LOADER_FILE, tsr_tensor_of_text(sc, source));
 
     /* Under its own class name, servers that know only the stock one refuse it. */
-    tsr_json_push(sc, tsr_json_set(sc, model->config, "architectures", tsr_json_array(sc)),
-                  tsr_json_text(sc, "DroppedForCausalLM"));
+    tsr_config_name_class(sc, model->config, "DroppedForCausalLM");
     tsr_json_set_text(sc, tsr_json_set(sc, model->config, "auto_map", tsr_json_object(sc)),
                       "AutoModelForCausalLM", "modeling_dropped.DroppedForCausalLM");
 }
@@ -117,7 +116,7 @@ bool tsr_model_compact(tsr_scope *sc, tsr_model *model)
             sc, "cannot-express", model->path,
             "the loader of a compact model is for causal language models, and this is %s" TSR_FIX
             "leave out --compact",
-            tsr_json_dump(sc, tsr_json_at(tsr_json_get(model->config, "architectures"), 0), 0));
+            tsr_json_dump(sc, tsr_model_class(model), 0));
     tsr_dropped_loader_remove(sc, model);
     if (tsr_json_get(model->config, "auto_map"))
         tsr_warn(

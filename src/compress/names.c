@@ -66,8 +66,7 @@ tsr_names *tsr_names_of(tsr_scope *sc, const tsr_model *model)
     names->model = model;
     TSR_EACH(const tsr_entry, entry, &model->tensors)
         add_tensor(sc, names, entry->name);
-    if (model->family && tsr_model_is_tied(model) &&
-        tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0)))
+    if (model->family && tsr_model_is_tied(model) && tsr_model_outer(sc, model, TSR_EMBEDDING))
         add_tensor(sc, names, tsr_model_name(sc, model, tsr_model_role(model, TSR_HEAD, 0)));
     return names;
 }

@@ -251,19 +251,13 @@ static tsr_json *list_count(tsr_scope *sc, tsr_json *list, const char *name, tsr
     return json;
 }
 
-static const char *stored_name(tsr_scope *sc, const tsr_model *model, const char *name)
-{
-    const char *stored = model->naming ? tsr_naming_name(sc, model->naming, model, name) : NULL;
-    return stored ? stored : name;
-}
-
 static tsr_json *list_layers(tsr_scope *sc, const tsr_model *model, const tsr_zeros *counts)
 {
     tsr_zeros *sums = TSR_ARRAY(sc, tsr_zeros, model->tensors.count);
     tsr_strings blocks = {0};
     tsr_map places = {0};
     for (size_t i = 0; i < model->tensors.count; i++) {
-        const char *name = stored_name(sc, model, model->tensors.at[i].name);
+        const char *name = tsr_stored_name(sc, model, model->tensors.at[i].name);
         size_t length = tsr_block_name_length(name, NULL);
         if (!length || !counts[i].elements)
             continue;
@@ -303,7 +297,7 @@ bool tsr_sparsity_describe(tsr_scope *sc, tsr_model *model, tsr_json *report)
     tsr_json *list = tsr_json_set(sc, report, "sparsity_by_tensor", tsr_json_array(sc));
     for (size_t i = 0; i < model->tensors.count; i++)
         if (counts[i].elements)
-            list_count(sc, list, stored_name(sc, model, model->tensors.at[i].name), counts[i]);
+            list_count(sc, list, tsr_stored_name(sc, model, model->tensors.at[i].name), counts[i]);
     return true;
 }
 

@@ -60,7 +60,7 @@ bool tsr_ties_find(tsr_scope *sc, tsr_model *model, bool glance, tsr_ties *ties)
 const tsr_tensor *tsr_tied_get(tsr_scope *sc, const tsr_model *model, const char *name)
 {
     const tsr_tensor *t = tsr_table_get(&model->tensors, name);
-    return t ? t : tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    return t ? t : tsr_model_outer(sc, model, TSR_EMBEDDING);
 }
 
 static void untie(tsr_scope *sc, tsr_model *model, tsr_strings *set)

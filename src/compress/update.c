@@ -15,7 +15,7 @@
 static bool is_lone_file(tsr_scope *sc, const tsr_source *source)
 {
     const tsr_layout *layout = source->layout;
-    if (layout == &tsr_hf || layout == &tsr_hf_bin)
+    if (tsr_layout_is_hf(layout))
         return tsr_match_any(tsr_path_name(source->path), "model.safetensors pytorch_model.bin") &&
                !tsr_path_exists(tsr_path_join(sc, source->folder, "config.json"));
     return layout->is_plain || layout == &tsr_adapter || layout == &tsr_composer;
@@ -44,7 +44,7 @@ tsr_model *tsr_update_open(tsr_scope *sc, const char *source)
         tsr_model_set_family(sc, update, NULL);
     }
     if (update && update->family && tsr_model_wants_head(update) &&
-        !tsr_model_get(sc, update, tsr_model_role(update, TSR_HEAD, 0)))
+        !tsr_model_outer(sc, update, TSR_HEAD))
         tsr_model_spell_out_head(sc, update);
     return update;
 }

@@ -15,11 +15,6 @@ static bool within(tsr_gap g, double atol, double rtol)
     return isfinite(g.gap) && g.gap <= atol + rtol * g.magnitude;
 }
 
-static tsr_json *number_or_null(tsr_scope *sc, double value)
-{
-    return isfinite(value) ? tsr_json_real(sc, value) : NULL;
-}
-
 /* The residual streams are held to the same relative tolerance as the logits. */
 static const char *where_they_part(tsr_scope *sc, const tsr_evaluation *job, const tsr_verdict *v,
                                    double rtol, tsr_json *report)
@@ -52,10 +47,10 @@ tsr_status tsr_diff_logits(tsr_scope *sc, const tsr_model *a, const tsr_model *b
     bool equal = within(v.logits, options->atol, rtol);
     tsr_json_set_bool(sc, report, "equal", equal);
     tsr_json_set_count(sc, report, "tokens", tsr_windows_tokens(job.windows));
-    tsr_json_set(sc, report, "max_abs_difference", number_or_null(sc, v.logits.gap));
-    tsr_json_set(sc, report, "largest_logit", number_or_null(sc, v.logits.magnitude));
+    tsr_json_set(sc, report, "max_abs_difference", tsr_json_finite(sc, v.logits.gap));
+    tsr_json_set(sc, report, "largest_logit", tsr_json_finite(sc, v.logits.magnitude));
     tsr_json_set(sc, report, "kl_divergence",
-                 number_or_null(sc, v.divergence < 0 ? 0 : v.divergence));
+                 tsr_json_finite(sc, v.divergence < 0 ? 0 : v.divergence));
     tsr_json_set_real(sc, report, "top1_agreement", v.agreement);
     tsr_json_set(sc, report, "first_block", NULL);
     tsr_json *differences = tsr_json_set(sc, report, "differences", tsr_json_array(sc));

@@ -70,9 +70,7 @@ static void describe(tsr_scope *sc, visit *v, const tsr_source *source, const ts
     tsr_json *json = tsr_json_push(sc, v->models, tsr_json_object(sc));
     tsr_json_set_text(sc, json, "path", source->path);
     tsr_json_set_text(sc, json, "layout", model->layout);
-    tsr_json_set_text(
-        sc, json, "architecture",
-        tsr_json_as_text(tsr_json_at(tsr_json_get(model->config, "architectures"), 0)));
+    tsr_json_set_text(sc, json, "architecture", tsr_json_as_text(tsr_model_class(model)));
     tsr_json_set_text(sc, json, "model_type", tsr_json_get_text(model->config, "model_type"));
     if (opens)
         tsr_json_set_count(sc, json, "parameters", tsr_model_parameters(sc, model));

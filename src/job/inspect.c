@@ -14,8 +14,7 @@ typedef struct {
 
 static void describe_architecture(tsr_scope *sc, const tsr_model *model, tsr_json *report)
 {
-    tsr_json_set(sc, report, "architecture",
-                 tsr_json_at(tsr_json_get(model->config, "architectures"), 0));
+    tsr_json_set(sc, report, "architecture", tsr_model_class(model));
     tsr_json_set(sc, report, "model_type", tsr_json_get(model->config, "model_type"));
     tsr_json_set_text(sc, report, "family", model->family ? model->family->model_type : NULL);
     if (!model->family || model->lack)

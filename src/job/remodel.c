@@ -71,7 +71,7 @@ bool tsr_remodel(tsr_scope *sc, tsr_model *model, const tsr_model *update,
         return false;
 
     /* A head that the config unties keeps its values; a tied one follows the embedding. */
-    bool stores_head = tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0));
+    bool stores_head = tsr_model_outer(sc, model, TSR_HEAD);
     if (tsr_model_wants_head(model))
         tsr_model_spell_out_head(sc, model);
     tsr_names *names = tsr_names_of(sc, model);

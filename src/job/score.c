@@ -114,7 +114,7 @@ static tsr_status score(tsr_scope *sc, void *arg, tsr_json *report)
     for (size_t i = 0; i < TSR_COUNT(kinds); i++) {
         tsr_json *list = tsr_json_set(sc, similarity, kinds[i], tsr_json_array(sc));
         for (const double *value = lists[i]; value < lists[i] + study.model->dims.layers; value++)
-            tsr_json_push(sc, list, isnan(*value) ? NULL : tsr_json_real(sc, *value));
+            tsr_json_push(sc, list, tsr_json_finite(sc, *value));
     }
     tsr_json_set_real(sc, report, "seconds", tsr_seconds() - study.started);
     return TSR_OK;

@@ -20,11 +20,6 @@
     "config.json generation_config.json tokenizer_config.json special_tokens_map.json "            \
     "added_tokens.json preprocessor_config.json"
 
-static bool is_hf(const tsr_source *source)
-{
-    return source->layout == &tsr_hf || source->layout == &tsr_hf_bin;
-}
-
 /* The command that writes the same model afresh, in the same kind of layout. */
 static const char *rewrite(tsr_scope *sc, const tsr_source *source)
 {
@@ -128,7 +123,8 @@ static void check_metadata(tsr_scope *sc, const tsr_source *source, const tsr_co
                  "__metadata__ is not a map of strings to strings, so the safetensors library "
                  "rejects the file" TSR_FIX "write it afresh: %s",
                  fix);
-    else if (is_hf(source) && !(format && tsr_is_one_of(format, "pt tf flax mlx")))
+    else if (tsr_layout_is_hf(source->layout) &&
+             !(format && tsr_is_one_of(format, "pt tf flax mlx")))
         tsr_warn(sc, "bad-metadata", container->path,
                  "the format in __metadata__ is %s, and transformers 4 wants \"pt\"" TSR_FIX
                  "write it afresh: %s",
@@ -152,7 +148,7 @@ static void check_extension(tsr_scope *sc, const tsr_source *source, const tsr_c
 static void check_name(tsr_scope *sc, const tsr_source *source, const tsr_model *model)
 {
     const char *name = tsr_path_name(source->path);
-    if (is_hf(source) && source->fallback && !source->members)
+    if (tsr_layout_is_hf(source->layout) && source->fallback && !source->members)
         tsr_note(sc, "odd-name", source->path,
                  "this is a variant, which transformers loads only when variant= names it");
     if (!source->layout->is_plain || !model->own_config ||
@@ -208,7 +204,8 @@ static void check_config(tsr_scope *sc, const tsr_source *source, const tsr_mode
 {
     const char *path = tsr_path_join(sc, source->folder, "config.json");
     const tsr_family *guess = model->family ? NULL : tsr_family_guess(&model->tensors);
-    if (is_hf(source) && !model->lack && !model->lent_config && !tsr_path_exists(path))
+    if (tsr_layout_is_hf(source->layout) && !model->lack && !model->lent_config &&
+        !tsr_path_exists(path))
         tsr_warn(sc, "no-config", source->folder,
                  "there is no config.json, which transformers needs" TSR_FIX
                  "download it, or borrow one: tonsor convert %s OUT --like MODEL",

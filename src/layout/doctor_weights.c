@@ -69,9 +69,8 @@ static void check_any_scales(tsr_scope *sc, const tsr_model *model)
 static void check_tie(tsr_scope *sc, const tsr_model *model, bool deep)
 {
     const tsr_entry *any = tsr_model_embedding(model);
-    const tsr_tensor *head = model->family
-                                 ? tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0))
-                                 : tsr_table_get(&model->tensors, "lm_head.weight");
+    const tsr_tensor *head = model->family ? tsr_model_outer(sc, model, TSR_HEAD)
+                                           : tsr_table_get(&model->tensors, "lm_head.weight");
     if (any && model->own_config && tsr_model_is_tied(model) && differ(sc, head, any->tensor, deep))
         tsr_warn(sc, "untied", model->path,
                  "tie_word_embeddings is true, but lm_head.weight differs from %s; transformers 4 "

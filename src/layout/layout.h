@@ -63,6 +63,11 @@ struct tsr_layout {
 extern const tsr_layout tsr_hf, tsr_hf_bin, tsr_meta, tsr_mistral, tsr_composer, tsr_adapter,
     tsr_dcp, tsr_zero, tsr_plain_safetensors, tsr_plain_torch, tsr_gguf_layout;
 
+static inline bool tsr_layout_is_hf(const tsr_layout *layout)
+{
+    return layout == &tsr_hf || layout == &tsr_hf_bin;
+}
+
 /* A fit_fp8 for layouts that hold none. */
 bool tsr_holds_no_fp8(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,
                       bool *exact);

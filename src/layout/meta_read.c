@@ -50,12 +50,6 @@ bool tsr_meta_recognise(const tsr_table *tensors)
 
 /* ---- Joining -------------------------------------------------------------------------------- */
 
-static const char *meta_name(tsr_scope *sc, const tsr_model *model, const char *canonical)
-{
-    const char *name = tsr_naming_name(sc, &tsr_meta_naming, model, canonical);
-    return name ? name : canonical;
-}
-
 /* `parts` has room for a tensor from each rank. */
 static bool join_tensor(tsr_scope *sc, tsr_model *model, const tsr_table *ranks,
                         const tsr_entry *first, const tsr_tensor **parts)
@@ -67,7 +61,7 @@ static bool join_tensor(tsr_scope *sc, tsr_model *model, const tsr_table *ranks,
         return tsr_fail(
             sc, "unsupported", model->path,
             "tensor %s %s is not one of Llama's, so there is no telling how the ranks split it",
-            meta_name(sc, model, first->name), tsr_shape_text(sc, first->tensor->shape));
+            tsr_stored_name(sc, model, first->name), tsr_shape_text(sc, first->tensor->shape));
     for (size_t rank = 0; rank < model->ranks; rank++) {
         const tsr_tensor *part = parts[rank] = tsr_table_get(&ranks[rank], first->name);
         if (!part)
@@ -75,13 +69,13 @@ static bool join_tensor(tsr_scope *sc, tsr_model *model, const tsr_table *ranks,
                 sc, "missing-tensor", model->path,
                 "rank %zu lacks %s; Meta's loader would leave that part of it random" TSR_FIX
                 "download consolidated.%02zu again",
-                rank, meta_name(sc, model, first->name), rank);
+                rank, tsr_stored_name(sc, model, first->name), rank);
         if (part->dtype != first->tensor->dtype ||
             !tsr_shape_equal(part->shape, first->tensor->shape))
             return tsr_fail(sc, "shape-mismatch", part->file ? part->file->path : model->path,
                             "tensor %s is %s %s in rank %zu, but %s %s in rank 0" TSR_FIX
                             "the ranks come from different models or splits: get one whole set",
-                            meta_name(sc, model, first->name), tsr_dtypes[part->dtype].name,
+                            tsr_stored_name(sc, model, first->name), tsr_dtypes[part->dtype].name,
                             tsr_shape_text(sc, part->shape), rank,
                             tsr_dtypes[first->tensor->dtype].name,
                             tsr_shape_text(sc, first->tensor->shape));
@@ -177,7 +171,7 @@ bool tsr_meta_import(tsr_scope *sc, tsr_model *model, const tsr_table *ranks, si
     if (model->lack) {
         tsr_table stored = {0};
         TSR_EACH(const tsr_entry, entry, &model->tensors)
-            tsr_table_add(sc, &stored, meta_name(sc, model, entry->name), entry->tensor);
+            tsr_table_add(sc, &stored, tsr_stored_name(sc, model, entry->name), entry->tensor);
         model->tensors = stored;
         model->naming = NULL;
         tsr_model_set_family(sc, model, NULL);

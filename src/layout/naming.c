@@ -51,6 +51,12 @@ const char *tsr_naming_name(tsr_scope *sc, const tsr_naming *naming, const tsr_m
                       tsr_fill(sc, module, &place.expert), place.suffix);
 }
 
+const char *tsr_stored_name(tsr_scope *sc, const tsr_model *model, const char *name)
+{
+    const char *stored = model->naming ? tsr_naming_name(sc, model->naming, model, name) : NULL;
+    return stored ? stored : name;
+}
+
 /* Within a head, Hugging Face's row j * half + i is Meta's row 2 * i + j. */
 void tsr_rope_reorder(tsr_scope *sc, const tsr_model *model, tsr_table *canonical, bool interleave)
 {
@@ -78,10 +84,8 @@ tsr_table tsr_model_as_stored(tsr_scope *sc, const tsr_model *model)
     tensors.at = tsr_clone(sc, tensors.at, tensors.count, sizeof *tensors.at);
     if (model->naming->interleaved)
         tsr_rope_reorder(sc, model, &tensors, true);
-    TSR_EACH(const tsr_entry, entry, &tensors) {
-        const char *name = tsr_naming_name(sc, model->naming, model, entry->name);
-        tsr_table_add(sc, &stored, name ? name : entry->name, entry->tensor);
-    }
+    TSR_EACH(const tsr_entry, entry, &tensors)
+        tsr_table_add(sc, &stored, tsr_stored_name(sc, model, entry->name), entry->tensor);
     return stored;
 }
 

@@ -24,6 +24,9 @@ bool tsr_naming_import(tsr_scope *sc, const tsr_naming *naming, const tsr_model 
 const char *tsr_naming_name(tsr_scope *sc, const tsr_naming *naming, const tsr_model *model,
                             const char *name);
 
+/* The name that the model's own naming gives it, or else `name`. */
+const char *tsr_stored_name(tsr_scope *sc, const tsr_model *model, const char *name);
+
 /* Moves the rows of the query and key matrices into the interleaved order, or out of it. */
 void tsr_rope_reorder(tsr_scope *sc, const tsr_model *model, tsr_table *canonical, bool interleave);
 

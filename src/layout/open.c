@@ -33,8 +33,7 @@ static bool set_model_class(tsr_scope *sc, tsr_json *settings, const char *name)
                         "leave it out, or pass model_class=LlamaForCausalLM",
                         name);
     tsr_json_set_text(sc, settings, "model_type", family->model_type);
-    tsr_json_push(sc, tsr_json_set(sc, settings, "architectures", tsr_json_array(sc)),
-                  tsr_json_text(sc, name));
+    tsr_config_name_class(sc, settings, name);
     return true;
 }
 

@@ -55,7 +55,7 @@ static const tsr_layout *choose_layout(tsr_scope *sc, const tsr_model *model,
 
 static bool options_apply(tsr_scope *sc, const tsr_layout *layout, const tsr_write_options *options)
 {
-    bool is_hf = layout == &tsr_hf || layout == &tsr_hf_bin;
+    bool is_hf = tsr_layout_is_hf(layout);
     bool is_gguf = layout == &tsr_gguf_layout;
     tsr_dtype dtype = wanted_dtype(options);
     const char *idle = options->ranks && layout != &tsr_meta          ? "--mp"

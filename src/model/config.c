@@ -181,10 +181,15 @@ void tsr_config_set_count(tsr_scope *sc, tsr_model *model, const char *key, uint
     tsr_config_set(sc, model, key, tsr_json_int(sc, (int64_t)value));
 }
 
+void tsr_config_name_class(tsr_scope *sc, tsr_json *config, const char *name)
+{
+    tsr_json *architectures = tsr_json_set(sc, config, "architectures", tsr_json_array(sc));
+    tsr_json_push(sc, architectures, tsr_json_text(sc, name));
+}
+
 void tsr_config_name_family(tsr_scope *sc, tsr_model *model)
 {
-    tsr_json *architectures = tsr_json_set(sc, model->config, "architectures", tsr_json_array(sc));
-    tsr_json_push(sc, architectures, tsr_json_text(sc, model->family->architecture));
+    tsr_config_name_class(sc, model->config, model->family->architecture);
     tsr_json_set_text(sc, model->config, "model_type", model->family->model_type);
 }
 

@@ -31,6 +31,9 @@ void tsr_config_set(tsr_scope *sc, tsr_model *model, const char *key, tsr_json *
 void tsr_config_set_count(tsr_scope *sc, tsr_model *model, const char *key, uint64_t value);
 void tsr_config_set_dtype(tsr_scope *sc, tsr_model *model, tsr_dtype dtype);
 
+/* Makes this class the only one of the architectures, in a config or among settings. */
+void tsr_config_name_class(tsr_scope *sc, tsr_json *config, const char *name);
+
 /* Sets model_type and architectures to the family's. */
 void tsr_config_name_family(tsr_scope *sc, tsr_model *model);
 

@@ -8,7 +8,7 @@ static bool settle_tie(tsr_scope *sc, tsr_model *model, bool glance)
 {
     tsr_place place = tsr_model_role(model, TSR_HEAD, 0);
     const tsr_tensor *head = tsr_model_get(sc, model, place);
-    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
     bool said = tsr_model_is_tied(model), same;
     if (!head || !embedding || (!said && !model->maybe_tied))
         return true;

@@ -1,8 +1,6 @@
 /* Matching two models' tensors and comparing their values. */
 #include "model/difference.h"
 
-#include <math.h>
-
 #include "base/context.h"
 #include "model/config.h"
 #include "model/dropped.h"
@@ -44,9 +42,8 @@ static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *mor
 static void match_head(tsr_scope *sc, tsr_model *model, const tsr_model *other)
 {
     tsr_place head = tsr_model_role(model, TSR_HEAD, 0);
-    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
-    if (embedding && !tsr_model_get(sc, model, head) &&
-        tsr_model_get(sc, other, tsr_model_role(other, TSR_HEAD, 0)) &&
+    const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
+    if (embedding && !tsr_model_get(sc, model, head) && tsr_model_outer(sc, other, TSR_HEAD) &&
         (tsr_model_is_tied(model) || model->lack)) {
         tsr_note(sc, "not-a-difference", model->path,
                  "the head is tied here, and is compared as the embedding");
@@ -201,8 +198,7 @@ static void add_mismatch(tsr_scope *sc, const tsr_entry *entry, const tsr_tensor
                    tsr_dtype_is_blocks(compared->dtype) ? "blocks" : "values", m.largest_gap,
                    tsr_shape_text(sc, index)));
     tsr_json_set_count(sc, difference, "count", m.count);
-    tsr_json_set(sc, difference, "max_abs_difference",
-                 isfinite(m.largest_gap) ? tsr_json_real(sc, m.largest_gap) : NULL);
+    tsr_json_set(sc, difference, "max_abs_difference", tsr_json_finite(sc, m.largest_gap));
     tsr_table_add(sc, &result->changed, entry->name, entry->tensor);
 }
 

@@ -152,7 +152,7 @@ bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model)
 
 bool tsr_model_make_whole(tsr_scope *sc, tsr_model *model, const char *title)
 {
-    if (tsr_model_is_tied(model) || tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0)))
+    if (tsr_model_is_tied(model) || tsr_model_outer(sc, model, TSR_HEAD))
         return tsr_model_zero_dropped(sc, model);
     return tsr_fail(sc, "cannot-express", model->path,
                     "the model has no language-model head, and %s loader would fill one with "

@@ -219,8 +219,8 @@ static void set_biases(tsr_scope *sc, tsr_model *model)
 /* Two names on one storage are tied. Two copies may be, which is left for when bytes are read. */
 static void set_tie(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
 {
-    const tsr_tensor *head = tsr_model_get(sc, model, tsr_model_role(model, TSR_HEAD, 0));
-    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    const tsr_tensor *head = tsr_model_outer(sc, model, TSR_HEAD);
+    const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
     if (!head || !embedding || tsr_json_has(hints->settings, "tie_word_embeddings"))
         return;
     model->maybe_tied = !hints->like_is_source || tsr_model_is_tied(model);

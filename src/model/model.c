@@ -79,6 +79,11 @@ void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_t
     tsr_table_set(sc, &model->tensors, tsr_model_name(sc, model, place), tensor);
 }
 
+const tsr_tensor *tsr_model_outer(tsr_scope *sc, const tsr_model *model, tsr_role role)
+{
+    return tsr_model_get(sc, model, tsr_model_role(model, role, 0));
+}
+
 tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
 {
     uint64_t step = tsr_config_count(model, "decoder_sparse_step", 1);
@@ -134,16 +139,20 @@ bool tsr_model_is_tied(const tsr_model *model)
     return tsr_config_flag(model, "tie_word_embeddings");
 }
 
+tsr_json *tsr_model_class(const tsr_model *model)
+{
+    return tsr_json_at(tsr_json_get(model->config, "architectures"), 0);
+}
+
 bool tsr_model_wants_head(const tsr_model *model)
 {
-    const char *architecture =
-        tsr_json_as_text(tsr_json_at(tsr_json_get(model->config, "architectures"), 0));
+    const char *architecture = tsr_json_as_text(tsr_model_class(model));
     return !architecture || tsr_match_any(architecture, "*ForCausalLM *LMHeadModel");
 }
 
 void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model)
 {
-    const tsr_tensor *embedding = tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0));
+    const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
     if (embedding && tsr_model_is_tied(model))
         tsr_model_put(sc, model, tsr_model_role(model, TSR_HEAD, 0), embedding);
 }

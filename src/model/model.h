@@ -60,6 +60,9 @@ tsr_place tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer);
 const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_place place);
 void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_place place, const tsr_tensor *tensor);
 
+/* The weight of a role outside the blocks, such as the head; NULL unless it is stored. */
+const tsr_tensor *tsr_model_outer(tsr_scope *sc, const tsr_model *model, tsr_role role);
+
 /* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
 tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);
 
@@ -74,6 +77,9 @@ bool tsr_row_has_bias(const tsr_model *model, const tsr_row *row);
 const tsr_entry *tsr_model_embedding(const tsr_model *model);
 
 bool tsr_model_is_tied(const tsr_model *model);
+
+/* The first of the config's architectures, or NULL. */
+tsr_json *tsr_model_class(const tsr_model *model);
 
 /* Whether the architecture ends in a language-model head, rather than a classifier or nothing. */
 bool tsr_model_wants_head(const tsr_model *model);
