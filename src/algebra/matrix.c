@@ -1,5 +1,5 @@
-/* Products of any two matrices: a slab of the depth at a time is brought into the form that
- * tsr_panels_multiply takes. */
+/* Making, transposing and multiplying matrices. For a product, a slab of the depth at a time is
+ * brought into the form that tsr_panels_multiply takes. */
 #include "algebra/matrix.h"
 
 #include <assert.h>

@@ -22,7 +22,7 @@
 #include "layout/side_files.h"
 #include "layout/tokenizer.h"
 #include "model/config.h"
-#include "model/fp8.h"
+#include "model/quantized.h"
 #include "tensor/low_rank.h"
 
 enum { NORM_STEP = 128 << 10 };

@@ -36,7 +36,7 @@ bool tsr_config_resize(tsr_scope *sc, tsr_model *model, const tsr_dims *target);
  */
 tsr_model *tsr_shape_sketch(tsr_scope *sc, const tsr_model *model, const tsr_dims *target);
 
-/* The parameters of any shape, as a sum of products of its widths. */
+/* The parameters of any shape, as a sum of products of its widths (census.c). */
 typedef struct {
     tsr_axis axes[3];
     enum { TSR_ONCE, TSR_PER_BLOCK, TSR_IF_UNTIED } when;

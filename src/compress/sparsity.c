@@ -7,7 +7,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "layout/naming.h"
-#include "model/fp8.h"
+#include "model/quantized.h"
 #include "tensor/sweep.h"
 
 enum { RUN = 8, HALF_RUN = 4, BATCH = 64, BAND_COLUMNS = 32 << 10 };

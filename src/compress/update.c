@@ -49,14 +49,6 @@ tsr_model *tsr_update_open(tsr_scope *sc, const char *source)
     return update;
 }
 
-void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *other)
-{
-    TSR_EACH(const char *, input, &other->inputs)
-        TSR_PUSH(sc, &model->inputs, *input);
-    for (size_t i = 0; i < other->containers.count; i++)
-        TSR_PUSH(sc, &model->inputs, other->containers.at[i]->path);
-}
-
 /* ---- From a difference ---------------------------------------------------------------------- */
 
 static bool refuse(tsr_scope *sc, const char *why)

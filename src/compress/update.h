@@ -9,9 +9,6 @@
  * not be a whole model. */
 tsr_model *tsr_update_open(tsr_scope *sc, const char *source);
 
-/* Keeps whatever `other` was read from safe from being replaced when `model` is saved. */
-void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *other);
-
 /* Compares as tsr_models_compare does, and gives the tensors with which patching `a` makes `b`.
  * Fails if there are none that would. */
 bool tsr_update_between(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, double rtol,

@@ -2,11 +2,11 @@
 #include "compress/patch.h"
 
 #include "base/context.h"
+#include "compress/remodel.h"
 #include "compress/sparsity.h"
 #include "compress/update.h"
 #include "job/given.h"
 #include "job/job.h"
-#include "job/remodel.h"
 #include "layout/open.h"
 #include "layout/save.h"
 

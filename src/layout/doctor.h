@@ -7,7 +7,7 @@
 #include "base/digest.h"
 #include "layout/layout.h"
 
-/* ---- The files (doctor_files.c) ------------------------------------------------------------- */
+/* ---- The files (doctor_files.c, doctor_leftovers.c) ----------------------------------------- */
 
 /* What Tonsor can open, but PyTorch or transformers cannot, or would misread. */
 void tsr_doctor_files(tsr_scope *sc, const tsr_source *source, const tsr_model *model);

@@ -4,6 +4,55 @@
 #include "model/config.h"
 #include "tensor/compare.h"
 
+/* ---- A tied head ---------------------------------------------------------------------------- */
+
+void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model)
+{
+    const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
+    if (embedding && tsr_model_is_tied(model))
+        tsr_model_put(sc, model, tsr_model_role(model, TSR_HEAD, 0), embedding);
+}
+
+/* Without a table, only the second names that transformers is known to tie again may go. */
+static bool is_retied(const char *name, const char *original)
+{
+    static const struct {
+        const char *names, *originals;
+    } ties[] = {
+        {"lm_head.weight proj_out.weight vocab_projector.weight",
+         "*embed* *shared.weight *wte.weight"},
+        {"lm_head.decoder.weight cls.predictions.decoder.weight", "*embed*"},
+        {"lm_head.decoder.bias cls.predictions.decoder.bias", "lm_head.bias cls.predictions.bias"},
+        {"*encoder.embed_tokens.weight *decoder.embed_tokens.weight", "*shared.weight"},
+    };
+    for (size_t i = 0; i < TSR_COUNT(ties); i++)
+        if (tsr_match_any(name, ties[i].names) && tsr_match_any(original, ties[i].originals))
+            return true;
+    return false;
+}
+
+void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model)
+{
+    if (!tsr_json_has(model->config, "model_type") || tsr_json_has(model->config, "auto_map") ||
+        !tsr_json_get_bool(model->config, "tie_word_embeddings", true))
+        return;
+    const size_t *originals = tsr_table_originals(sc, &model->tensors);
+    tsr_table kept = {0};
+    for (size_t i = 0; i < model->tensors.count; i++) {
+        const tsr_entry *entry = &model->tensors.at[i];
+        if (originals[i] == i || !is_retied(entry->name, model->tensors.at[originals[i]].name))
+            tsr_table_add(sc, &kept, entry->name, entry->tensor);
+    }
+    model->tensors = kept;
+}
+
+void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model)
+{
+    if (model->family && tsr_model_is_tied(model))
+        tsr_table_remove(sc, &model->tensors,
+                         tsr_model_name(sc, model, tsr_model_role(model, TSR_HEAD, 0)));
+}
+
 static bool settle_tie(tsr_scope *sc, tsr_model *model, bool glance)
 {
     tsr_place place = tsr_model_role(model, TSR_HEAD, 0);
@@ -24,6 +73,8 @@ static bool settle_tie(tsr_scope *sc, tsr_model *model, bool glance)
         tsr_config_set(sc, model, "tie_word_embeddings", tsr_json_bool(sc, same));
     return true;
 }
+
+/* ---- KV heads ------------------------------------------------------------------------------- */
 
 /* The rows that make `heads` KV heads of the present ones, by repeating or by skipping. */
 static const uint64_t *head_rows(tsr_scope *sc, const tsr_dims *d, uint64_t heads)

@@ -3,7 +3,7 @@
 
 #include "base/context.h"
 #include "model/config.h"
-#include "model/fp8.h"
+#include "model/quantized.h"
 
 const char *tsr_drop_key(tsr_group group)
 {

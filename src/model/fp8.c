@@ -15,74 +15,6 @@ static const tsr_json *quantization_config(const tsr_model *model)
     return tsr_json_get(model->config, "quantization_config");
 }
 
-const char *tsr_model_quantization(const tsr_model *model)
-{
-    const tsr_json *config = quantization_config(model);
-    const char *method = tsr_json_get_text(config, "quant_method");
-    if (method || !(config || tsr_json_get(model->config, "quantization")))
-        return method;
-    return tsr_json_has(config, "load_in_8bit") ? "bitsandbytes" : "an unnamed scheme";
-}
-
-bool tsr_is_scale(const char *name)
-{
-    return strstr(name, "_scale") &&
-           tsr_match_any(
-               name, "*weight_scale *weight_scale_inv *_proj_scale *_proj_scale_inv *.input_scale "
-                     "*.input_scale_ub *.activation_scale *.k_scale *.v_scale *.kv_scale");
-}
-
-static bool is_codes(const tsr_entry *entry)
-{
-    return tsr_dtype_is_fp8(entry->tensor->dtype) && !tsr_is_scale(entry->name);
-}
-
-bool tsr_has_fp8(const tsr_model *model)
-{
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (is_codes(entry))
-            return true;
-    return false;
-}
-
-static const tsr_entry *first_packed(const tsr_model *model)
-{
-    bool configured = tsr_model_quantization(model) != NULL;
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (tsr_match_any(entry->name, "*.qweight *.weight_packed *.W_q *.absmax *.SCB") ||
-            (configured && tsr_dtypes[entry->tensor->dtype].class != TSR_FLOAT &&
-             tsr_match_any(entry->name, "*.weight *.codes *_blocks")))
-            return entry;
-    return NULL;
-}
-
-bool tsr_has_quantized_tensors(const tsr_model *model)
-{
-    return tsr_has_fp8(model) || first_packed(model);
-}
-
-bool tsr_model_is_packed(const tsr_model *model)
-{
-    return tsr_model_quantization(model) || first_packed(model);
-}
-
-bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose)
-{
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (!tsr_tensor_require_values(sc, entry->tensor, purpose))
-            return false;
-    const tsr_entry *packed = first_packed(model);
-    const char *scheme = tsr_model_quantization(model);
-    if (!scheme && packed && tsr_match_any(packed->name, "*.absmax *.SCB"))
-        scheme = "bitsandbytes";
-    return !packed ||
-           tsr_fail(sc, "quantized", model->path,
-                    "cannot %s: the weights are quantised with %s (see tensor %s), which Tonsor "
-                    "can list, compare and copy, but not decode" TSR_FIX
-                    "start from the unquantised model",
-                    purpose, scheme ? scheme : "GPTQ, AWQ or the like", packed->name);
-}
-
 /* ---- Scales --------------------------------------------------------------------------------- */
 
 static uint64_t stated_block_size(const tsr_model *model, const char *scale, size_t axis)
@@ -166,7 +98,7 @@ bool tsr_fp8_check(tsr_scope *sc, const tsr_model *model)
     bool ok = true;
     TSR_EACH(const tsr_entry, entry, &model->tensors) {
         tsr_place place = tsr_model_place(model, entry->name);
-        if (ok && is_codes(entry) && tsr_equal(place.suffix, "weight"))
+        if (ok && tsr_is_fp8_codes(entry) && tsr_equal(place.suffix, "weight"))
             ok = tsr_fp8_scale_of(brief, model, entry, &scale);
         tsr_scope_free(brief);
     }
@@ -176,7 +108,7 @@ bool tsr_fp8_check(tsr_scope *sc, const tsr_model *model)
 const tsr_tensor *tsr_model_values(tsr_scope *sc, const tsr_model *model, const tsr_entry *entry)
 {
     tsr_fp8_scale scale;
-    if (!is_codes(entry))
+    if (!tsr_is_fp8_codes(entry))
         return entry->tensor;
     if (!tsr_fp8_scale_of(sc, model, entry, &scale))
         return NULL;
@@ -226,7 +158,7 @@ bool tsr_fp8_scale_by_rows(tsr_scope *sc, tsr_model *model, uint64_t parts, bool
             continue;
         }
         tsr_table_add(sc, &regridded, entry->name, entry->tensor);
-        if (!is_codes(entry))
+        if (!tsr_is_fp8_codes(entry))
             continue;
         tsr_fp8_scale scale;
         if (!tsr_fp8_scale_of(sc, model, entry, &scale))
@@ -263,8 +195,8 @@ bool tsr_fp8_dequantize(tsr_scope *sc, tsr_model *model, tsr_dtype dtype)
             return false;
         if (!tsr_is_scale(entry->name))
             tsr_table_add(sc, &plain, entry->name,
-                          is_codes(entry) ? tsr_tensor_cast(sc, values, dtype, entry->name)
-                                          : values);
+                          tsr_is_fp8_codes(entry) ? tsr_tensor_cast(sc, values, dtype, entry->name)
+                                                  : values);
     }
     model->tensors = plain;
     tsr_json_remove(model->config, "quantization_config");
@@ -311,7 +243,8 @@ bool tsr_fp8_quantize(tsr_scope *sc, tsr_model *model, tsr_fp8_choice_fn *chosen
             any = true;
         } else if (!tsr_is_scale(entry->name)) {
             tsr_table_add(sc, &quantized, entry->name,
-                          is_codes(entry) ? tsr_tensor_cast(sc, t, TSR_BF16, entry->name) : t);
+                          tsr_is_fp8_codes(entry) ? tsr_tensor_cast(sc, t, TSR_BF16, entry->name)
+                                                  : t);
         }
     }
     if (!any)
@@ -330,7 +263,8 @@ static tsr_json *unconverted_modules(tsr_scope *sc, const tsr_model *model)
     TSR_EACH(const tsr_entry, entry, &model->tensors) {
         const tsr_row *row = tsr_model_place(model, entry->name).row;
         if (entry->tensor->shape.rank != 2 || !tsr_ends_with(entry->name, ".weight") ||
-            is_codes(entry) || (row && (row->role == TSR_EMBEDDING || row->role == TSR_POSITIONS)))
+            tsr_is_fp8_codes(entry) ||
+            (row && (row->role == TSR_EMBEDDING || row->role == TSR_POSITIONS)))
             continue;
         size_t length = strlen(entry->name) - strlen(".weight");
         tsr_json_push(sc, modules, tsr_json_text(sc, tsr_substring(sc, entry->name, length)));

@@ -7,7 +7,7 @@
 
 #include "base/context.h"
 #include "model/dropped.h"
-#include "model/fp8.h"
+#include "model/quantized.h"
 
 void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const tsr_hints *hints)
 {

@@ -5,7 +5,7 @@
 #include "base/context.h"
 #include "model/config.h"
 #include "model/dropped.h"
-#include "model/fp8.h"
+#include "model/quantized.h"
 
 tsr_model *tsr_model_new(tsr_scope *sc, const char *path)
 {
@@ -32,6 +32,14 @@ tsr_model *tsr_model_copy(tsr_scope *sc, const tsr_model *model)
     copy->inputs.capacity = copy->inputs.count; /* so that pushing copies */
     copy->containers.capacity = copy->containers.count;
     return copy;
+}
+
+void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *other)
+{
+    TSR_EACH(const char *, input, &other->inputs)
+        TSR_PUSH(sc, &model->inputs, *input);
+    for (size_t i = 0; i < other->containers.count; i++)
+        TSR_PUSH(sc, &model->inputs, other->containers.at[i]->path);
 }
 
 void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family)
@@ -148,53 +156,6 @@ bool tsr_model_wants_head(const tsr_model *model)
 {
     const char *architecture = tsr_json_as_text(tsr_model_class(model));
     return !architecture || tsr_match_any(architecture, "*ForCausalLM *LMHeadModel");
-}
-
-void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model)
-{
-    const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
-    if (embedding && tsr_model_is_tied(model))
-        tsr_model_put(sc, model, tsr_model_role(model, TSR_HEAD, 0), embedding);
-}
-
-/* Without a table, only the second names that transformers is known to tie again may go. */
-static bool is_retied(const char *name, const char *original)
-{
-    static const struct {
-        const char *names, *originals;
-    } ties[] = {
-        {"lm_head.weight proj_out.weight vocab_projector.weight",
-         "*embed* *shared.weight *wte.weight"},
-        {"lm_head.decoder.weight cls.predictions.decoder.weight", "*embed*"},
-        {"lm_head.decoder.bias cls.predictions.decoder.bias", "lm_head.bias cls.predictions.bias"},
-        {"*encoder.embed_tokens.weight *decoder.embed_tokens.weight", "*shared.weight"},
-    };
-    for (size_t i = 0; i < TSR_COUNT(ties); i++)
-        if (tsr_match_any(name, ties[i].names) && tsr_match_any(original, ties[i].originals))
-            return true;
-    return false;
-}
-
-void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model)
-{
-    if (!tsr_json_has(model->config, "model_type") || tsr_json_has(model->config, "auto_map") ||
-        !tsr_json_get_bool(model->config, "tie_word_embeddings", true))
-        return;
-    const size_t *originals = tsr_table_originals(sc, &model->tensors);
-    tsr_table kept = {0};
-    for (size_t i = 0; i < model->tensors.count; i++) {
-        const tsr_entry *entry = &model->tensors.at[i];
-        if (originals[i] == i || !is_retied(entry->name, model->tensors.at[originals[i]].name))
-            tsr_table_add(sc, &kept, entry->name, entry->tensor);
-    }
-    model->tensors = kept;
-}
-
-void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model)
-{
-    if (model->family && tsr_model_is_tied(model))
-        tsr_table_remove(sc, &model->tensors,
-                         tsr_model_name(sc, model, tsr_model_role(model, TSR_HEAD, 0)));
 }
 
 uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model)

@@ -46,6 +46,9 @@ tsr_model *tsr_model_new(tsr_scope *sc, const char *path);
 /* A model that can be edited without changing this one. The tensors are shared. */
 tsr_model *tsr_model_copy(tsr_scope *sc, const tsr_model *model);
 
+/* Keeps whatever `other` was read from safe from being replaced when `model` is saved. */
+void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *other);
+
 /* Sets the family (which may be NULL), its defaults, and the prefix that the tensors have. */
 void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family);
 
@@ -84,13 +87,6 @@ tsr_json *tsr_model_class(const tsr_model *model);
 /* Whether the architecture ends in a language-model head, rather than a classifier or nothing. */
 bool tsr_model_wants_head(const tsr_model *model);
 
-/* Stores a tied head under its own name as well, or only as the embedding. */
-void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model);
-void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model);
-
-/* The same for a model of no known family, as far as its names allow. */
-void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model);
-
 /* Counts a tied weight once, and neither scales nor derived buffers. */
 uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model);
 
@@ -115,6 +111,13 @@ bool tsr_model_check(tsr_scope *sc, tsr_model *model);
 bool tsr_model_check_stacks(tsr_scope *sc, const tsr_model *model);
 
 /* ---- Copies (copies.c) ---------------------------------------------------------------------- */
+
+/* Stores a tied head under its own name as well, or only as the embedding. */
+void tsr_model_spell_out_head(tsr_scope *sc, tsr_model *model);
+void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model);
+
+/* The same for a model of no known family, as far as its names allow. */
+void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model);
 
 /* Compares bytes to find whether the head is the embedding and whether KV heads are repeats, and
  * removes the repeats. A dry run settles for a `glance`. */

@@ -5,7 +5,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "model/fp8.h"
+#include "model/quantized.h"
 
 enum { MAX_STACKS = 16, MAX_MISSING = 1000 };
 

@@ -104,7 +104,7 @@ const tsr_tensor *tsr_tensor_concat(tsr_scope *sc, const tsr_tensor *const *part
 /* Of a matrix. */
 const tsr_tensor *tsr_tensor_transpose(tsr_scope *sc, const tsr_tensor *t);
 
-/* ---- Arithmetic (cast.c, scale.c) ----------------------------------------------------------- */
+/* ---- Arithmetic (cast.c, scale.c, quantize.c) ----------------------------------------------- */
 
 /* From any float, integer or bool to f64, f32, f16 or bf16. A finite value that is too large fails
  * the read, with a message that has `name` in it. */

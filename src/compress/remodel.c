@@ -1,6 +1,6 @@
 /* Only a family's table can tell whether a new shape suits a new config. So room is made just for
  * the tensors that it describes, and patching refuses any others that do not fit. */
-#include "job/remodel.h"
+#include "compress/remodel.h"
 
 #include "base/context.h"
 #include "compress/names.h"

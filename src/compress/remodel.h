@@ -1,6 +1,6 @@
 /* Giving a model the config and the shapes that an update was made for. */
-#ifndef TSR_JOB_REMODEL_H
-#define TSR_JOB_REMODEL_H
+#ifndef TSR_COMPRESS_REMODEL_H
+#define TSR_COMPRESS_REMODEL_H
 
 #include "model/model.h"
 
