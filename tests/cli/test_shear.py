@@ -39,6 +39,13 @@ def test_the_heads_with_the_highest_logits_stay(tonsor, shear, llama, tmp_path):
     assert read_config(tmp_path / "out")["head_dim"] == 8
 
 
+@pytest.mark.parametrize("target", [("--ffn", 16), ("--keep", "50%")])
+def test_a_family_without_a_table_is_refused(tonsor, llama, tmp_path, target):
+    llama.config["model_type"] = "novel"
+    source = llama.save(tmp_path / "novel")
+    tonsor.refuses("shear", source, tmp_path / "out", *target, code="unsupported", says="novel")
+
+
 def test_a_flag_beats_the_runs_config(tonsor, shear):
     arguments = shear("--heads", 2, head=HEADS, config={"target_model": {"n_heads": 3}})
     assert tonsor.json(*arguments)["shape"]["heads"] == 2
