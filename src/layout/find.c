@@ -76,6 +76,10 @@ static void explain_absence(tsr_scope *sc, const char *source)
     if (!strchr(source, '/'))
         tsr_fail(sc, "not-found", source,
                  "there is no such file or folder, and a hub name has the form org/name");
+    else if (strstr(source, "://"))
+        tsr_fail(sc, "not-found", source,
+                 "there is no such file or folder, and Tonsor opens no URLs" TSR_FIX
+                 "give a model on the hub as org/name; download anything else first");
     else if (tsr_match_any(source, TSR_SAFETENSORS_FILES " " TSR_TORCH_FILES) &&
              tsr_folder_list(tsr_scope_muted(sc), folder.path, &folder.names) &&
              bids_on(sc, &folder, NULL).count)

@@ -17,6 +17,12 @@ static tsr_dtype wanted_dtype(const tsr_write_options *options)
     return options->dtype ? tsr_dtype_parse(options->dtype) : TSR_NO_DTYPE;
 }
 
+/* Also its mixtures, such as Q4_K_M, which are no one dtype. */
+static bool is_llama_cpps(const char *dtype)
+{
+    return tsr_match_any(dtype, "q#_* Q#_* iq#_* IQ#_*");
+}
+
 bool tsr_write_options_check(tsr_scope *sc, const tsr_write_options *options)
 {
     tsr_dtype dtype = wanted_dtype(options);
@@ -26,7 +32,9 @@ bool tsr_write_options_check(tsr_scope *sc, const tsr_write_options *options)
                         "%s is not a dtype that Tonsor converts to" TSR_FIX
                         "choose f32, f16, bf16, f64, fp8 or q8_0%s",
                         options->dtype,
-                        tsr_dtype_is_blocks(dtype) ? ", and leave the rest to llama-quantize" : "");
+                        tsr_dtype_is_blocks(dtype) || is_llama_cpps(options->dtype)
+                            ? ", and leave the rest to llama-quantize"
+                            : "");
     if (options->ranks < 0)
         return tsr_fail(sc, "usage", NULL, "the number of ranks must be positive");
     return !options->layout || tsr_layout_named(sc, options->layout, true);

@@ -121,6 +121,7 @@ def test_what_q8_0_cannot_hold(tonsor, out, tmp_path, value):
     ("flags", "says"),
     [
         ("--to gguf --dtype q4_k", "llama-quantize"),
+        ("--to gguf --dtype Q4_K_M", "llama-quantize"),
         ("--to gguf --dtype f64", "--dtype f64"),
         ("--to gguf --dtype fp8", "--dtype fp8"),
         ("--to hf --dtype q8_0", "--dtype q8_0"),

@@ -33,6 +33,7 @@ def test_help_has_options_and_examples(tonsor, command):
         ("", "convert"),
         ("shave llama", "shave"),
         ("inspect", "SRC"),
+        ("inspect https://hub.invalid/org/name", "as org/name"),
         ("convert llama", "DST"),
         ("inspect llama surplus", "surplus"),
         ("inspect llama --frobnicate", "--frobnicate"),
