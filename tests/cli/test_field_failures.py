@@ -14,7 +14,7 @@ import zipfile
 import pytest
 
 from harness.doctor import LFS_POINTER, Encoder, edit_json, finding, healthy, sentencepiece
-from harness.llama import Llama, read_config, read_weights
+from harness.llama import PACKED, Llama, read_config, read_weights
 from harness.program import codes, findings, snapshot
 from harness.tensors import Tensor, write_safetensors
 from harness.torchfile import read_torch, write_legacy_torch, write_torch
@@ -487,19 +487,10 @@ def test_fp8_codes_with_no_scales(tonsor, broken, llama, tmp_path, out):
     healthy(tonsor, llama.save(folder))
 
 
-PACKED = {
-    "gptq": {"qweight": ("i32", (6, 56)), "scales": ("f16", (1, 56)), "g_idx": ("i32", (48,))},
-    "awq": {"qweight": ("i32", (48, 7)), "qzeros": ("i32", (1, 7)), "scales": ("f16", (1, 56))},
-    "bitsandbytes": {"weight": ("u8", (1344, 1)), "weight.absmax": ("f32", (42,))},
-}
-
-
 @pytest.mark.parametrize("configured", [True, False])
 @pytest.mark.parametrize("scheme", PACKED)
 def test_quantised_weights(tonsor, opens, llama, tmp_path, scheme, configured):
-    del llama.tensors[UP]
-    for suffix, (dtype, shape) in PACKED[scheme].items():
-        llama.tensors[UP.replace("weight", suffix)] = Tensor.random(random.Random(0), shape, dtype)
+    llama.pack(UP, scheme)
     if configured:
         llama.config["quantization_config"] = {"quant_method": scheme}
     folder = llama.save(tmp_path / "llama")

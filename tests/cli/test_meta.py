@@ -11,7 +11,15 @@ import pytest
 
 from harness import meta
 from harness.llama import Llama, read_config, read_weights
-from harness.meta import params_of, ranks_of, read_params, read_ranks, read_scales, write_meta
+from harness.meta import (
+    params_of,
+    ranks_of,
+    read_params,
+    read_ranks,
+    read_scales,
+    write_meta,
+    write_mistral,
+)
 from harness.program import codes, findings
 from harness.tensors import Tensor, read_safetensors, write_safetensors
 from harness.torchfile import View, row_major, write_torch
@@ -363,14 +371,6 @@ def test_checklist(convert, wide, source, out):
 
 
 # ---- Mistral -------------------------------------------------------------------------------------
-
-
-def write_mistral(folder, llama, **more):
-    params = params_of(llama) | {"head_dim": llama.config["head_dim"], "hidden_dim": 56} | more
-    del params["multiple_of"], params["ffn_dim_multiplier"]
-    write_meta(folder, params, [])
-    write_safetensors(folder / "consolidated.safetensors", ranks_of(llama)[0])
-    return folder
 
 
 @pytest.mark.parametrize(

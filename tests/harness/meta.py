@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from harness.llama import head_size, shapes
-from harness.tensors import DTYPES, Tensor
+from harness.tensors import DTYPES, Tensor, write_safetensors
 from harness.torchfile import _pickled, read_torch, write_torch
 
 NAMES = [
@@ -137,6 +137,15 @@ def write_meta(folder, params, ranks, scales=(), parts=0):
             write_torch(part_path(folder, rank, part, parts), some)
     for rank, tensors in enumerate(scales):
         write_torch(folder / f"fp8_scales_{rank}.pt", tensors)
+    return folder
+
+
+def write_mistral(folder, llama, **more):
+    sizes = {"head_dim": head_size(llama.config), "hidden_dim": llama.config["intermediate_size"]}
+    params = params_of(llama) | sizes | more
+    del params["multiple_of"], params["ffn_dim_multiplier"]
+    write_meta(folder, params, [])
+    write_safetensors(folder / "consolidated.safetensors", ranks_of(llama)[0])
     return folder
 
 

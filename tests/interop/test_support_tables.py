@@ -1,0 +1,174 @@
+"""Tries every yes and no in the tables of docs/formats.md. Other tests judge the results."""
+
+import re
+
+import pytest
+
+import judge
+from harness.gguf import small_llama
+from harness.llama import PACKED, Llama
+from harness.manual import ROOT, SPAN, table
+from harness.meta import make_fp8, params_of, ranks_of, write_meta, write_mistral
+from harness.program import codes
+from harness.shards import Dcp, Zero
+from harness.tensors import DTYPES, write_safetensors
+from harness.text import write_byte_tokenizer
+from harness.torchfile import write_torch
+
+# A refusal for any other reason, such as a bad stand-in, is no "no".
+REFUSALS = {"cannot-express", "impossible", "quantized", "unsupported", "unsure"}
+WINDOWS = "--data text.txt --seq-len 16 --samples 4"
+RUN = ["generate {source} --prompt a --max-tokens 2", "score {source} " + WINDOWS]
+RUN += ["eval {source} " + WINDOWS, "drop {source} {out} --count 1 " + WINDOWS]
+
+
+def rows_by_name(heading, column):
+    rows = table("docs/formats.md", heading)
+    return {name: row for row in rows for name in SPAN.findall(row[column])}
+
+
+LAYOUTS = rows_by_name("Layouts", "Layout")
+FAMILIES = rows_by_name("Families", "`model_type`")
+WEIGHTS = rows_by_name("Weights", "Such as")
+
+
+@pytest.fixture
+def check(tonsor, tmp_path):
+    """Holds a row to what happens. `trials` has one command or several for each column."""
+    (tmp_path / "text.txt").write_text("ab c ba " * 40)  # in the GGUF stand-in's few tokens
+
+    def answer(command, out, refusals, **names):
+        report = tonsor.json(*command.format(out=out, **names).split(), status=None, cwd=tmp_path)
+        errors = set(codes(report, "error"))
+        assert errors <= refusals, (command, report["findings"])
+        return "no" if errors else "yes"
+
+    def check(row, trials, refusals=REFUSALS, **names):
+        stated = {title: {cell} for title, cell in row.items() if cell in ("yes", "no")}
+        found = {
+            title: {
+                answer(command, f"out{column}-{place}", refusals, **names)
+                for place, command in enumerate([trial] if isinstance(trial, str) else trial)
+            }
+            for column, (title, trial) in enumerate(trials.items())
+        }
+        assert found == stated
+
+    return check
+
+
+# ---- Layouts ------------------------------------------------------------------------------------
+
+WRITERS = {
+    "hf": lambda llama, path: llama.save(path),
+    "hf-bin": lambda llama, path: llama.save(path, "bin"),
+    "composer": lambda llama, path: write_torch(path, llama.composer_state_dict()),
+    "meta": lambda llama, path: write_meta(path, params_of(llama), ranks_of(llama, 2)),
+    "mistral": lambda llama, path: write_mistral(path, llama),
+    "gguf": lambda _, path: small_llama("f32").save(path),
+    "dcp": lambda llama, path: Dcp(llama.tensors).save(path),
+    "zero": lambda llama, path: Zero(llama.tensors, stage=3).save(path),
+    "safetensors": lambda llama, path: write_safetensors(path, llama.tensors),
+    "torch": lambda llama, path: write_torch(path, llama.tensors),
+}
+
+
+def test_every_layout_has_a_row(tonsor, tmp_path):
+    error = tonsor.refuses("inspect", tmp_path, "--from", "none")
+    assert set(LAYOUTS) == set(error["fix"].removeprefix("choose one of ").split(", "))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(tonsor, check, tmp_path, layout):
+    llama = Llama(vocab_size=256, hidden_size=96, intermediate_size=64)
+    write_byte_tokenizer(llama.save(tmp_path / "llama"))
+    WRITERS[layout](llama, tmp_path / "source")
+    assert tonsor.json("inspect", tmp_path / "source")["layout"] == layout
+    write = "convert llama {out} --to " + layout
+    trials = {
+        "Read": "convert {source} {out}",
+        "Run": RUN,
+        "Cut": ["drop {source} {out} --blocks 1", "prune {source} {out} --sparsity 2:4 " + WINDOWS],
+        "Write": write,
+        "Write FP8": write + " --dtype fp8",
+        "Write Q8_0": write + " --dtype q8_0",
+    }
+    source = "source" if layout == "gguf" else "source --like llama"
+    check(LAYOUTS[layout], trials, REFUSALS | {"usage"}, source=source)
+
+
+# ---- Families -----------------------------------------------------------------------------------
+
+# What the released models have, where the config's default is another.
+AS_RELEASED = {
+    "mistral": {"sliding_window": None},
+    "gemma2": {"tie_word_embeddings": True},
+    "gemma3_text": {"num_hidden_layers": 6},
+    "phi3": {"pad_token_id": 0},
+    "mixtral": {"num_local_experts": 2},
+    "qwen3_moe": judge.EXPERTS | {"num_experts": 2, "norm_topk_prob": True},
+    "gpt_neox": {"hidden_act": "gelu"},
+    "gpt2": {"n_inner": 56},
+    "opt": {"ffn_dim": 56},
+}
+
+
+def test_every_family_has_a_row():
+    named = re.findall(r'^    \{"(\w+)", "\w+",', (ROOT / "src/model/families.c").read_text(), re.M)
+    assert set(FAMILIES) == {*named, "opt"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families(check, tmp_path, family):
+    settings = {"vocab_size": 256, "head_dim": 8} | AS_RELEASED.get(family, {})
+    judge.random_model(family, **settings).save_pretrained(tmp_path / "source")
+    write_byte_tokenizer(tmp_path / "source")
+    shear = "shear source {out} " + WINDOWS
+    trials = {
+        f"To {layout}": "convert source {out} --to " + layout.lower()
+        for layout in ("Composer", "Meta", "Mistral", "GGUF")
+    }
+    trials |= {
+        "Run": RUN,
+        "Drop blocks": "drop source {out} --blocks 2",
+        "Drop sublayers": "drop source {out} --attn 1 --mlp 2",
+        "Prune": "prune source {out} --sparsity 50% " + WINDOWS,
+        "Shear MLPs": shear + " --ffn 16",
+        "Shear heads": shear + " --heads 3",
+        "Shear hidden": shear + " --hidden 24",
+    }
+    check(FAMILIES[family], trials, source="source")
+
+
+# ---- Weights ------------------------------------------------------------------------------------
+
+
+def write_of_type(kind, path):
+    """Returns the layout."""
+    if kind in ("q8_0", "q4_0", "iq4_nl"):
+        small_llama(kind).save(path)
+        return "gguf"
+    llama = Llama(kind if kind in DTYPES else "f16", vocab_size=256)
+    if kind == "fp8":
+        ranks = ranks_of(llama)
+        write_meta(path, params_of(llama), ranks, make_fp8(ranks, 3))
+    else:
+        if kind in PACKED:
+            llama.pack("model.layers.0.mlp.up_proj.weight", kind)
+            llama.config["quantization_config"] = {"quant_method": kind}
+        llama.save(path)
+    write_byte_tokenizer(path)
+    return "meta" if kind == "fp8" else "hf"
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_weights(check, tmp_path, kind):
+    same_layout = " --to " + write_of_type(kind, tmp_path / "source")
+    trials = {
+        "Inspect": "inspect source",
+        "Copy": "convert source {out}" + same_layout,
+        "Drop blocks": "drop source {out} --blocks 2" + same_layout,
+        "Cast": "convert source {out} --dtype f32",
+        "Run": RUN,
+    }
+    check(WEIGHTS[kind], trials, source="source")
