@@ -42,6 +42,8 @@ static const char closing[] =
     "Print messages without colour.\n"
     ".IP \\fBTMPDIR\\fR\n"
     "The folder for what does not fit in memory, where there is no destination.\n"
+    ".IP \\fBTONSOR_ALONE\\fR\n"
+    "Under \\fBmpirun\\fR or \\fBsrun\\fR, this process has a job of its own.\n"
     ".IP \\fBTONSOR_KERNELS\\fR\n"
     "Use slower arithmetic than the CPU allows: \\fBscalar\\fR or \\fBavx2\\fR.\n"
     ".SH SEE ALSO\n"

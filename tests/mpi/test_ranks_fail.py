@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from harness.faults import NO_KERNEL_COPY, fail, send
-from harness.llama import Llama
+from harness.faults import NO_KERNEL_COPY, NO_LOCKS, Faulty, fail, send
+from harness.llama import Llama, read_weights
 from harness.program import codes, snapshot
 
 SHARDS = ["--max-shard-size", "100KB", "--threads", 1]
@@ -120,9 +120,43 @@ def test_a_destination_that_one_rank_cannot_see(ranks, model, out):
 
 
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_plain_processes_do_not_race(tonsor, model, out, variable):
-    tonsor.refuses("convert", model, out, env={variable: 4}, says=["4 processes", "tonsor-mpi"])
-    assert not snapshot(out.parent)
-    assert "[not-shared]" in tonsor("inspect", model, env={variable: 4}).stderr
-    assert not tonsor("convert", model, out, env={variable: 4, "TONSOR_ALONE": 1}).stderr
-    assert not tonsor("convert", model, out, "--force", env={variable: 1}).stderr
+def test_a_plain_process_warns_and_does_its_job(tonsor, model, out, variable):
+    warning = tonsor("convert", model, out, env={variable: 4}).stderr
+    assert all(words in warning for words in ("[not-shared]", "4 processes", "tonsor-mpi"))
+    assert read_weights(out) == read_weights(model)
+    for env in ({variable: 4, "TONSOR_ALONE": 1}, {variable: 1}):
+        assert not tonsor("convert", model, out, "--force", env=env).stderr
+
+
+@pytest.mark.parametrize("rules", ["", NO_LOCKS])
+def test_plain_processes_cannot_mix_their_outputs(tonsor, model, out, rules, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    faulty, words = Faulty(tonsor), ["convert", model, out, "--force", "--max-shard-size", "100KB"]
+    with faulty.paused("fsync", 2, *words, rules=rules) as first:
+        assert codes(faulty(rules, *words, "--dtype", "f16", status=2).json, "error") == ["busy"]
+    assert first.status == 0
+    assert read_weights(out) == read_weights(model)
+
+
+@pytest.mark.parametrize(
+    ("mount", "per_machine", "refused"),
+    [
+        ("gpfs rw", "2(x2)", True),
+        ("lustre rw,localflock", "3,1", True),
+        ("nfs rw,nolock,local_lock=all", "2(x2)", True),
+        ("gpfs rw", "4", False),
+        ("lustre rw,flock", "2(x2)", False),
+        ("nfs rw,local_lock=none", "2(x2)", False),
+    ],
+)
+def test_locks_that_hold_on_one_machine(tonsor, model, out, tmp_path, mount, per_machine, refused):
+    """The program reads a table of mounts that is written here."""
+    (tmp_path / "mounts").write_text(f"other /proc gpfs rw 0 0\nserver {tmp_path} {mount} 0 0\n")
+    script = f'mount --bind {tmp_path}/mounts /proc/$$/mounts && exec "$0" "$@"'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
+    if subprocess.run([*under, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("mounting is forbidden")
+    env = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": per_machine}
+    result = tonsor("convert", model, out / "deeper", under=under, env=env, status=2 * refused)
+    assert ("other machines" in result.stderr, out.exists()) == (refused, not refused)
+    tonsor("convert", model, out / "own", under=under, env=env | {"TONSOR_ALONE": 1})
