@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,7 +16,7 @@ from ._context import Context, Report
 from ._findings import announce
 from ._lending import Tensors
 from ._library import lib
-from ._options import Options, Path, ReadOptions, WriteOptions, required
+from ._options import Options, Path, ReadOptions, WriteOptions, json_text, required
 from ._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Handle(ctypes.c_void_p):
 class Checkpoint(Mapping[str, Tensor]):
     """A model's tensors, in Hugging Face's names and row order whatever its layout.
 
-    `config` is its config.json, as far as that is known. Any number of threads may read at once.
+    `config` is its config.json, as far as that is known, and `save` keeps the changes made to it.
+    Any number of threads may read at once.
     """
 
     def __init__(self, source: Path, **options: Unpack[ReadOptions]) -> None:
@@ -45,8 +47,13 @@ class Checkpoint(Mapping[str, Tensor]):
         job = given.job()
         job.run(partial(handle.open, job, required(source), given.read()))
         self.source = source
-        self.config: dict[str, Any] = json.loads(lib.tsr_checkpoint_config(handle)) or {}
-        self._options = options
+        self._config_text: bytes = lib.tsr_checkpoint_config(handle)
+        self.config = self._original_config()
+        self._anchored_source = _anchored(source)
+        self._options: dict[str, Any] = {
+            key: _anchored(value) if key in ("like", "tokenizer") else value
+            for key, value in options.items()
+        }
         self._handle: Handle | None = handle
         infos = (lib.tsr_checkpoint_tensor(handle, index) for index in itertools.count())
         self._headers = {
@@ -64,9 +71,11 @@ class Checkpoint(Mapping[str, Tensor]):
     ) -> Report:
         """Writes the source with these tensors and config keys replaced, as `patch` does."""
         both: Any = {**self._options, **options}
+        if edits := self._config_edits():
+            config = {**edits, **(config or {})}
         if tensors is None and config is None:
-            return _jobs.convert(self.source, destination, **both)
-        return _jobs.patch(self.source, destination, tensors, config=config, **both)
+            return _jobs.convert(self._anchored_source, destination, **both)
+        return _jobs.patch(self._anchored_source, destination, tensors, config=config, **both)
 
     def close(self) -> None:
         """Closes its files. What has been read stays valid."""
@@ -90,6 +99,18 @@ class Checkpoint(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"<tonsor.Checkpoint of {len(self)} tensors at {self.source}>"
 
+    def _original_config(self) -> dict[str, Any]:
+        return json.loads(self._config_text) or {}
+
+    def _config_edits(self) -> dict[str, object]:
+        """A key that was deleted becomes null."""
+        original = self._original_config()
+        return {
+            key: value
+            for key, value in {**dict.fromkeys(original), **self.config}.items()
+            if key not in original or json_text(value) != json_text(original[key])
+        }
+
     def _fill(self, name: str, dtype: str, first: int, count: int, address: int) -> None:
         handle = self._handle
         if handle is None:
@@ -101,6 +122,13 @@ class Checkpoint(Mapping[str, Tensor]):
         for finding in context.findings():
             announce(finding)
         context.check(status)
+
+
+def _anchored(source: Any) -> Any:
+    """What still names it after a change of folder. A hub name is left as it is."""
+    if source is None or os.path.isabs(source) or not os.path.exists(source):
+        return source
+    return os.path.join(os.getcwd(), source)
 
 
 def open(source: Path, **options: Unpack[ReadOptions]) -> Checkpoint:

@@ -14,7 +14,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -61,7 +60,7 @@ class Job(Context):
     def relay(self, callback: Callable[..., object], *arguments: object) -> None:
         """Has the calling thread run it, and waits. The library makes one callback at a time."""
         if not self._cancelled:
-            self._requests.put(partial(callback, *arguments))
+            self._requests.put(lambda: callback(*arguments))
             self._replies.get()
 
     def run(self, call: Callable[[], int], *, announces: bool = True) -> Report:

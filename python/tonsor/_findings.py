@@ -26,6 +26,8 @@ class Finding(NamedTuple):
 class Error(Exception):
     """The work could not be done. `findings` holds every error, and `code` is the first one's."""
 
+    __module__ = "tonsor"  # for tracebacks
+
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(findings)
         self.findings = list(findings)

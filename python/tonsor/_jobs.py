@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,6 +21,7 @@ from ._options import (
     Path,
     ReadOptions,
     amount,
+    json_text,
     layer_list,
     required,
     text,
@@ -101,7 +101,7 @@ def patch(
     of a known family may be new or of new shapes.
     """
     given = Options(options, ConvertOptions)
-    own = c.Patch(config=None if config is None else json.dumps(dict(config)).encode())
+    own = c.Patch(config=None if config is None else json_text(dict(config)).encode())
     if isinstance(update, Mapping):
         own.tensors = lend(update)
     else:

@@ -88,7 +88,7 @@ class Options:
             layout=text(self._get("from_")),
             like=text(self._get("like")),
             tokenizer=text(self._get("tokenizer")),
-            settings=texts([f"{key}={json.dumps(value)}" for key, value in settings.items()]),
+            settings=texts([f"{key}={json_text(value)}" for key, value in settings.items()]),
         )
 
     def write(self) -> Any:
@@ -140,6 +140,15 @@ def text(value: Path | None) -> bytes | None:
 def texts(values: str | Iterable[str]) -> Any:
     items = [required(value) for value in ([values] if isinstance(values, str) else values)]
     return (ctypes.c_char_p * (len(items) + 1))(*items)
+
+
+def json_text(value: object) -> str:
+    """Numbers that were worked out with NumPy or PyTorch count as numbers."""
+
+    def plain(other: Any) -> object:
+        return other.tolist() if hasattr(other, "tolist") else json.JSONEncoder().default(other)
+
+    return json.dumps(value, default=plain)
 
 
 def amount(value: float | str | None) -> bytes | None:

@@ -86,11 +86,17 @@ class Tensor:
         return buffer
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return self.numpy()  # which NumPy casts if it was asked to
+        is_ours = dtype is not None and OWN_NAMES.get(dtype_name(dtype)) in CAST_BYTES
+        is_float = self.dtype.startswith(("f", "bf"))
+        return self.numpy(dtype if is_ours and is_float else None)  # NumPy makes other casts
 
     def __getitem__(self, rows: SupportsIndex | slice) -> Tensor:
         if not self.shape:
             raise IndexError(f"{self.name} has no axes")
+        if not isinstance(rows, slice) and not hasattr(rows, "__index__"):
+            raise IndexError(
+                "only a row or a slice of rows can be read; index .torch() or .numpy()"
+            )
         every, rest = range(self.shape[0]), self.shape[1:]
         if isinstance(rows, slice):
             chosen = every[rows]

@@ -76,7 +76,8 @@ def test_numpy_says_how_to_get_bf16(model, monkeypatch):
     up = tonsor.open("half")[UP]
     with pytest.raises(TypeError, match=r"ml_dtypes.*dtype='f32'"):
         up.numpy()
-    assert numpy.array_equal(up.numpy("f32"), model.state_dict()[UP].bfloat16().float())
+    for array in (up.numpy("f32"), numpy.asarray(up, numpy.float32)):
+        assert numpy.array_equal(array, model.state_dict()[UP].bfloat16().float())
 
 
 def test_fp8_comes_as_codes_or_as_values():
@@ -88,6 +89,7 @@ def test_fp8_comes_as_codes_or_as_values():
     up = tonsor.open("fp8")[name]
     assert bits(up.torch()) == bits(stored[name])
     assert torch.equal(up.torch("f32"), stored[name].float() * scale.float())
+    assert numpy.array_equal(numpy.asarray(up, "float32"), up.torch("f32"))
 
 
 def test_arrays_are_not_copied_on_the_way_out_or_in():
@@ -126,6 +128,13 @@ def test_values_are_saved_and_not_their_representation():
     tonsor.save_update("update.pt", given)
     saved = torch.load("update.pt", weights_only=True)
     assert {k: v.tolist() for k, v in saved.items()} == {k: v.tolist() for k, v in given.items()}
+
+
+def test_a_config_takes_numbers_from_either_library():
+    config = {"rope_theta": numpy.float32(500), "max_position_embeddings": torch.tensor(77)}
+    tonsor.patch("llama", "out", config=config)
+    saved = json.loads(Path("out/config.json").read_text())
+    assert (saved["rope_theta"], saved["max_position_embeddings"]) == (500, 77)
 
 
 def test_tensors_without_dense_values_are_refused():

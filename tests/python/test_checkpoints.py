@@ -36,7 +36,7 @@ def test_rows_and_casts(llama):
     assert up[2][5].read("f64") == Tensor.of([wanted.values[2 * 48 + 5]], "f64").data
     assert (up[2].shape, up[2].nbytes, up[2][5].shape) == ((48,), 192, ())
     assert (up[9:3].shape, up[9:3].read(), up[99:][:].read()) == ((0, 48), b"", b"")
-    for index in (56, -57, slice(None, None, 2)):
+    for index in (56, -57, slice(None, None, 2), (slice(None), 3), [1, 2]):
         with pytest.raises(IndexError):
             up[index]
     with pytest.raises(TypeError, match="not to i8"):
@@ -93,6 +93,22 @@ def test_saving_keeps_how_the_source_was_opened():
     tonsor.open("llama", set={"rope_theta": 5e5}).save("out", dtype="f16")
     assert read_config(Path("out"))["rope_theta"] == 5e5
     assert read_weights(Path("out"))[UP].dtype == "f16"
+
+
+def test_saving_keeps_changes_to_the_config():
+    model = tonsor.open("llama")
+    model.config.update(rope_theta=5e5, rms_norm_eps=0.5, notes=["cut"])
+    with pytest.warns(tonsor.TonsorWarning, match="notes is not a key"):
+        model.save("out", config={"rms_norm_eps": 0.25})
+    changed = {"rope_theta": 5e5, "rms_norm_eps": 0.25, "notes": ["cut"]}
+    assert read_config(Path("out")) == read_config(Path("llama")) | changed
+
+
+def test_saving_after_a_change_of_folder(llama):
+    model = tonsor.open("llama", tokenizer="llama/tokenizer.json")
+    os.chdir(Llama(vocab_size=256, seed=1).save(Path("elsewhere/llama")).parent)
+    model.save("out")
+    assert read_weights(Path("out")) == llama.tensors
 
 
 def test_removing_tensors_needs_a_config_that_agrees(llama):

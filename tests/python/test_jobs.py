@@ -91,6 +91,7 @@ def test_an_error_carries_its_findings_even_to_another_process():
     ("options", "kind"),
     [
         ({"dtpye": "f16"}, TypeError),
+        ({"set": {"rope_theta": {1}}}, TypeError),
         ({"layers": 1.5}, TypeError),
         ({"layers": 0}, ValueError),
         ({"layers": 2**64 + 1}, ValueError),
@@ -132,6 +133,12 @@ def test_the_bar_shows_and_clears(capsys):
     *_, last, cleared, _ = capsys.readouterr().err.split("\r")
     assert last == f"writing [{'#' * 30}] 100%"
     assert cleared == " " * len(last)
+
+
+def test_a_callback_that_cannot_be_called_stops_the_job():
+    with pytest.raises(TypeError, match="not callable"):
+        tonsor.convert("llama", "out", progress="bar")
+    assert not Path("out").exists()
 
 
 def test_a_warning_made_an_error_stops_the_job():
