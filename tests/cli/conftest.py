@@ -1,7 +1,7 @@
 """Fixtures for the quick suite, which runs offline and without PyTorch."""
 
+import itertools
 import os
-import tempfile
 
 import pytest
 
@@ -10,18 +10,24 @@ from harness.llama import Llama
 
 
 @pytest.fixture(scope="session")
-def hub_homes(tmp_path_factory):
-    """They are kept apart, since pytest lists all of its own folders whenever it makes one."""
-    return tmp_path_factory.mktemp("hub-homes")
+def new_folder(tmp_path_factory):
+    """Pytest numbers its folders by listing them all, which takes longer with every test."""
+    numbers = itertools.count()
+    return lambda name: tmp_path_factory.mktemp(f"{name}-{next(numbers)}", numbered=False)
+
+
+@pytest.fixture
+def tmp_path(request, new_folder):
+    return new_folder(request.node.originalname[:30])
 
 
 @pytest.fixture(autouse=True)
-def _own_hub_cache(monkeypatch, hub_homes):
+def _own_hub_cache(monkeypatch, new_folder):
     """Keeps the user's token and cache, and the network, out of every test."""
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_")):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_HOME", tempfile.mkdtemp(dir=hub_homes))
+    monkeypatch.setenv("HF_HOME", str(new_folder("hf-home")))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -13,6 +13,7 @@ from harness.tensors import Tensor, read_safetensors, write_safetensors
 
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.2.mlp.down_proj"
 RANK = 3
+TOLERANCE = 2e-6
 
 
 class Adapter:
@@ -33,15 +34,17 @@ class Adapter:
         write_safetensors(folder / "adapter_model.safetensors", tensors)
         return folder
 
-    def merged(self, module, weight, scale=2):
+    def merged_values(self, module, weight, scale=2):
         a, b = (self.tensors[f"{module}.lora_{part}.weight"].values for part in "AB")
         width = weight.shape[1]
-        values = [
+        return [
             value
             + scale * sum(b[i // width * RANK + k] * a[k * width + i % width] for k in range(RANK))
             for i, value in enumerate(weight.values)
         ]
-        return pytest.approx(values, abs=2e-6)
+
+    def merged(self, module, weight, scale=2):
+        return pytest.approx(self.merged_values(module, weight, scale), abs=TOLERANCE)
 
 
 @pytest.fixture
@@ -104,7 +107,9 @@ def test_same_bytes_for_any_threads_and_kernels(tonsor, tmp_path):
         results.append(path.read_bytes())
     assert results[0] == results[1]
     name = "h.1.fc.weight"
-    assert read_safetensors(path)[name].values == adapter.merged("h.1.fc", tensors[name])
+    found = read_safetensors(path)[name].values
+    wanted = adapter.merged_values("h.1.fc", tensors[name])  # too many for pytest.approx
+    assert all(abs(a - b) <= TOLERANCE for a, b in zip(found, wanted, strict=True))
 
 
 def test_from_the_hub(tonsor, llama, folder, adapter, tmp_path, out, monkeypatch):

@@ -6,7 +6,8 @@
  *     fail ERRNO      the call is not made
  *     signal NUMBER   the calling thread gets a signal
  *     limit BYTES     the most that is read or written, or that a volume has free; for statfs,
- *                     the number of the file system
+ *                     the number of the file system; for nanosleep, the most nanoseconds that are
+ *                     slept, while the clock jumps over the rest
  *     add SECONDS     to the clock
  *
  * $FAULT_LOG names a file that gets a line for each call: its name, a tab and its path. */
@@ -236,11 +237,25 @@ int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*
                : errno;
 }
 
+enum { NANOSECONDS = 1000 * 1000 * 1000 };
+static atomic_long unslept; /* nanoseconds */
+
+int nanosleep(const struct timespec *wanted, struct timespec *left)
+{
+    size_t slept = (size_t)wanted->tv_nsec;
+    if (!allow("nanosleep", NULL, -1, &slept))
+        return -1;
+    atomic_fetch_add(&unslept, wanted->tv_nsec - (long)slept);
+    return REAL(nanosleep)(&(struct timespec){wanted->tv_sec, (long)slept}, left);
+}
+
 int clock_gettime(clockid_t clock, struct timespec *now)
 {
     size_t seconds = 0;
     int result = ON_FD(clock_gettime, -1, &seconds, clock, now);
-    now->tv_sec += (time_t)seconds;
+    long nanoseconds = now->tv_nsec + atomic_load(&unslept);
+    now->tv_sec += (time_t)seconds + nanoseconds / NANOSECONDS;
+    now->tv_nsec = nanoseconds % NANOSECONDS;
     return result;
 }
 

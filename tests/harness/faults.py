@@ -40,6 +40,7 @@ NO_KERNEL_COPY = fail("copy_file_range", errno.EXDEV)
 NO_FALLOCATE = fail("fallocate", errno.EOPNOTSUPP)
 NO_EXCHANGE = fail("renameat2", errno.EINVAL)
 NO_LOCKS = fail("flock", errno.ENOLCK)
+NO_SLEEP = limit("nanosleep", 0)
 
 
 class Call(NamedTuple):

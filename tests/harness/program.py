@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,7 @@ class Program:
                 return error
         pytest.fail(f"expected an error ({code or 'any code'}) that says {words}, found {errors}")
 
-    @property
+    @cached_property
     def sanitized(self):
         return b"__asan_init" in self.path.read_bytes()
 

@@ -124,14 +124,15 @@ class Zero:
                 "optimizer_state_dict": self._optimizer(groups, stage, ranks, rank)
             }
         for rank in range(ranks if stage == 3 else 1):
-            module = {k: t if k in frozen else t.to("bf16") for k, t in tensors.items()}
-            fragments = {name: tensors[name] for name in frozen}
             if stage == 3:
                 module = dict.fromkeys(tensors, Tensor("bf16", (0,), b""))
                 fragments = {
-                    name: _vector(_shares(t.data, ranks, ranks)[rank])
-                    for name, t in fragments.items()
+                    name: _vector(_shares(tensors[name].data, ranks, ranks)[rank])
+                    for name in frozen
                 }
+            else:
+                module = {k: t if k in frozen else t.to("bf16") for k, t in tensors.items()}
+                fragments = {name: tensors[name] for name in frozen}
             prefix = f"zero_pp_rank_{rank}_" if stage == 3 else ""
             self.files[f"{prefix}mp_rank_00_model_states.pt"] = {
                 "module": module,

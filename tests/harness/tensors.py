@@ -39,9 +39,9 @@ DTYPES = {
 }
 
 
-def _bf16_code(value):
-    (bits,) = struct.unpack("<I", struct.pack("<f", value))
-    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+def _bf16_codes(values):
+    words = struct.unpack(f"<{len(values)}I", struct.pack(f"<{len(values)}f", *values))
+    return [(bits + 0x7FFF + (bits >> 16 & 1)) >> 16 for bits in words]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Tensor:
 
     @classmethod
     def of(cls, values, dtype="f32", shape=None):
-        values = [_bf16_code(value) if dtype == "bf16" else value for value in values]
+        values = _bf16_codes(list(values)) if dtype == "bf16" else list(values)
         data = struct.pack(f"<{len(values)}{DTYPES[dtype].packed_as}", *values)
         return cls(dtype, (len(values),) if shape is None else tuple(shape), data)
 

@@ -17,6 +17,7 @@ from harness.tensors import DTYPES, Tensor
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 LEGACY_VERSION = 1001
+_DTYPE_NAMED = {name: k for k, v in DTYPES.items() for name in (v.torch, v.storage) if name}
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ class _Unpickler(pickle.Unpickler):
 
     def rebuild(self, storage, offset, shape, strides, _requires_grad, _hooks, dtype_name=None):
         kind, key = storage
-        dtype = next(k for k, v in DTYPES.items() if v.storage == kind or v.torch == dtype_name)
+        dtype = _DTYPE_NAMED[dtype_name or kind]
         view = View(Tensor(dtype, (), self.data_of(key)), offset, tuple(shape), tuple(strides))
         place = (key, dtype, offset, view.shape, view.strides)
         return self.tensors.setdefault(place, view.contiguous())
@@ -171,11 +172,11 @@ class _Unpickler(pickle.Unpickler):
 def read_torch(path):
     """Reads the zip format, checking each CRC. Tied tensors are the same object."""
     with zipfile.ZipFile(path) as archive:
-        top = archive.namelist()[0].split("/")[0]
-        assert archive.testzip() is None
-        assert f"{top}/version" in archive.namelist()
-        program = io.BytesIO(archive.read(f"{top}/data.pkl"))
-        return _Unpickler(program, lambda key: archive.read(f"{top}/data/{key}")).load()
+        records = {record.filename: archive.read(record) for record in archive.infolist()}
+    top = next(iter(records)).split("/")[0]
+    assert f"{top}/version" in records
+    program = io.BytesIO(records[f"{top}/data.pkl"])
+    return _Unpickler(program, lambda key: records[f"{top}/data/{key}"]).load()
 
 
 def payload_offsets(path):

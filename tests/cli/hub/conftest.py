@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.faults import NO_SLEEP
 from harness.hub import (
     ENTRY,
     NAME,
@@ -24,6 +25,13 @@ def hub(monkeypatch):
     with Hub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server
+
+
+@pytest.fixture
+def _no_sleep(faulty, monkeypatch):
+    """The pauses between tries pass on the program's clock only."""
+    for name, value in faulty.environment(NO_SLEEP).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

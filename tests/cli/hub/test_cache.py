@@ -238,6 +238,7 @@ def test_keeps_trying_when_the_cache_will_not_do(tonsor, hub, commit, blob):
     assert blob.exists()
 
 
+@pytest.mark.usefixtures("_no_sleep")
 def test_no_network_and_no_cache(tonsor, hub, nowhere):
     env = {"HF_ENDPOINT": nowhere.replace("//", "//user:password@")}
     error = tonsor.refuses(*FETCH, NAME, code="network", says=[nowhere, "local file"], env=env)

@@ -34,6 +34,7 @@ def wait_for(condition):
 
 
 @pytest.mark.parametrize("stage", ["/revision/", "/tree/", "/resolve/", "/storage/"])
+@pytest.mark.usefixtures("_no_sleep")
 def test_retries(tonsor, hub, commit, entry, files, stage):
     busy = [reply(429, RateLimit='"api";r=0;t=0'), reply(502, b"Bad Gateway", Retry_After=0)]
     hub.sabotage(stage, drop_after(5), *busy)
@@ -62,6 +63,7 @@ def test_does_not_wait_all_day(tonsor, hub, header):
     assert len(hub.requests) == 1
 
 
+@pytest.mark.usefixtures("_no_sleep")
 def test_resumes_for_as_long_as_it_gets_further(tonsor, hub, commit, blob, files):
     hub.sabotage("/storage/", *[drop_after(1000)] * 5)
     tonsor(*FETCH, NAME)
