@@ -159,7 +159,9 @@ static tsr_status lead(const tsr_team *team, int argc, char **argv, request *r)
         complain(r, "give all ranks the same, or run tonsor for separate jobs",
                  "rank %zu and rank 0 have different arguments", odd);
     tsr_status status = odd ? TSR_FAILED : read_command_line(argc, argv, r, &c);
-    bool ready = c && check_launcher(team, c, r) && (!r->plot || check_plot_path(r));
+    if (c && !c->is_about_tonsor)
+        warn_of_launcher(team);
+    bool ready = c && (!r->plot || check_plot_path(r));
     leaders_word(team, ready);
     return ready ? run(team, c, r) : c ? TSR_FAILED : status;
 }

@@ -1,79 +1,33 @@
 /* What the ranks settle before and after the library's job. */
 #include "ranks.h"
 
-#include <libgen.h>
-#include <limits.h>
-#include <mntent.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
-typedef struct {
-    size_t processes;
-    bool on_one_machine;
-} launch;
-
-/* By Open MPI, by MPICH and its kin, and by srun; sbatch's own script has no step. */
-static launch read_launch(void)
+/* By Open MPI, by MPICH and its kin, or by srun; sbatch's own script has no step. */
+static size_t count_launched(void)
 {
-    static const char *const names[][2] = {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-                                           {"PMI_SIZE", "MPI_LOCALNRANKS"},
-                                           {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"}};
-    launch found = {0};
+    static const char *const names[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
     for (size_t i = 0; i < COUNT(names); i++) {
-        const char *all = getenv(names[i][0]), *local = getenv(names[i][1]);
-        if (all && !found.processes)
-            found.processes = strtoul(all, NULL, 10);
-        found.on_one_machine |= all && local && strtoul(local, NULL, 10) == found.processes;
+        const char *count = getenv(names[i]);
+        if (count && *count)
+            return strtoul(count, NULL, 10);
     }
-    return found;
+    return 0;
 }
 
-/* These grant a flock without asking the other machines. Without any locks, a run is safe. */
-static bool locks_locally(const struct mntent *mount)
+void warn_of_launcher(const tsr_team *team)
 {
-    return strcmp(mount->mnt_type, "gpfs") == 0 || strcmp(mount->mnt_type, "beegfs") == 0 ||
-           hasmntopt(mount, "localflock") || hasmntopt(mount, "local_lock=flock") ||
-           hasmntopt(mount, "local_lock=all");
-}
-
-static bool has_local_locks(const char *destination)
-{
-    char copy[PATH_MAX], *nearest = copy;
-    snprintf(copy, sizeof copy, "%s", destination);
-    struct stat own, root;
-    for (; stat(nearest, &own) != 0; nearest = dirname(nearest))
-        if (strcmp(nearest, ".") == 0 || strcmp(nearest, "/") == 0)
-            return false;
-    FILE *mounts = setmntent("/proc/self/mounts", "re");
-    if (!mounts)
-        return false;
-    bool local = false;
-    for (const struct mntent *mount; !local && (mount = getmntent(mounts));)
-        local =
-            locks_locally(mount) && stat(mount->mnt_dir, &root) == 0 && root.st_dev == own.st_dev;
-    endmntent(mounts);
-    return local;
-}
-
-bool check_launcher(const tsr_team *team, const command *c, const request *r)
-{
-    launch launched = read_launch();
+    size_t launched = count_launched();
     const char *alone = getenv("TONSOR_ALONE");
-    if (launched.processes < 2 || (team && team->count > 1) || (alone && *alone))
-        return true;
+    if (launched < 2 || (team && team->count > 1) || (alone && *alone))
+        return;
     char message[128];
     snprintf(message, sizeof message, "this is one of %zu processes that do not share their work",
-             launched.processes);
+             launched);
     const char *fix = team ? "start tonsor-mpi with its own MPI's mpirun, or with srun --mpi=pmix"
                            : "to share one job out, run tonsor-mpi; if this process has a job of "
                              "its own, set TONSOR_ALONE=1";
-    bool writes = (c->groups & FOR_WRITERS) && !r->write.dry_run;
-    if (writes && !launched.on_one_machine && has_local_locks(r->operands[1]))
-        return complain(r, fix, "%s, and a lock on %s would not keep other machines out", message,
-                        r->operands[1]);
     print_finding(stderr, &(tsr_finding){TSR_WARNING, "not-shared", "", message, fix});
-    return true;
 }
 
 /* Gives every rank this word. Returns rank 0's, and sets *odd to a rank that has another, or 0. */

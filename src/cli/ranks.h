@@ -22,10 +22,8 @@ static inline bool leads(const tsr_team *team)
     return !team || team->rank == 0;
 }
 
-/* Warns if a launcher started processes that are not in the team. Each may have a job of its own,
- * and if they have one destination, its lock lets one write at a time. False, with a complaint,
- * only where that lock is known not to reach them all. */
-bool check_launcher(const tsr_team *team, const command *c, const request *r);
+/* Warns if a launcher started processes that are not in the team. Each may have a job of its own. */
+void warn_of_launcher(const tsr_team *team);
 
 /* Collective: the first rank whose arguments are not rank 0's, or 0. */
 size_t rank_with_other_arguments(const tsr_team *team, char *const *argv);

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/context.h"
+#include "base/mounts.h"
 #include "base/path.h"
 
 enum { NAME_ROOM = 80 }; /* eCryptfs allows 143 bytes in a name, and a stage's adds up to 44 */
@@ -122,6 +123,18 @@ tsr_stage *tsr_stage_locate(tsr_scope *sc, const char *destination)
     return stage;
 }
 
+tsr_strings tsr_stage_list_named(tsr_scope *sc, const tsr_stage *stage)
+{
+    const char *parent = tsr_path_parent(sc, stage->folder),
+               *stem = tsr_format(sc, "%s-", tsr_path_name(stage->folder));
+    tsr_strings names, paths = {0};
+    tsr_folder_list(tsr_scope_muted(sc), parent, &names);
+    TSR_EACH(const char *, name, &names)
+        if (tsr_after(*name, stem))
+            TSR_PUSH(sc, &paths, tsr_path_join(sc, parent, *name));
+    return paths;
+}
+
 /* ---- Claiming ------------------------------------------------------------------------------- */
 
 typedef enum { LOCKED, BUSY, NO_LOCKS, BROKEN /* see errno */ } lock_result;
@@ -176,40 +189,59 @@ static uint64_t process_space(void)
                : 0;
 }
 
+static const char *idle_mark(tsr_scope *sc, const char *folder)
+{
+    return tsr_path_join(sc, folder, "idle");
+}
+
+static void warn_of_stranger(tsr_scope *sc, const char *folder)
+{
+    tsr_warn(sc, "leftovers", folder,
+             "a run on another machine, or before a restart, was writing here; without locks that "
+             "reach it there is no telling whether it lives" TSR_FIX
+             "delete this folder once that run has ended");
+}
+
 /* Without locks, a stage is named after the process that owns it, and is taken over by a rename,
- * which only one run can win. */
+ * which only one run can win. An idle mark goes first, or it would invite a third run in. */
 static lock_result claim_by_name(tsr_scope *sc, tsr_stage *stage)
 {
-    rmdir(stage->folder);
-    const char *parent = tsr_path_parent(sc, stage->folder), *stem = tsr_path_name(stage->folder);
+    if (rmdir(stage->folder) != 0 && errno == ENOTEMPTY)
+        warn_of_stranger(sc, stage->folder);
     uint64_t space = process_space(), owner;
-    const char *ours = tsr_format(sc, "-%016" PRIx64 "-", space);
-    const char *own = tsr_format(sc, "%s%s%d", stage->folder, ours, (int)getpid());
-    tsr_strings names;
-    tsr_folder_list(tsr_scope_muted(sc), parent, &names);
-    bool taken = false;
-    TSR_EACH(const char *, name, &names) {
-        const char *tag = tsr_after(*name, stem);
-        if (!tag || *tag != '-')
-            continue;
-        const char *path = tsr_path_join(sc, parent, *name), *number = tsr_after(tag, ours);
-        if (!space || !number || !tsr_match(number, "#", &owner) || owner > INT_MAX) {
-            tsr_warn(sc, "leftovers", path,
-                     "a run on another machine, or before a restart, was writing here; without "
-                     "locks there is no telling whether it lives" TSR_FIX
-                     "delete this folder once that run has ended");
-        } else if (kill((pid_t)owner, 0) == 0 || errno != ESRCH) {
-            name_parts(sc, stage, path);
+    const char *ours = tsr_format(sc, "%s-%016" PRIx64 "-", stage->folder, space);
+    const char *own = tsr_format(sc, "%s%d", ours, (int)getpid()), *vacant = NULL;
+    bool vacant_is_idle = false;
+    tsr_strings others = tsr_stage_list_named(sc, stage);
+    TSR_EACH(const char *, path, &others) {
+        const char *number = tsr_after(tsr_path_name(*path), tsr_path_name(ours));
+        bool idle = tsr_path_exists(idle_mark(sc, *path));
+        if (!idle && (!space || !number || !tsr_match(number, "#", &owner) || owner > INT_MAX)) {
+            warn_of_stranger(sc, *path);
+        } else if (!idle && (kill((pid_t)owner, 0) == 0 || errno != ESRCH)) {
+            name_parts(sc, stage, *path);
             return BUSY;
-        } else if (!taken) {
-            taken = rename(path, own) == 0;
+        } else if (!vacant || tsr_equal(tsr_path_name(*path), tsr_path_name(own))) {
+            vacant = *path;
+            vacant_is_idle = idle;
         }
     }
+    bool taken = vacant && (!vacant_is_idle || unlink(idle_mark(sc, vacant)) == 0) &&
+                 rename(vacant, own) == 0;
     name_parts(sc, stage, own);
+    stage->idle_mark = idle_mark(sc, own);
     if (!taken && mkdir(own, 0700) != 0)
         return errno == EEXIST ? BUSY : BROKEN;
     stage->journal = open(stage->journal_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     return stage->journal < 0 ? BROKEN : LOCKED;
+}
+
+/* The process may live on, or the next run be on another machine. */
+static void mark_as_idle(const tsr_stage *stage)
+{
+    int fd = open(stage->idle_mark, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (fd >= 0)
+        close(fd);
 }
 
 static void release(void *resource)
@@ -220,6 +252,8 @@ static void release(void *resource)
         if (!stage->keep && tsr_stage_discard_old(stage) && tsr_path_remove(stage->fresh))
             unlink(stage->journal_path);
         close(stage->journal);
+        if (stage->keep && stage->idle_mark)
+            mark_as_idle(stage);
     }
     /* These go only if they are empty. */
     if (!stage->keep)
@@ -233,7 +267,7 @@ bool tsr_stage_claim(tsr_scope *sc, tsr_stage *stage)
     tsr_defer(sc, release, stage);
     if (stage->missing.count && !tsr_folder_make(sc, stage->missing.at[0]))
         return false;
-    lock_result result = lock(stage);
+    lock_result result = tsr_folder_has_local_locks(sc, stage->home) ? NO_LOCKS : lock(stage);
     if (result == NO_LOCKS)
         result = claim_by_name(sc, stage);
     if (result == BROKEN)

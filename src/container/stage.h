@@ -7,7 +7,11 @@
  *
  *     old and new           the destination has stepped aside, and must go back
  *     leaving/ and new      its entries are stepping aside, and must go back
- *     arriving/             they have all gone; what is left here must follow the rest in */
+ *     arriving/             they have all gone; what is left here must follow the rest in
+ *
+ * Where no lock keeps other machines out, the folder's name also says which process owns it:
+ *
+ *     .NAME.tonsor-partial-MACHINE-PID/idle   its run has ended, and any other may take it over */
 #ifndef TSR_CONTAINER_STAGE_H
 #define TSR_CONTAINER_STAGE_H
 
@@ -24,6 +28,7 @@ typedef struct {
     const char *home;    /* the nearest folder above the stage that is there already */
     tsr_strings missing; /* the folders between the two, deepest first */
     const char *folder, *journal_path, *fresh, *old, *leaving, *arriving;
+    const char *idle_mark; /* once it is claimed without a lock */
     bool pinned; /* the destination is a folder that must stay, so its entries are moved */
     bool keep;   /* leave the stage behind when the scope ends */
     int journal;
@@ -31,6 +36,9 @@ typedef struct {
 
 /* Where the stage for a destination lies. Touches nothing. */
 tsr_stage *tsr_stage_locate(tsr_scope *sc, const char *destination);
+
+/* The paths of the stages that runs without a lock have for the same destination. */
+tsr_strings tsr_stage_list_named(tsr_scope *sc, const tsr_stage *stage);
 
 /* Creates the stage until the scope ends, or takes over a dead run's and settles any move that it
  * left half done. Fails if another run holds it. */

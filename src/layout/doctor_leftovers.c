@@ -23,8 +23,13 @@ static void warn_of_stage(tsr_scope *sc, const char *stage)
 void tsr_doctor_leftovers(tsr_scope *sc, const char *path)
 {
     const tsr_stage *own = tsr_stage_locate(tsr_scope_muted(sc), path);
-    if (own && own->home != own->destination && tsr_path_exists(own->folder))
-        warn_of_stage(sc, own->folder);
+    if (own && own->home != own->destination) {
+        tsr_strings beside = tsr_stage_list_named(sc, own);
+        if (tsr_path_exists(own->folder))
+            warn_of_stage(sc, own->folder);
+        TSR_EACH(const char *, stage, &beside)
+            warn_of_stage(sc, *stage);
+    }
     tsr_listing folder = {.path = path};
     if (!tsr_path_is_folder(path) || !tsr_folder_list(tsr_scope_muted(sc), path, &folder.names))
         return;

@@ -389,10 +389,48 @@ def test_a_run_that_ends_as_another_takes_the_lock(tonsor, faulty, llama, folder
     assert_only(out, llama)
 
 
-def test_without_locks_a_stranger_is_left_alone(faulty, llama, folder, out):
-    theirs = llama.save(out.parent / ".out.tonsor-partial-0123456789abcdef-7/new")
+@pytest.mark.parametrize("owner", ["", "-0123456789abcdef-7"])
+def test_without_locks_a_stranger_is_left_alone(tonsor, faulty, llama, folder, out, owner):
+    theirs = llama.save(out.parent / f".out.tonsor-partial{owner}/new")
     assert codes(faulty(NO_LOCKS, "convert", folder, out).json, "warning") == ["leftovers"]
     assert read_weights(theirs) == read_weights(out) == llama.tensors
+    assert "leftovers" in codes(tonsor.json("doctor", out), "warning")
+
+
+@pytest.mark.parametrize("owner", ["0123456789abcdef-7", "{machine}-{living}"])
+def test_without_locks_an_interrupted_run_hands_its_stage_on(faulty, llama, folder, out, owner):
+    """To another machine, or to a later call in a process that lives on."""
+    args = ("convert", folder, out, *SHARDS)
+    faulty(NO_LOCKS + send("fallocate", signal.SIGTERM, 3), *args, status=2)
+    [stage] = out.parent.iterdir()
+    owner = owner.format(machine=stage.name.split("-")[-2], living=os.getpid())
+    stage.rename(out.parent / f".out.tonsor-partial-{owner}")
+    with faulty.paused("fsync", 1, *args, rules=NO_LOCKS) as heir:
+        assert refusal(faulty(NO_LOCKS, *args, status=2)) == "busy"
+    assert (codes(heir.json, "note"), codes(heir.json, "warning")) == (["resumed"], [])
+    assert_only(out, llama)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_local"),
+    [
+        ("gpfs rw", True),
+        ("beegfs rw,cfgFile=/etc/beegfs/beegfs-client.conf", True),
+        ("lustre rw,localflock", True),
+        ("gfs2 rw,localflocks", True),
+        ("nfs rw,nolock,local_lock=all", True),
+        ("nfs4 rw,local_lock=flock", True),
+        ("lustre rw,flock", False),
+        ("nfs rw,local_lock=none", False),
+        ("nfs rw,local_lock=posix", False),
+    ],
+)
+def test_a_lock_that_holds_on_one_machine_is_no_lock(tonsor, llama, folder, out, kind, is_local):
+    """A stage that is not locked is a dead run's, unless its lock could be on another machine."""
+    theirs = llama.save(out.parent / ".out.tonsor-partial/new")
+    report = tonsor.json("convert", folder, out, under=faults.as_if_mounted(out.parent, kind))
+    assert (theirs.exists(), codes(report, "warning")) == (is_local, ["leftovers"] * is_local)
+    assert read_weights(out) == llama.tensors
 
 
 @pytest.mark.parametrize("rules", ["", NO_EXCHANGE])

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from harness.program import SANITIZERS, TIMEOUT_SECONDS, Program, Result
 
 
@@ -99,6 +101,18 @@ class Faulty:
                 process.send_signal(signal.SIGCONT)
                 result.stdout, result.stderr = process.communicate(timeout=TIMEOUT_SECONDS)
                 result.status = process.returncode
+
+
+def as_if_mounted(folder, kind):
+    """What to run a command under, for its table of mounts to say that `folder` is of this kind,
+    such as "lustre rw,flock". The table is written beside the folder."""
+    table = folder.with_name("mounts")
+    table.write_text(f"other /proc gpfs rw 0 0\nserver {folder} {kind} 0 0\n")
+    script = f'mount --bind {table} /proc/$$/mounts && exec "$0" "$@"'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
+    if subprocess.run([*under, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("mounting is forbidden")
+    return under
 
 
 class Volume(NamedTuple):

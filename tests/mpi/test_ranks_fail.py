@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from harness.faults import NO_KERNEL_COPY, NO_LOCKS, Faulty, fail, send
+from harness.faults import NO_KERNEL_COPY, NO_LOCKS, Faulty, as_if_mounted, fail, send
 from harness.llama import Llama, read_weights
 from harness.program import codes, snapshot
 
@@ -138,25 +138,7 @@ def test_plain_processes_cannot_mix_their_outputs(tonsor, model, out, rules, mon
     assert read_weights(out) == read_weights(model)
 
 
-@pytest.mark.parametrize(
-    ("mount", "per_machine", "refused"),
-    [
-        ("gpfs rw", "2(x2)", True),
-        ("lustre rw,localflock", "3,1", True),
-        ("nfs rw,nolock,local_lock=all", "2(x2)", True),
-        ("gpfs rw", "4", False),
-        ("lustre rw,flock", "2(x2)", False),
-        ("nfs rw,local_lock=none", "2(x2)", False),
-    ],
-)
-def test_locks_that_hold_on_one_machine(tonsor, model, out, tmp_path, mount, per_machine, refused):
-    """The program reads a table of mounts that is written here."""
-    (tmp_path / "mounts").write_text(f"other /proc gpfs rw 0 0\nserver {tmp_path} {mount} 0 0\n")
-    script = f'mount --bind {tmp_path}/mounts /proc/$$/mounts && exec "$0" "$@"'
-    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
-    if subprocess.run([*under, "true"], capture_output=True, check=False).returncode:
-        pytest.skip("mounting is forbidden")
-    env = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": per_machine}
-    result = tonsor("convert", model, out / "deeper", under=under, env=env, status=2 * refused)
-    assert ("other machines" in result.stderr, out.exists()) == (refused, not refused)
-    tonsor("convert", model, out / "own", under=under, env=env | {"TONSOR_ALONE": 1})
+def test_plain_processes_write_where_locks_hold_on_one_machine(tonsor, model, out):
+    env = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": "2(x2)"}
+    tonsor("convert", model, out, under=as_if_mounted(out.parent, "gpfs rw"), env=env)
+    assert read_weights(out) == read_weights(model)
