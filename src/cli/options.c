@@ -1,6 +1,7 @@
 /* The table of options, and parsing by it. */
 #include "cli.h"
 
+#include <ctype.h>
 #include <getopt.h>
 #include <math.h>
 #include <stdlib.h>
@@ -184,6 +185,50 @@ static bool is_spelt_out(const char *argument, const option_row *option)
     return strcspn(argument, "=") == strlen("--") + strlen(option->name);
 }
 
+/* The option that an argument spells in another way, or is the start of. NULL if it could be two.
+ */
+static const option_row *option_meant(const command *c, const char *argument)
+{
+    const char *name = argument + strspn(argument, "-");
+    size_t length = strcspn(name, "="), count = 0;
+    const option_row *option, *meant = NULL;
+    for (size_t i = 0; (option = option_at(c, i)); i++) {
+        size_t same = 0;
+        while (same < length &&
+               option->name[same] == (name[same] == '_' ? '-' : tolower((unsigned char)name[same])))
+            same++;
+        if (same == length && !option->name[same])
+            return option;
+        meant = same == length ? option : meant;
+        count += same == length;
+    }
+    return count == 1 ? meant : NULL;
+}
+
+static bool refuse_option(const command *c, const request *r, const char *argument, const char *fix)
+{
+    const option_row *meant = option_meant(c, argument);
+    char guess[64];
+    if (meant)
+        snprintf(guess, sizeof guess, "did you mean --%s%s%s?", meant->name,
+                 meant->value ? " " : "", meant->value ? meant->value : "");
+    return complain(r, meant ? guess : fix, "%s has no option %s", c->name, argument);
+}
+
+/* An argument past the operands. A prompt, such as "1+1=", may look a little like a setting. */
+static bool take_setting(const command *c, request *r, const char *argument, const char *fix)
+{
+    const char *end = argument;
+    while (isalnum((unsigned char)*end) || (*end && strchr("_.-", *end)))
+        end++;
+    bool is_prompt = (c->groups & FOR_GENERATE) && *end != '=';
+    if (is_prompt || !strchr(argument, '=') || c->is_about_tonsor)
+        return complain(r, is_prompt ? "give the text to continue as --prompt 'TEXT'" : fix,
+                        "unexpected argument '%s'", argument);
+    append(r->settings, argument);
+    return true;
+}
+
 bool parse_arguments(const command *c, int argc, char **argv, request *r)
 {
     enum { OPERAND = 1, FIRST_OPTION = 256 };
@@ -207,7 +252,7 @@ bool parse_arguments(const command *c, int argc, char **argv, request *r)
         else if (code == ':')
             return complain(r, fix, "%s needs a value", argv[at]);
         else if (!option || !is_spelt_out(argv[at], option))
-            return complain(r, fix, "%s has no option %s", c->name, argv[at]);
+            return refuse_option(c, r, argv[at], fix);
         else if (!take_value(option, optarg, r))
             return false;
     }
@@ -220,10 +265,8 @@ bool parse_arguments(const command *c, int argc, char **argv, request *r)
             return complain(r, fix, "%s needs %s", c->name, c->operands[taken]);
         r->operands[taken] = argv[taken];
     }
-    for (; taken < count && !r->help; taken++) {
-        if (!strchr(argv[taken], '=') || c->is_about_tonsor)
-            return complain(r, fix, "unexpected argument '%s'", argv[taken]);
-        append(r->settings, argv[taken]);
-    }
+    for (; taken < count && !r->help; taken++)
+        if (!take_setting(c, r, argv[taken], fix))
+            return false;
     return true;
 }

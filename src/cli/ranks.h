@@ -22,7 +22,8 @@ static inline bool leads(const tsr_team *team)
     return !team || team->rank == 0;
 }
 
-/* Warns if a launcher started processes that are not in the team. Each may have a job of its own. */
+/* Warns if a launcher started processes that are not in the team. Each may have a job of its own.
+ */
 void warn_of_launcher(const tsr_team *team);
 
 /* Collective: the first rank whose arguments are not rank 0's, or 0. */

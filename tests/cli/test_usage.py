@@ -58,6 +58,24 @@ def test_bad_usage(tonsor, folder, words, says):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        ("eval llama --seq_len 8", "--seq-len N"),
+        ("convert llama out --max_shard_size=1GB", "--max-shard-size SIZE"),
+        ("convert llama out -force", "--force"),
+        ("convert llama out --dry", "--dry-run"),
+        ("convert llama out --d", "--help"),
+        ("inspect llama --seq_len 8", "--help"),
+        ("generate llama Once", "--prompt"),
+        ("generate llama 1+1=", "--prompt"),
+        ("eval llama Once", "--help"),
+    ],
+)
+def test_a_near_miss_is_told_what_to_type(tonsor, words, fix):
+    assert fix in tonsor.refuses(*words.split(), code="usage")["fix"]
+
+
 def test_a_result_that_cannot_be_printed_is_a_failure(tonsor, folder):
     with open("/dev/full", "w") as full:
         assert subprocess.call([tonsor.path, "inspect", folder], stdout=full) == 2
