@@ -17,7 +17,7 @@ static tsr_status convert(tsr_scope *sc, void *arg, tsr_json *report)
     if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write) ||
         !tsr_write_options_check(sc, &write))
         return TSR_FAILED;
-    tsr_model *model = tsr_model_open(sc, a->source, &read);
+    tsr_model *model = tsr_model_open_to_convert(sc, a->source, &read);
     return model && tsr_model_save(sc, model, a->destination, &write, report) ? TSR_OK : TSR_FAILED;
 }
 

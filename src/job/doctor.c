@@ -2,6 +2,7 @@
 #include "layout/doctor.h"
 #include "base/context.h"
 #include "job/job.h"
+#include "layout/composer.h"
 #include "layout/find.h"
 #include "layout/gguf.h"
 #include "layout/open.h"
@@ -91,6 +92,7 @@ static const tsr_model *examine(tsr_scope *sc, tsr_scope *room, visit *v, const 
     tsr_severity worst = worst_for(v, source, model, own);
     tsr_source_is_alone(own, source);
     tsr_model_explain_lack(own, model, TSR_WARNING);
+    tsr_mention_masks(own, model);
     if (source->layout != &tsr_adapter && worst == TSR_ERROR) {
         tsr_doctor_files(own, source, model);
         tsr_doctor_tokens(own, model);

@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "compress/sparsity.h"
 #include "job/job.h"
+#include "layout/composer.h"
 #include "layout/gguf.h"
 #include "layout/naming.h"
 #include "layout/open.h"
@@ -93,6 +94,7 @@ static tsr_status inspect(tsr_scope *sc, void *arg, tsr_json *report)
     if (!model)
         return TSR_FAILED;
     tsr_model_explain_lack(sc, model, TSR_WARNING);
+    tsr_mention_masks(sc, model);
     tsr_json_set_text(sc, report, "path", model->path);
     tsr_json_set_text(sc, report, "layout", model->layout);
     describe_architecture(sc, model, report);

@@ -82,6 +82,21 @@ bool tsr_composer_recognise(const tsr_table *tensors)
         "model.transformer.blocks.#.attn.wq.* model.transformer.blocks.#.attn.query_key_value.*");
 }
 
+bool tsr_has_masks(const tsr_model *model)
+{
+    return has_tensor(&model->tensors, TSR_MASK_PREFIX "masks.*");
+}
+
+void tsr_mention_masks(tsr_scope *sc, const tsr_model *model)
+{
+    if (tsr_has_masks(model))
+        tsr_note(sc, "masks", model->path,
+                 "this is an LLM-Shearing pruning run: its weights still have the source's shape, "
+                 "and are the trained model only together with its L0 masks" TSR_FIX
+                 "cut the model by them: tonsor shear %s OUT --masks",
+                 tsr_shell_word(sc, model->path));
+}
+
 /* What the run's config.pt says. After pruning it still describes the source, so of the sizes only
  * the head's is taken. */
 static void add_run_facts(tsr_scope *sc, const tsr_model *model, tsr_json *facts)

@@ -17,6 +17,10 @@ bool tsr_composer_import(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
 
 bool tsr_composer_can_hold(const tsr_model *model);
 
+/* Whether it is a pruning run's, with L0 masks beside the weights; and a note that says so. */
+bool tsr_has_masks(const tsr_model *model);
+void tsr_mention_masks(tsr_scope *sc, const tsr_model *model);
+
 /* ---- The run's config.pt (run_config.c) ----------------------------------------------------- */
 
 /* The OmegaConf tree in the config.pt beside the model, or NULL, with a warning if it is broken. */

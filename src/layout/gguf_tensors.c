@@ -3,6 +3,7 @@
 #include "layout/gguf.h"
 
 #include "base/context.h"
+#include "layout/composer.h"
 #include "layout/naming.h"
 
 #define SILU "silu swish"
@@ -264,5 +265,9 @@ bool tsr_gguf_export(tsr_scope *sc, const tsr_model *model, tsr_table *stored)
                  !(is_bias && tsr_tensor_is_zeros(entry->tensor)))
             TSR_PUSH(sc, &placeless, entry->name);
     }
+    if (tsr_has_masks(model))
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "GGUF has no place for %s" TSR_FIX TSR_MASKS_FIX,
+                        tsr_join_some(sc, &placeless));
     return !placeless.count || tsr_gguf_cannot_have(sc, model, tsr_join_some(sc, &placeless));
 }

@@ -33,7 +33,7 @@ bool tsr_meta_import(tsr_scope *sc, tsr_model *model, const tsr_table *ranks, si
 
 /* Opens every rank in the folder, with its FP8 scales. Returns an array of *count tables. */
 const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char *folder,
-                                     size_t *count);
+                                     const tsr_hints *hints, size_t *count);
 
 /* ---- params.json (meta_params.c) ------------------------------------------------------------ */
 

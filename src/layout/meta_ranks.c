@@ -155,20 +155,22 @@ static const char **list_ranks(tsr_scope *sc, const char *folder, size_t *count)
     return paths;
 }
 
-static void explain_folder(tsr_scope *sc, const char *folder, const char *rank)
+static void explain_folder(tsr_scope *sc, const char *folder, const char *rank, bool advise)
 {
+    const char *fix =
+        tsr_format(sc, "write the files that it wants: tonsor convert %s OUT --to meta",
+                   tsr_shell_word(sc, folder));
     tsr_warn(sc, "rank-folders", rank,
              "this rank is a folder (%s), and Meta's loader looks only for *.pth files, so it "
-             "reports \"no checkpoint files found\"; Tonsor reads it as it is" TSR_FIX
-             "write the files that it wants: tonsor convert %s OUT --to meta",
+             "reports \"no checkpoint files found\"; Tonsor reads it as it is" TSR_FIX "%s",
              tsr_torch_is_unzipped(sc, rank)
                  ? "a .pth that was unzipped"
                  : "of parts, each a torch file with some of the tensors",
-             tsr_shell_word(sc, folder));
+             advise ? fix : "");
 }
 
 const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char *folder,
-                                     size_t *count)
+                                     const tsr_hints *hints, size_t *count)
 {
     const char **paths = list_ranks(sc, folder, count), *a_folder = NULL;
     if (!paths)
@@ -185,6 +187,6 @@ const tsr_table *tsr_meta_open_ranks(tsr_scope *sc, tsr_model *model, const char
         implied = implied ? implied : ranks_implied(model, &ranks[rank]);
     }
     if (a_folder)
-        explain_folder(sc, folder, a_folder);
+        explain_folder(sc, folder, a_folder, !hints->converting);
     return check_count(sc, folder, paths, *count, implied) && ok ? ranks : NULL;
 }

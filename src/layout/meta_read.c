@@ -225,7 +225,7 @@ bool tsr_meta_read(tsr_scope *sc, const tsr_source *source, const tsr_hints *hin
     size_t count = 1;
     tsr_table whole = {0};
     const tsr_table *ranks = source->layout == &tsr_meta
-                                 ? tsr_meta_open_ranks(sc, model, source->folder, &count)
+                                 ? tsr_meta_open_ranks(sc, model, source->folder, hints, &count)
                              : tsr_shards_read(sc, model, source->path, &whole) ? &whole
                                                                                 : NULL;
     tsr_hints own = *hints;

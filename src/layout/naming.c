@@ -116,11 +116,9 @@ bool tsr_naming_accept(tsr_scope *sc, const tsr_naming *naming, tsr_model *model
     model->tensors = kept;
     if (!unnamed.count)
         return true;
-    const char *fix =
-        strstr(unnamed.at[0], "l0_module.")
-            ? "these are a pruning run's masks, without which the weights are not the "
-              "trained model: apply them with `tonsor shear SRC DST --masks`"
-            : "write one file with the names unchanged: --to safetensors";
+    const char *fix = strstr(unnamed.at[0], "l0_module.")
+                          ? TSR_MASKS_FIX
+                          : "write one file with the names unchanged: --to safetensors";
     return tsr_fail(sc, "cannot-express", model->path, "%s layout has no place for %s" TSR_FIX "%s",
                     naming ? naming->title : "Hugging Face's", tsr_join_some(sc, &unnamed), fix);
 }

@@ -27,6 +27,11 @@ const char *tsr_naming_name(tsr_scope *sc, const tsr_naming *naming, const tsr_m
 /* The name that the model's own naming gives it, or else `name`. */
 const char *tsr_stored_name(tsr_scope *sc, const tsr_model *model, const char *name);
 
+/* For a layout that has no place for LLM-Shearing's L0 masks. */
+#define TSR_MASKS_FIX                                                                              \
+    "these are a pruning run's masks, without which the weights are not the trained model: "       \
+    "apply them with `tonsor shear SRC DST --masks`"
+
 /* Moves the rows of the query and key matrices into the interleaved order, or out of it. */
 void tsr_rope_reorder(tsr_scope *sc, const tsr_model *model, tsr_table *canonical, bool interleave);
 

@@ -115,7 +115,7 @@ static bool honour_kv_setting(tsr_scope *sc, tsr_model *model, const tsr_hints *
     return ok;
 }
 
-static void describe_files(tsr_scope *sc, const tsr_model *model)
+static void describe_files(tsr_scope *sc, const tsr_model *model, const tsr_hints *hints)
 {
     const tsr_container *first = model->containers.count ? model->containers.at[0] : NULL;
     if (first && first->skipped.count)
@@ -125,8 +125,12 @@ static void describe_files(tsr_scope *sc, const tsr_model *model)
     if (first && !model->ranks && tsr_equal(first->format, "torch-unzipped"))
         tsr_warn(sc, "unzipped", first->path,
                  "this is a torch file that was unzipped, which torch.load cannot read; Tonsor "
-                 "can" TSR_FIX "write it as a file again: tonsor convert %s %s",
-                 tsr_shell_word(sc, first->path), model->own_config ? "OUT" : "OUT.pt --to torch");
+                 "can" TSR_FIX "%s",
+                 hints->converting
+                     ? ""
+                     : tsr_format(sc, "write it as a file again: tonsor convert %s %s",
+                                  tsr_shell_word(sc, first->path),
+                                  model->own_config ? "OUT" : "OUT.pt --to torch"));
 }
 
 bool tsr_read_options_check(tsr_scope *sc, const tsr_read_options *options)
@@ -141,14 +145,14 @@ bool tsr_read_options_check(tsr_scope *sc, const tsr_read_options *options)
 }
 
 static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options,
-                       bool skim, tsr_model *model)
+                       tsr_hints hints, tsr_model *model)
 {
-    tsr_hints hints = {.settings = parse_settings(sc, options->settings), .skim = skim};
+    hints.settings = parse_settings(sc, options->settings);
     if (!hints.settings || (options->like && !(hints.like = open_lender(sc, options->like))))
         return false;
     if (!source->layout->read(sc, source, &hints, model))
         return false;
-    describe_files(sc, model);
+    describe_files(sc, model, &hints);
     if (hints.like && (model->own_config || embeds_config(model)))
         tsr_note(sc, "skipped", hints.like->path,
                  "this config is not used, because the source has its own" TSR_FIX
@@ -185,7 +189,7 @@ bool tsr_source_read(tsr_scope *sc, const tsr_source *source, const tsr_read_opt
                      tsr_model **model)
 {
     *model = blank_model(sc, source);
-    return read_model(sc, source, options, false, *model);
+    return read_model(sc, source, options, (tsr_hints){0}, *model);
 }
 
 tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_read_options *options)
@@ -194,16 +198,27 @@ tsr_model *tsr_source_open(tsr_scope *sc, const tsr_source *source, const tsr_re
     return tsr_source_read(sc, source, options, &model) ? model : NULL;
 }
 
+static tsr_model *find_and_read(tsr_scope *sc, const char *source, const tsr_read_options *options,
+                                tsr_hints hints, bool values)
+{
+    const tsr_source *found = tsr_source_find(sc, source, options->layout, values);
+    tsr_model *model = found ? blank_model(sc, found) : NULL;
+    return model && read_model(sc, found, options, hints, model) ? model : NULL;
+}
+
 tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options)
 {
-    const tsr_source *found = tsr_source_find(sc, source, options->layout, true);
-    return found ? tsr_source_open(sc, found, options) : NULL;
+    return find_and_read(sc, source, options, (tsr_hints){0}, true);
+}
+
+tsr_model *tsr_model_open_to_convert(tsr_scope *sc, const char *source,
+                                     const tsr_read_options *options)
+{
+    return find_and_read(sc, source, options, (tsr_hints){.converting = true}, true);
 }
 
 tsr_model *tsr_model_skim(tsr_scope *sc, const char *source, const tsr_read_options *options,
                           bool values)
 {
-    const tsr_source *found = tsr_source_find(sc, source, options->layout, values);
-    tsr_model *model = found ? blank_model(sc, found) : NULL;
-    return model && read_model(sc, found, options, true, model) ? model : NULL;
+    return find_and_read(sc, source, options, (tsr_hints){.skim = true}, values);
 }

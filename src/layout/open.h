@@ -7,6 +7,10 @@
 /* Finds, reads and checks a model. Its config may be incomplete: see model->lack. */
 tsr_model *tsr_model_open(tsr_scope *sc, const char *source, const tsr_read_options *options);
 
+/* The same, without the advice to convert it. */
+tsr_model *tsr_model_open_to_convert(tsr_scope *sc, const char *source,
+                                     const tsr_read_options *options);
+
 /* The same, only to describe it: no tokenizer files are made from GGUF's keys and, unless its
  * `values` will be read, weights may be left on the hub. */
 tsr_model *tsr_model_skim(tsr_scope *sc, const char *source, const tsr_read_options *options,

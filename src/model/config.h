@@ -72,6 +72,7 @@ typedef struct {
     const tsr_json *settings;
     bool like_is_source; /* `like` is this very model's config, as Tonsor embedded it */
     bool skim;           /* side files that would have to be made are not wanted */
+    bool converting;     /* so advice to convert it is not wanted */
 } tsr_hints;
 
 /* Takes a config.json at its word, but for the settings. */

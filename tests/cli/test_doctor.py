@@ -257,6 +257,13 @@ def test_the_fix_can_be_pasted_and_works(tonsor, doctor, llama, folder, spoil, c
     tonsor("diff", folder, mended)
 
 
+def test_a_conversion_is_not_told_to_convert(tonsor, llama, tmp_path):
+    odd = llama.save(tmp_path / "odd")
+    (odd / "model.safetensors").unlink()
+    unzipped(llama, odd)
+    assert not finding(tonsor.json("convert", odd, tmp_path / "out"), "warning", "unzipped")["fix"]
+
+
 def test_a_tied_config_whose_head_differs(tonsor, doctor, llama, tmp_path):
     embedding = llama.tensors["model.embed_tokens.weight"]
     llama.config["tie_word_embeddings"] = True

@@ -124,7 +124,8 @@ def test_ranks_that_are_folders(tonsor, opens, meta, tmp_path, form):
         else:
             (tmp_path / "x/archive").rename(rank.with_suffix(""))
     finding(opens(meta), "warning", "rank-folders", "no checkpoint files found", "--to meta")
-    tonsor("convert", meta, tmp_path / "mended", "--to", "meta")
+    said = tonsor("convert", meta, tmp_path / "mended", "--to", "meta").stderr
+    assert ("[rank-folders]" in said, "tonsor convert" in said) == (True, False)
     healthy(tonsor, tmp_path / "mended")
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from harness.llama import read_config, read_weights
-from harness.program import codes
+from harness.program import codes, findings
 from harness.tensors import Tensor
 from harness.torchfile import write_torch
 
@@ -37,6 +37,23 @@ def test_the_heads_with_the_highest_logits_stay(tonsor, shear, llama, tmp_path):
     rows = [head * 8 + row for head in (0, 2, 4) for row in range(8)]
     assert read_weights(tmp_path / "out")[name] == llama.tensors[name].rows(rows)
     assert read_config(tmp_path / "out")["head_dim"] == 8
+
+
+@pytest.mark.parametrize("command", ["inspect", "doctor"])
+def test_a_run_is_said_to_have_masks(tonsor, shear, folder, tmp_path, command):
+    arguments = shear("--heads", 2, head=HEADS)
+    notes = findings(tonsor.json(command, arguments[1], "--like", folder), "note")
+    [fix] = [note["fix"] for note in notes if note["code"] == "masks"]
+    assert fix.endswith(f"tonsor shear {arguments[1]}/ep0-ba9-rank0.pt OUT --masks")
+    assert "masks" not in codes(tonsor.json(*arguments, "--to", "composer"), "note")
+    assert "masks" not in codes(tonsor.json(command, tmp_path / "out"), "note")
+
+
+@pytest.mark.parametrize("layout", ["hf", "meta", "gguf"])
+def test_converting_a_run_points_to_shear(tonsor, shear, folder, tmp_path, layout):
+    run = shear(head=HEADS)[1]
+    words = ["convert", run, tmp_path / "out", "--like", folder, "--to", layout]
+    tonsor.refuses(*words, code="cannot-express", says="--masks")
 
 
 @pytest.mark.parametrize("target", [("--ffn", 16), ("--keep", "50%")])
