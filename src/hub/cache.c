@@ -181,7 +181,8 @@ bool tsr_cache_link(tsr_scope *sc, const char *entry, const char *commit, const 
     tsr_put_format(sc, &target, "../../blobs/%s", file->blob);
     const char *blob = tsr_cache_blob(sc, entry, file->blob);
     unlink(path); /* a damaged copy, or a link whose blob was deleted */
-    if (symlink(tsr_buffer_text(&target), path) == 0)
+    if (symlink(tsr_buffer_text(&target), path) == 0 ||
+        (errno == EEXIST && tsr_cache_has(path, &size) && size == file->size)) /* a rival's link */
         return true;
     /* On a file system without links, the snapshot holds the content itself. */
     return ((errno == EPERM || errno == ENOTSUP) && rename(blob, path) == 0) ||

@@ -7,6 +7,7 @@
  * All but the first name the commit, so a push during a download cannot mix two versions. */
 #include "hub/remote.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -313,6 +314,20 @@ static bool complete(tsr_scope *sc, tsr_remote *remote, const tsr_hub_file *file
            tsr_digest_end(sc, digest, path, checksum);
 }
 
+/* Where no lock keeps other machines out, one of them may have stored the same bytes first. What is
+ * at `path` by then may be a third run's beginning. */
+static bool store(tsr_scope *sc, const char *path, const char *blob, uint64_t size)
+{
+    uint64_t stored;
+    if ((tsr_cache_has(blob, &stored) && stored == size) || rename(path, blob) == 0)
+        return true;
+    int error = errno;
+    if (tsr_cache_has(blob, &stored) && stored == size)
+        return true;
+    errno = error;
+    return tsr_fail_errno(sc, blob, "store the download");
+}
+
 bool tsr_remote_download(tsr_scope *sc, tsr_remote *remote, const char *entry,
                          const tsr_hub_file *file, uint64_t bytes_left)
 {
@@ -326,7 +341,7 @@ bool tsr_remote_download(tsr_scope *sc, tsr_remote *remote, const char *entry,
         if (!complete(sc, remote, file, path, checksum))
             return false;
         if (tsr_equal(checksum, file->blob))
-            return rename(path, blob) == 0 || tsr_fail_errno(sc, blob, "store the download");
+            return store(sc, path, blob, file->size);
         unlink(path);
         if (tries > 1)
             tsr_progress_start(sc, "downloading", bytes_left);

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.faults import NO_LOCKS
 from harness.hub import (
     ENTRY,
     FETCH,
@@ -159,6 +160,14 @@ def test_runs_at_once_download_each_file_once(tonsor, hub, commit):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: tonsor(*FETCH, NAME), range(4)))
     assert len(hub.asked("/storage/")) == len(hub.asked("config.json")) == 1
+
+
+@pytest.mark.usefixtures("commit")
+def test_a_run_that_no_lock_kept_out_stores_the_file_first(faulty, entry):
+    with faulty.paused("rename", 1, *FETCH, NAME, rules=NO_LOCKS) as slow:
+        assert list(entry.glob("blobs/*.incomplete"))
+        faulty(NO_LOCKS, *FETCH, NAME)
+    assert slow.status == 0, slow.stdout
 
 
 def test_refuses_what_cannot_fit(tonsor, hub, commit):
