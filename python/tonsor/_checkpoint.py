@@ -42,6 +42,10 @@ class Checkpoint(Mapping[str, Tensor]):
     Any number of threads may read at once.
     """
 
+    # A mapping's own would compare tensors that are not read. `diff` compares models.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def __init__(self, source: Path, **options: Unpack[ReadOptions]) -> None:
         given, handle = Options(options, ReadOptions), Handle()
         job = given.job()

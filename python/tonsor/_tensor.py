@@ -103,8 +103,10 @@ class Tensor:
             if chosen.step != 1:
                 raise IndexError("only consecutive rows can be read")
             start, count, shape = chosen.start, len(chosen), (len(chosen), *rest)
-        else:
+        elif -len(every) <= operator.index(rows) < len(every):
             start, count, shape = every[operator.index(rows)], 1, rest
+        else:
+            raise IndexError(f"{self.name} has {len(every)} rows, so there is no row {rows}")
         return dataclasses.replace(
             self,
             shape=shape,

@@ -49,6 +49,33 @@ static void make_room(tsr_scope *sc, tsr_model *model, const tsr_names *names,
     }
 }
 
+static bool has_kv_heads_as_stored(tsr_scope *sc, const tsr_model *model, const tsr_table *tensors)
+{
+    const tsr_names *names = tsr_names_of(sc, model);
+    TSR_EACH(const tsr_entry, given, tensors) {
+        const tsr_alias *alias = tsr_names_find(sc, names, given->name);
+        const tsr_row *row = alias ? tsr_model_place(model, alias->name).row : NULL;
+        if (row && row->axes[0] == TSR_AXIS_KV && given->tensor->shape.rank &&
+            given->tensor->shape.dims[0] == tsr_dims_width(&model->dims, TSR_AXIS_KV))
+            return true;
+    }
+    return false;
+}
+
+/* An open checkpoint shows repeated KV heads as they are stored. For tensors that were made from
+ * those, the repeats stay until the model is saved, or for good if the config counts them. */
+static bool settle(tsr_scope *sc, tsr_model *model, const tsr_table *tensors,
+                   const tsr_json *config, bool glance)
+{
+    uint64_t least = model->least_kv_heads;
+    if (!least || !has_kv_heads_as_stored(sc, model, tensors))
+        return tsr_model_settle(sc, model, glance);
+    model->least_kv_heads = 0;
+    bool ok = tsr_model_settle(sc, model, glance);
+    model->least_kv_heads = tsr_json_has(config, "num_key_value_heads") ? 0 : least;
+    return ok;
+}
+
 /* The check's own advice is for a model that was found so on disk. */
 static bool check(tsr_scope *sc, tsr_model *model)
 {
@@ -67,7 +94,8 @@ bool tsr_remodel(tsr_scope *sc, tsr_model *model, const tsr_model *update,
                  const tsr_remodelling *changes, bool glance)
 {
     if (!keeps_family(sc, model, changes->config) ||
-        !tsr_model_explain_lack(sc, model, TSR_ERROR) || !tsr_model_settle(sc, model, glance))
+        !tsr_model_explain_lack(sc, model, TSR_ERROR) ||
+        !settle(sc, model, &update->tensors, changes->config, glance))
         return false;
 
     /* A head that the config unties keeps its values; a tied one follows the embedding. */

@@ -47,9 +47,11 @@ static tsr_json *parse_settings(tsr_scope *sc, const char *const *pairs)
             return NULL;
         }
         const char *key = tsr_substring(sc, *pairs, (size_t)(equals - *pairs));
+        tsr_json *value = parse_value(sc, equals + 1);
+        const char *text = tsr_json_as_text(value);
         if (!tsr_equal(key, "model_class"))
-            tsr_json_set(sc, settings, key, parse_value(sc, equals + 1));
-        else if (!set_model_class(sc, settings, equals + 1))
+            tsr_json_set(sc, settings, key, value);
+        else if (!set_model_class(sc, settings, text ? text : equals + 1))
             return NULL;
     }
     return settings;

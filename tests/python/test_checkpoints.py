@@ -104,6 +104,29 @@ def test_saving_keeps_changes_to_the_config():
     assert read_config(Path("out")) == read_config(Path("llama")) | changed
 
 
+@pytest.mark.parametrize("donor", ["repeated.pt", "llama"])
+def test_saving_a_config_with_kv_heads_as_they_were_read(llama, donor):
+    tonsor.convert("llama", "repeated.pt", to="composer")
+    model = tonsor.open("repeated.pt")
+    assert model.config["num_key_value_heads"] == 6
+    model.config["rope_theta"] = 5e5
+    model.save("out", tonsor.open(donor))
+    assert read_weights(Path("out")) == llama.tensors
+    config = read_config(Path("out"))
+    assert (config["num_key_value_heads"], config["rope_theta"]) == (2, 5e5)
+
+
+def test_a_checkpoint_is_itself_and_no_other():
+    model = tonsor.open("llama")
+    assert [model].count(model) == {model: 1}[model] == 1
+    assert model == model != tonsor.open("llama")
+
+
+def test_a_class_can_be_set():
+    config = tonsor.open("llama", set={"model_class": "MistralForCausalLM"}).config
+    assert config["model_type"] == "mistral"
+
+
 def test_saving_after_a_change_of_folder(llama):
     model = tonsor.open("llama", tokenizer="llama/tokenizer.json")
     os.chdir(Llama(vocab_size=256, seed=1).save(Path("elsewhere/llama")).parent)
