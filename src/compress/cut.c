@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "kernel/kernel.h"
 
 bool tsr_cut_needs_data(const tsr_cut *cut)
 {
@@ -66,6 +67,15 @@ uint64_t tsr_cut_bytes(const tsr_engine *e, const tsr_cut *cut, tsr_windows wind
                        tsr_rows_bytes(e->dims.hidden, cut->rotation.model ? e->dims.hidden : 0));
 }
 
+/* The published methods stay in f32, and so does a model too narrow for the speed to matter. */
+static const tsr_math *math_for(const tsr_cutter *c)
+{
+    enum { NARROWEST = 256 };
+    bool is_ours = c->heals || c->cut->method == &tsr_admm_by_output;
+    return is_ours && c->original->dims.hidden >= NARROWEST ? tsr_math_rough()
+                                                            : tsr_kernels_best()->math;
+}
+
 static bool start(tsr_scope *brief, tsr_cutter *c, tsr_resources resources)
 {
     if (!tsr_lane_describe(brief, &c->original_lane, c->original, c->windows, NULL) ||
@@ -80,7 +90,8 @@ static bool start(tsr_scope *brief, tsr_cutter *c, tsr_resources resources)
                            (size_t)(runs + c->heals) * tsr_stream_bytes(e, c->windows), &spill))
         return false;
     sizes s = measure(e, c->cut, c->heals);
-    c->solver = tsr_solver_new(brief, pool, s.solver);
+    c->solver = tsr_solver_new(brief, pool, s.solver, math_for(c));
+    c->lane.engine->math = c->original_lane.engine->math = math_for(c);
     c->spare = tsr_rows_new(brief, e->width, TSR_BATCH_ROWS);
     c->moment_room = tsr_floats(brief, s.moment_floats);
     c->moments = TSR_ARRAY(brief, tsr_moments, s.places);
@@ -98,7 +109,7 @@ static bool see(void *arg, size_t place, tsr_rows inputs, size_t count, const si
     (void)rows;
     tsr_cutter *c = arg;
     return !c->moments[place].inputs ||
-           tsr_moments_add(&c->solver.al, &c->moments[place],
+           tsr_moments_add(&c->solver.rough, &c->moments[place],
                            &(tsr_observation){inputs, .count = count}, c->solver.oblongs);
 }
 

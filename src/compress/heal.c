@@ -26,7 +26,7 @@ static bool see(void *arg, size_t place, tsr_rows inputs, size_t count, const si
 {
     const healer *h = arg;
     tsr_moments *m = &h->c->moments[place];
-    return !m->inputs || tsr_moments_add(&h->c->solver.al, m,
+    return !m->inputs || tsr_moments_add(&h->c->solver.rough, m,
                                          &(tsr_observation){inputs, h->targets, count, rows,
                                                             h->weighted ? h->weights : NULL},
                                          h->c->solver.oblongs);

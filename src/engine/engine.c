@@ -101,7 +101,7 @@ bool tsr_engine_start(tsr_scope *sc, tsr_engine *e, tsr_pool *pool, size_t first
                       uint64_t spare_bytes)
 {
     e->pool = pool;
-    e->math = tsr_kernels_best()->math;
+    e->math = e->math ? e->math : tsr_kernels_best()->math;
     if (tsr_kernels_best() == tsr_kernels_at(0))
         tsr_warn(sc, "slow-kernels", NULL,
                  "no vector kernels are in use, so this will be many times slower than it could "

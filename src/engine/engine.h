@@ -87,7 +87,7 @@ typedef struct {
 
     /* From tsr_engine_start on. */
     tsr_pool *pool;
-    const tsr_math *math;
+    const tsr_math *math; /* the best, unless it was set before */
     tsr_rope rope, local_rope;
     float *shared_room;
     const tsr_weights *tenant;                               /* of that room */

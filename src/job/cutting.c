@@ -140,7 +140,8 @@ static bool can_share(tsr_scope *sc, const tsr_stage *stage)
 {
     const char *kernels = tsr_kernel_name();
     return tsr_folder_is_common(sc, stage->home) &&
-           tsr_team_same(sc, tsr_hash(0, kernels, strlen(kernels)), NULL, "kinds of CPU");
+           tsr_team_same(sc, tsr_hash(tsr_math_rough()->is_rough, kernels, strlen(kernels)), NULL,
+                         "kinds of CPU");
 }
 
 bool tsr_cutting_rehearse(tsr_scope *sc, tsr_cutting *c, tsr_model *sketch, tsr_json *report)

@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* A matrix that is multiplied by is kept in panels: [depth, TSR_PANEL], this many outputs side by
  * side. A kernel takes TSR_PASS_ROWS rows through a panel at a time. */
@@ -44,7 +45,24 @@ typedef struct tsr_math {
 
     /* x = cap * tanh(x / cap) */
     void (*soft_cap)(float *x, float cap, size_t count);
+
+    bool is_rough; /* `multiply` rounds its factors to bf16, to nearest */
 } tsr_math;
+
+/* For work that can bear it: the rough set where this CPU runs that twice as fast, unless
+ * TONSOR_KERNELS names a set. Otherwise the best set's. */
+const tsr_math *tsr_math_rough(void);
+
+/* A factor as the rough set sees it. */
+static inline float tsr_roughly(float x)
+{
+    union {
+        float value;
+        uint32_t bits;
+    } as = {x};
+    as.bits = (as.bits + 0x7FFF + (as.bits >> 16 & 1)) & 0xFFFF0000;
+    return x == x ? as.value : x;
+}
 
 /* Makes a panel of `outputs` rows of `depth` floats each; the rest of its width is zeros. */
 void tsr_panel_pack(float *panel, const float *rows, size_t outputs, size_t depth);

@@ -15,4 +15,7 @@ enum { LANES = 16, COLUMNS = 4 };
 #define STORE_PART(at, count, v) _mm512_mask_storeu_ps(at, FIRST(count), v)
 #define MATH tsr_math_avx512
 #include "kernel/math_vector.h"
+
+const tsr_math tsr_math_bf16 = {tsr_multiply_bf16, dot,    largest,  exponentiate, mix,
+                                normalize,         rotate, activate, soft_cap,     true};
 #endif

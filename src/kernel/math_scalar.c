@@ -86,7 +86,7 @@ static void soft_cap(float *x, float cap, size_t count)
 }
 
 const tsr_math tsr_math_scalar = {multiply,  dot,    largest,  exponentiate, mix,
-                                  normalize, rotate, activate, soft_cap};
+                                  normalize, rotate, activate, soft_cap,     false};
 
 /* Four by four, which the compiler does in registers, and in strips whose output stays in L1. */
 void tsr_panel_pack(float *panel, const float *rows, size_t outputs, size_t depth)

@@ -19,7 +19,6 @@
 #include "kernel/sets.h"
 
 #define INLINE TARGET static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 #ifndef DEPTH_LOOP
 #define DEPTH_LOOP
@@ -82,9 +81,9 @@ INLINE void multiply_tile(const tsr_product *p, size_t rows, size_t first_row, s
     float *out = p->out + first_row * p->out_stride + column;
     size_t x_stride = p->x_stride, out_stride = p->out_stride;
     bool accumulate = p->accumulate;
-    UNROLLED
+    TSR_UNROLLED
     for (size_t r = 0; r < rows; r++) {
-        UNROLLED
+        TSR_UNROLLED
         for (size_t c = 0; c < COLUMNS; c++)
             __builtin_prefetch(out + r * out_stride + c * LANES, 1);
     }
@@ -92,20 +91,20 @@ INLINE void multiply_tile(const tsr_product *p, size_t rows, size_t first_row, s
     for (const float *end = x + p->depth; x < end; x++, panel += TSR_PANEL, ahead += ahead_step) {
         vec weights[COLUMNS];
         __builtin_prefetch(ahead, 0, 2);
-        UNROLLED
+        TSR_UNROLLED
         for (size_t c = 0; c < COLUMNS; c++)
             weights[c] = load(panel + c * LANES, LANES, 0);
-        UNROLLED
+        TSR_UNROLLED
         for (size_t r = 0; r < rows; r++) {
             vec input = splat(x[r * x_stride]);
-            UNROLLED
+            TSR_UNROLLED
             for (size_t c = 0; c < COLUMNS; c++)
                 sums[r][c] = FMA(input, weights[c], sums[r][c]);
         }
     }
-    UNROLLED
+    TSR_UNROLLED
     for (size_t r = 0; r < rows; r++) {
-        UNROLLED
+        TSR_UNROLLED
         for (size_t c = 0; c < COLUMNS; c++) {
             float *at = out + r * out_stride + c * LANES;
             store(at, LANES, accumulate ? load(at, LANES, 0) + sums[r][c] : sums[r][c]);
@@ -156,7 +155,7 @@ INLINE vec exp_of(vec x)
     vec r = FMA(n, splat(2.12194440e-4F), FMA(n, splat(-0.693359375F), x)); /* ln 2, in two parts */
     static const float terms[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2, 1, 1};
     vec series = splat(1.0F / 5040);
-    UNROLLED
+    TSR_UNROLLED
     for (size_t i = 0; i < sizeof terms / sizeof *terms; i++)
         series = FMA(series, r, splat(terms[i]));
     vec power = (vec)((((ivec)rounded + 127) & 0xFF) << 23);
@@ -195,7 +194,7 @@ INLINE vec gelu_of(vec x)
     static const float terms[] = {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F, 0};
     vec z = choose(x < 0, -x, x) * (float)M_SQRT1_2;
     vec t = 1 / FMA(z, splat(0.3275911F), splat(1)), series = splat(1.061405429F);
-    UNROLLED
+    TSR_UNROLLED
     for (size_t i = 0; i < sizeof terms / sizeof *terms; i++)
         series = FMA(series, t, splat(terms[i]));
     vec tail = series * exp_of(-z * z) / 2;
@@ -255,4 +254,4 @@ TARGET static void rotate(float *x, const float *cosines, const float *sines, si
 }
 
 const tsr_math MATH = {multiply,  dot,    largest,  exponentiate, mix,
-                       normalize, rotate, activate, soft_cap};
+                       normalize, rotate, activate, soft_cap,     false};

@@ -10,8 +10,16 @@
 
 /* A set exists only on its own architecture. */
 extern const tsr_kernels tsr_scalar, tsr_avx2, tsr_avx512, tsr_neon;
-extern const tsr_math tsr_math_scalar, tsr_math_avx2, tsr_math_avx512, tsr_math_neon;
+extern const tsr_math tsr_math_scalar, tsr_math_avx2, tsr_math_avx512, tsr_math_bf16, tsr_math_neon;
+void tsr_multiply_bf16(const tsr_product *p);
 tsr_pack_fn tsr_to_q8_0_avx2; /* which the AVX-512 set shares */
+
+/* Given a count, clang unrolls before it inlines, and then leaves a tile's sums on the stack. */
+#if defined(__clang__)
+#define TSR_UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define TSR_UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 /* Adding this, with a number's sign, and cutting off the fraction rounds ties away from zero. With
  * a whole half, the sum itself would round the float just below 0.5 up to 1. */

@@ -110,7 +110,7 @@ static bool sparsify(tsr_solver *s, const tsr_sparsifier *job, tsr_matrix w)
         double ramp = 1 - pow(1 - (double)round / (double)plan.choosing_rounds, 3);
         if ((round <= plan.choosing_rounds && !choose(s, &t, job->sparsity, plan, ramp)) ||
             !tsr_each_range(&s->al, w.rows, TASK_ROWS, split_rows, &t) ||
-            !tsr_matrix_multiply(&s->al, w, 1, job->square, t.pull, TSR_ADD))
+            !tsr_matrix_multiply(&s->rough, w, 1, job->square, t.pull, TSR_ADD))
             return false;
     }
     for (size_t i = 0; i < w.rows; i++)

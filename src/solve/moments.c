@@ -44,6 +44,8 @@ typedef struct {
     const size_t *rows;
     tsr_matrix to;
     float *sums, *squares; /* the second may be NULL */
+    bool
+        rounds; /* as the products will, or taking the means out would leave more than the spread */
 } weighing;
 
 static float weight_of(const tsr_observation *seen, size_t index)
@@ -56,11 +58,12 @@ static void weigh_columns(tsr_scope *sc, const void *arg, size_t first, size_t e
     (void)sc;
     const weighing *w = arg;
     float sums[TASK_COLUMNS] = {0}, squares[TASK_COLUMNS] = {0};
+    bool rounds = w->rounds;
     for (size_t row = 0; row < w->seen->count; row++) {
         const float *from = tsr_row_at(w->from, w->rows ? w->rows[row] : row) + first;
         float weight = weight_of(w->seen, row), *to = tsr_matrix_row(w->to, row) + first;
         for (size_t i = 0; i < end - first; i++) {
-            float value = to[i] = weight * from[i];
+            float value = to[i] = rounds ? tsr_roughly(weight * from[i]) : weight * from[i];
             sums[i] += weight * value;
             squares[i] += value * value;
         }
@@ -80,10 +83,12 @@ bool tsr_moments_add(const tsr_algebra *al, tsr_moments *m, const tsr_observatio
     m->tokens += seen->count;
     for (size_t i = 0; i < seen->count; i++)
         m->mass += weight_of(seen, i) * weight_of(seen, i);
-    return tsr_each_range(al, m->inputs, TASK_COLUMNS, weigh_columns,
-                          &(weighing){seen, seen->inputs, NULL, x, m->sums, m->squares}) &&
+    return tsr_each_range(
+               al, m->inputs, TASK_COLUMNS, weigh_columns,
+               &(weighing){seen, seen->inputs, NULL, x, m->sums, m->squares, al->math->is_rough}) &&
            tsr_each_range(al, m->targets, TASK_COLUMNS, weigh_columns,
-                          &(weighing){seen, seen->targets, seen->rows, y, m->target_sums, NULL}) &&
+                          &(weighing){seen, seen->targets, seen->rows, y, m->target_sums, NULL,
+                                      al->math->is_rough}) &&
            (!m->gram.at ||
             tsr_matrix_multiply(al, m->gram, 1, x, x, TSR_A_T | TSR_ADD | TSR_UPPER)) &&
            (!m->targets || tsr_matrix_multiply(al, m->cross, 1, x, y, TSR_A_T | TSR_ADD));

@@ -23,9 +23,12 @@ uint64_t tsr_solver_bytes(tsr_solver_size size)
     return tsr_add(tsr_mul(floats, sizeof(float)), tsr_algebra_bytes(size.longest));
 }
 
-tsr_solver tsr_solver_new(tsr_scope *sc, tsr_pool *pool, tsr_solver_size size)
+tsr_solver tsr_solver_new(tsr_scope *sc, tsr_pool *pool, tsr_solver_size size,
+                          const tsr_math *rough)
 {
     tsr_solver s = {.sc = sc, .al = tsr_algebra_new(sc, pool, size.longest)};
+    s.rough = s.al;
+    s.rough.math = rough;
     for (size_t i = 0; i < TSR_COUNT(s.squares); i++)
         s.squares[i] = tsr_floats(sc, tsr_matrix_floats(size.inputs, size.inputs));
     for (size_t i = 0; i < oblongs_for(size); i++)

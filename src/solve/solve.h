@@ -18,7 +18,7 @@ enum { TSR_OBLONGS = 4 };
 
 typedef struct {
     tsr_scope *sc;
-    tsr_algebra al;
+    tsr_algebra al, rough; /* the second for gathering moments, and for rounds of ADMM */
     float *squares[2];
 
     /* The first is the caller's, for the weights; the rest are free between calls. Without Gram
@@ -29,7 +29,8 @@ typedef struct {
 } tsr_solver;
 
 uint64_t tsr_solver_bytes(tsr_solver_size size);
-tsr_solver tsr_solver_new(tsr_scope *sc, tsr_pool *pool, tsr_solver_size size);
+tsr_solver tsr_solver_new(tsr_scope *sc, tsr_pool *pool, tsr_solver_size size,
+                          const tsr_math *rough);
 
 /* A matrix of the same shape as `like`, in one of the oblongs. */
 static inline tsr_matrix tsr_solver_room(const tsr_solver *s, size_t oblong, tsr_matrix like)

@@ -103,11 +103,22 @@ static void check_vectors(size_t count, float scale, float oddity)
     check_reductions(&in);
 }
 
-enum { MOST_ROWS = 3 * TSR_PASS_ROWS + 1, X_STRIDE = RAGGED + 3, OUT_STRIDE = TSR_PANEL + 5 };
+enum {
+    MOST_ROWS = 3 * TSR_PASS_ROWS + 1,
+    DEEP = 301,
+    X_STRIDE = DEEP + 3,
+    OUT_STRIDE = TSR_PANEL + 5
+};
+
+static void round_all(float *x, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        x[i] = tsr_roughly(x[i]);
+}
 
 static void check_product(size_t rows, size_t depth, bool accumulate, float oddity)
 {
-    static float x[MOST_ROWS * X_STRIDE], panel[RAGGED * TSR_PANEL], next[RAGGED * TSR_PANEL];
+    static float x[MOST_ROWS * X_STRIDE], panel[DEEP * TSR_PANEL], next[DEEP * TSR_PANEL];
     enum { OUTPUTS = (MOST_ROWS + 1) * OUT_STRIDE };
     float found[OUTPUTS], wanted[OUTPUTS], alone[OUTPUTS];
     fill(x, rows * X_STRIDE, 1);
@@ -124,9 +135,14 @@ static void check_product(size_t rows, size_t depth, bool accumulate, float oddi
                      .accumulate = accumulate,
                      .next = rows % 2 ? next : NULL};
     memcpy(alone, found, sizeof found);
-    scalar->multiply(&p);
     p.out = found;
     set->math->multiply(&p);
+    if (set->math->is_rough) {
+        round_all(x, rows * X_STRIDE);
+        round_all(panel, depth * TSR_PANEL);
+    }
+    p.out = wanted;
+    scalar->multiply(&p);
     expect("multiply", found, wanted, OUTPUTS, 2e-7F * (float)depth, 1e-6F);
 
     /* A row's bits do not depend on which rows go with it. */
@@ -159,7 +175,9 @@ static void check_set(void)
             for (size_t i = 0; i < sizeof scales / sizeof *scales; i++)
                 check_vectors(count, scales[i], oddities[odd]);
         for (size_t rows = 1; rows <= MOST_ROWS; rows++)
-            for (size_t depth = 1; depth <= RAGGED; depth += depth < 9 ? 1 : 61)
+            for (size_t depth = 1; depth <= DEEP; depth += depth < 9        ? 1
+                                                           : depth < RAGGED ? 61
+                                                                            : DEEP - RAGGED)
                 check_product(rows, depth, (rows + depth + odd) % 2, oddities[odd]);
     }
     for (size_t depth = 1; depth < 2 * (size_t)RAGGED; depth++) {
@@ -172,6 +190,12 @@ int main(void)
 {
     scalar = tsr_kernels_at(0)->math;
     for (size_t i = 0; (set = tsr_kernels_at(i)); i++, checks = 0) {
+        check_set();
+        printf("%s: %zu values checked\n", set->name, checks);
+    }
+    tsr_kernels rough = {"bf16", .math = tsr_math_rough()};
+    set = &rough;
+    if (rough.math->is_rough) {
         check_set();
         printf("%s: %zu values checked\n", set->name, checks);
     }
