@@ -64,6 +64,7 @@ uint64_t tsr_cut_bytes(const tsr_engine *e, const tsr_cut *cut, tsr_windows wind
     return tsr_add(tsr_add(tsr_solver_bytes(s.solver), tsr_mul(s.moment_floats, sizeof(float))),
                    tsr_mul(1 + heal, tsr_lane_bytes(e, windows, workers)) +
                        tsr_rows_bytes(e->width, TSR_BATCH_ROWS) +
+                       heal * tsr_windows_tokens(windows) * sizeof *windows.tokens +
                        tsr_rows_bytes(e->dims.hidden, cut->rotation.model ? e->dims.hidden : 0));
 }
 
@@ -196,6 +197,8 @@ tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut 
     if (!heal && !cut->method && !tsr_cut_needs_data(cut))
         return c.model;
     tsr_scope *brief = tsr_scope_child(sc);
+    if (heal)
+        c.windows = tsr_windows_respell(brief, calibration->windows, original->dims.vocab);
     bool ok = start(brief, &c, calibration->resources);
     tsr_progress_start(sc, heal ? TSR_TASK_RUNNING " to heal" : TSR_TASK_RUNNING " to cut",
                        tsr_windows_tokens(c.windows));

@@ -40,6 +40,9 @@ bool tsr_cutter_treat(tsr_cutter *c, size_t sublayer, bool writers);
 /* Refits the head, whose moments are in the first place. */
 bool tsr_cutter_treat_head(tsr_cutter *c);
 
+/* This rank's windows, with some of their tokens replaced by strangers (respell.c). */
+tsr_windows tsr_windows_respell(tsr_scope *sc, tsr_windows all, uint64_t vocabulary);
+
 /* Goes through the model twice over, the original beside the cut (heal.c). */
 bool tsr_cutter_heal(tsr_cutter *c);
 

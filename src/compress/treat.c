@@ -94,7 +94,7 @@ bool tsr_cutter_touches(const tsr_cutter *c, size_t sublayer, bool writers)
 static const tsr_tensor *tensor_of(tsr_scope *sc, const tsr_model *model, piece p)
 {
     const tsr_tensor *t = tsr_model_get(sc, model, p.place);
-    t = t ? t : tsr_model_get(sc, model, tsr_model_role(model, TSR_EMBEDDING, 0)); /* a tied head */
+    t = t ? t : tsr_model_outer(sc, model, TSR_EMBEDDING); /* a tied head */
     return p.count ? tsr_tensor_slice(sc, t, 0, p.first, p.count) : t;
 }
 

@@ -229,7 +229,7 @@ static bool judge(tsr_scope *sc, tsr_cutting *c, const tsr_model *model, bool ag
 
 static void set_figure(tsr_scope *sc, tsr_json *json, const char *key, double value)
 {
-    tsr_json_set(sc, json, key, isfinite(value) ? tsr_json_real(sc, value) : NULL);
+    tsr_json_set(sc, json, key, tsr_json_finite(sc, value));
 }
 
 /* Sets *model to the healed one if that is the better. */

@@ -119,7 +119,8 @@ static bool read_budget(tsr_scope *sc, const tsr_model *model, const tsr_shear_o
                         "%s %s does not come to fewer than the model's %.0f parameters" TSR_FIX
                         "pass %s",
                         o->keep ? "--keep" : "--parameters", text, whole,
-                        o->keep ? "a share such as 75% or 0.75" : "a number such as 350M or 1.3B");
+                        o->keep ? "a share, such as 0.75, or 75% with its sign"
+                                : "a number such as 350M or 1.3B");
     *budget = (uint64_t)(amount + 0.5);
     return true;
 }

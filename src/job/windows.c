@@ -99,8 +99,7 @@ bool tsr_model_is_common(tsr_scope *sc, const tsr_model *model)
         return true;
     tsr_plan plan = {0};
     tsr_output *all = tsr_plan_add(sc, &plan, "");
-    tsr_output_append(sc, all,
-                      tsr_tensor_of_bytes(sc, tsr_bytes_of(tsr_json_dump(sc, model->config, 0))));
+    tsr_output_append(sc, all, tsr_tensor_of_text(sc, tsr_json_dump(sc, model->config, 0)));
     TSR_EACH(const tsr_entry, entry, &model->tensors)
         tsr_output_append(sc, all, tsr_tensor_stored(entry->tensor));
     return tsr_plan_is_common(sc, &plan);

@@ -9,7 +9,11 @@
 
 enum { MOST_ATTEMPTS = 12 };
 #define LIGHT_DAMPING 0.05
-#define FLOOR 0.01 /* of a typical input, so that one which was never active stays as it is */
+
+/* How much of an input's damping goes by the typical input's size, and not by its own. One that is
+ * quiet in this text may be loud in another, so a fit must not lean on it. */
+#define EVENNESS 0.75
+#define LIGHT_EVENNESS 0.01
 
 static size_t oblongs_for(tsr_solver_size size)
 {
@@ -65,26 +69,26 @@ bool tsr_gram_factor(tsr_solver *s, tsr_matrix u, const tsr_moments *m, float *d
                     "look for broken weights with `tonsor doctor --deep`");
 }
 
-static void set_damping(const tsr_refit *refit, double share)
+static void set_damping(const tsr_refit *refit, double share, double evenness)
 {
     const tsr_moments *m = refit->moments;
     float typical = tsr_quantile(m->squares, m->inputs, m->inputs / 2, refit->damping);
     typical = typical > 0 ? typical : 1;
     for (size_t i = 0; i < m->inputs; i++)
-        refit->damping[i] = (float)(share * (m->squares[i] + FLOOR * typical));
+        refit->damping[i] = (float)(share * ((1 - evenness) * m->squares[i] + evenness * typical));
 }
 
 tsr_refit tsr_refit_new(tsr_scope *sc, const tsr_solver *s, const tsr_moments *m, double caution)
 {
     tsr_refit refit = {m, TSR_ARRAY(sc, float, m->inputs), NULL,
                        tsr_matrix_in(s->squares[0], m->inputs, m->inputs)};
-    set_damping(&refit, caution * (double)m->inputs / (double)m->tokens);
+    set_damping(&refit, caution * (double)m->inputs / (double)m->tokens, EVENNESS);
     return refit;
 }
 
 bool tsr_refit_hold(const tsr_solver *s, const tsr_refit *refit, tsr_matrix w)
 {
-    set_damping(refit, LIGHT_DAMPING);
+    set_damping(refit, LIGHT_DAMPING, LIGHT_EVENNESS);
     if (!tsr_matrix_mirror(&s->al, refit->moments->gram) ||
         !tsr_matrix_multiply(&s->al, tsr_solver_room(s, 1, w), 1, refit->moments->gram, w, 0))
         return false;

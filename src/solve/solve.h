@@ -57,7 +57,8 @@ typedef struct {
 } tsr_refit;
 
 /* Whatever the inputs cannot explain is noise, of which a fit takes in a share of inputs / tokens,
- * and passes it on to every later fit. So D is that share of the diagonal, times the caution. */
+ * and passes it on to every later fit. So D is that share of the inputs' squares, times the
+ * caution. */
 tsr_refit tsr_refit_new(tsr_scope *sc, const tsr_solver *s, const tsr_moments *m, double caution);
 bool tsr_refit_prepare(tsr_solver *s, tsr_refit *refit, const bool *kept);
 
