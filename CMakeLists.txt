@@ -48,7 +48,8 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 # The solvers leave their element-by-element loops to the compiler's vectoriser.
 file(GLOB solver_sources CONFIGURE_DEPENDS src/algebra/*.c src/solve/*.c)
-set_source_files_properties(${solver_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(${solver_sources} PROPERTIES COMPILE_OPTIONS
+  "-fno-trapping-math;$<$<CONFIG:Release>:-O3>")
 add_library(tonsor_objects OBJECT ${library_sources})
 target_compile_definitions(tonsor_objects PRIVATE TSR_VERSION="${PROJECT_VERSION}")
 target_include_directories(tonsor_objects PRIVATE include src ${PROJECT_BINARY_DIR}/generated)

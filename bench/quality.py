@@ -20,7 +20,7 @@ from measure import ask
 from quality_plot import Point, draw
 from run import print_table
 
-WINDOWS = ["--seq-len", "256", "--samples", "64"]  # both to calibrate on and to be judged on
+WINDOW_TOKENS, JUDGED_WINDOWS = "256", "64"
 MODELS = {  # and three quarters of their MLP
     "openai-community/gpt2": 2304,
     "HuggingFaceTB/SmolLM2-135M": 1152,
@@ -42,11 +42,10 @@ class Cut:
     name: str
     words: str
     published: str  # the flags that give the published method
-    others: tuple[str, ...] = ()
 
 
 CUTS = [
-    Cut("50% sparse", "prune --sparsity 0.5", "--method sparsegpt", ("magnitude", "wanda")),
+    Cut("50% sparse", "prune --sparsity 0.5", "--method sparsegpt"),
     Cut("2:4", "prune --sparsity 2:4", "--method sparsegpt"),
     Cut("1/5 of blocks", "drop --count 20%", "--method similarity"),
     Cut("1/4 of MLP", "shear --ffn {ffn}", "--no-heal"),
@@ -69,13 +68,13 @@ class Laboratory:
         command, *flags = words.format(ffn=MODELS[model]).split()
         note = self.notes / f"{' '.join([Path(model).name, command, *flags])}.json"
         if not note.exists():
-            common = [*WINDOWS, "--threads", "1", "--json", "--data"]
+            common = ["--seq-len", WINDOW_TOKENS, "--threads", "1", "--json", "--data"]
             with tempfile.TemporaryDirectory(dir=self.notes) as out:
                 start = core_seconds()
                 flags += ["--no-sync", *common, self.arguments.calibration]
                 cut, peak_mib = ask([self.tonsor, command, model, out, *flags])
                 cost = {"core_seconds": core_seconds() - start, "peak_mib": peak_mib}
-                flags = ["--against", model, *common, self.arguments.judged]
+                flags = ["--against", model, "--samples", JUDGED_WINDOWS, *common, self.arguments.judged]
                 judged, _ = ask([self.tonsor, "eval", out, *flags])
             note.write_text(json.dumps(judged | cost | {"cut": cut}))
         return dict(json.loads(note.read_text()))
@@ -108,9 +107,6 @@ def rows(lab: Laboratory, model: str, points: list[Point]) -> Iterator[list[str]
         if not points:
             points.append(Point("dense", 1, *[published["base_perplexity"]] * 2))
             yield ["Dense", f"{published['base_perplexity']:.2f}", *[""] * (len(HEADING) - 1)]
-        for method in cut.others:
-            result = lab.measure(model, f"{cut.words} --method {method}")
-            yield row(f"{cut.name}, `--method {method}`", result, published)
         yield row(f"{cut.name}, `{cut.published}`", published, published)
         healed = lab.measure(model, cut.words)
         yield row(f"**{cut.name}, default**", healed, published)

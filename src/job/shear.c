@@ -56,10 +56,7 @@ static void describe(tsr_scope *sc, tsr_json *report, const char *key, tsr_dims 
 
 static bool check_source(tsr_scope *sc, const tsr_model *model)
 {
-    bool has_masks = false;
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        has_masks |= tsr_after(entry->name, TSR_MASK_PREFIX "masks.") != NULL;
-    if (!has_masks)
+    if (!tsr_has_masks(model))
         return tsr_fail(sc, "missing-tensor", model->path,
                         "there are no L0 masks (" TSR_MASK_PREFIX
                         "masks.*) in this checkpoint" TSR_FIX

@@ -123,7 +123,7 @@ void tsr_mark_run(tsr_matrix scores, size_t keep)
                 const float *later = tsr_matrix_row(scores, b) + first;
                 for (size_t i = 0; i < width; i++) {
                     betters[a][i] += later[i] >= earlier[i];
-                    betters[b][i] += !(later[i] >= earlier[i]);
+                    betters[b][i] += later[i] >= earlier[i] ? 0U : 1U;
                 }
             }
             for (size_t i = 0; i < width; i++)
