@@ -10,6 +10,20 @@ bool tsr_cut_needs_data(const tsr_cut *cut)
     return (cut->method && cut->method->needs != TSR_NEEDS_NOTHING) || cut->heads || cut->ffn;
 }
 
+bool tsr_cut_only_drops(const tsr_cut *cut)
+{
+    return !cut->method && !cut->heads && !cut->ffn && !cut->rotation.model;
+}
+
+/* The published methods stay in f32, and so does a model too narrow for the speed to matter. */
+const tsr_math *tsr_cut_math(const tsr_model *original, const tsr_cut *cut, bool heal)
+{
+    enum { NARROWEST = 256 };
+    bool is_ours = heal || cut->method == &tsr_admm_by_output;
+    return is_ours && original->dims.hidden >= NARROWEST ? tsr_math_rough()
+                                                         : tsr_kernels_best()->math;
+}
+
 static bool needs_gram(const tsr_cut *cut, bool heal)
 {
     return heal || (cut->method && cut->method->needs == TSR_NEEDS_GRAM);
@@ -68,15 +82,6 @@ uint64_t tsr_cut_bytes(const tsr_engine *e, const tsr_cut *cut, tsr_windows wind
                        tsr_rows_bytes(e->dims.hidden, cut->rotation.model ? e->dims.hidden : 0));
 }
 
-/* The published methods stay in f32, and so does a model too narrow for the speed to matter. */
-static const tsr_math *math_for(const tsr_cutter *c)
-{
-    enum { NARROWEST = 256 };
-    bool is_ours = c->heals || c->cut->method == &tsr_admm_by_output;
-    return is_ours && c->original->dims.hidden >= NARROWEST ? tsr_math_rough()
-                                                            : tsr_kernels_best()->math;
-}
-
 static bool start(tsr_scope *brief, tsr_cutter *c, tsr_resources resources)
 {
     if (!tsr_lane_describe(brief, &c->original_lane, c->original, c->windows, NULL) ||
@@ -91,8 +96,8 @@ static bool start(tsr_scope *brief, tsr_cutter *c, tsr_resources resources)
                            (size_t)(runs + c->heals) * tsr_stream_bytes(e, c->windows), &spill))
         return false;
     sizes s = measure(e, c->cut, c->heals);
-    c->solver = tsr_solver_new(brief, pool, s.solver, math_for(c));
-    c->lane.engine->math = c->original_lane.engine->math = math_for(c);
+    c->solver = tsr_solver_new(brief, pool, s.solver, tsr_cut_math(c->original, c->cut, c->heals));
+    c->lane.engine->math = c->original_lane.engine->math = c->solver.rough.math;
     c->spare = tsr_rows_new(brief, e->width, TSR_BATCH_ROWS);
     c->moment_room = tsr_floats(brief, s.moment_floats);
     c->moments = TSR_ARRAY(brief, tsr_moments, s.places);

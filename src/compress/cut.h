@@ -39,6 +39,17 @@ tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut 
 /* Whether the cut, unhealed, needs any tokens. */
 bool tsr_cut_needs_data(const tsr_cut *cut);
 
+/* Whether it takes whole sublayers and nothing else, so that all other tensors keep their form. */
+bool tsr_cut_only_drops(const tsr_cut *cut);
+
+/* For such a cut: the model whose weights go only a share of the way from the original's to the
+ * healed ones. */
+tsr_model *tsr_cut_temper(tsr_scope *sc, const tsr_model *original, const tsr_model *healed,
+                          float share);
+
+/* The arithmetic that tsr_cut_make runs the model in. */
+const tsr_math *tsr_cut_math(const tsr_model *original, const tsr_cut *cut, bool heal);
+
 /* The least memory for tsr_cut_make, where `e` is the original's engine. */
 uint64_t tsr_cut_bytes(const tsr_engine *e, const tsr_cut *cut, tsr_windows windows, bool heal,
                        size_t workers);

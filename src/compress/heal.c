@@ -18,7 +18,6 @@ typedef struct {
 
     /* For the batch in hand. */
     tsr_rows targets;
-    bool weighted;
     float weights[TSR_BATCH_ROWS];
 } healer;
 
@@ -26,16 +25,21 @@ static bool see(void *arg, size_t place, tsr_rows inputs, size_t count, const si
 {
     const healer *h = arg;
     tsr_moments *m = &h->c->moments[place];
-    return !m->inputs || tsr_moments_add(&h->c->solver.rough, m,
-                                         &(tsr_observation){inputs, h->targets, count, rows,
-                                                            h->weighted ? h->weights : NULL},
-                                         h->c->solver.oblongs);
+    return !m->inputs ||
+           tsr_moments_add(&h->c->solver.rough, m,
+                           &(tsr_observation){inputs, h->targets, count, rows, h->weights},
+                           h->c->solver.oblongs);
 }
 
-static void aim_at(healer *h, tsr_rows targets, bool weighted)
+/* Every token attends to its window's first, so a fit that neglects those few can spoil all. */
+static void aim_at(healer *h, const tsr_batch *b, tsr_rows targets)
 {
+    enum { TOKENS_PER_FIRST = 10 };
     h->targets = targets;
-    h->weighted = weighted;
+    for (size_t row = 0; row < b->rows; row++)
+        h->weights[row] = (b->first + row) % b->of.length
+                              ? 1
+                              : sqrtf(fmaxf(1, (float)b->of.length / TOKENS_PER_FIRST));
 }
 
 static void open_moments(const healer *h, size_t sublayer, bool writers)
@@ -56,12 +60,13 @@ static bool refit_readers(healer *h, size_t sublayer)
 {
     tsr_cutter *c = h->c;
     open_moments(h, sublayer, false);
-    aim_at(h, h->original->normed, false);
-    TSR_EACH_BATCH(b, c->windows)
+    TSR_EACH_BATCH(b, c->windows) {
+        aim_at(h, &b, h->original->normed);
         if (!tsr_lane_run(c->sc, &c->original_lane, &b, sublayer,
                           &(tsr_probe){.reach = TSR_AT_READERS}) ||
             !tsr_lane_run(c->sc, &c->lane, &b, sublayer, &(tsr_probe){see, h, TSR_AT_READERS}))
             return false;
+    }
     return tsr_cutter_treat(c, sublayer, false);
 }
 
@@ -75,7 +80,7 @@ static bool refit_head(healer *h)
             !tsr_engine_finish(h->original, c->original_lane.x, b.rows) ||
             !tsr_engine_finish(h->e, c->lane.x, b.rows))
             return false;
-        aim_at(h, c->original_lane.x, false);
+        aim_at(h, &b, c->original_lane.x);
         if (!see(h, 0, c->lane.x, b.rows, NULL))
             return false;
     }
@@ -89,26 +94,26 @@ static bool refit_head(healer *h)
  *
  * All that reads the stream norms it first, so an error counts relative to its token's length.
  * Unweighted, the few tokens whose stream is a hundred times longer would decide the fit. */
-static bool aim_at_stream(healer *h, size_t rows, bool experts)
+static bool aim_at_stream(healer *h, const tsr_batch *b, bool experts)
 {
     tsr_cutter *c = h->c;
     const tsr_math *math = h->e->math;
-    size_t hidden = h->e->dims.hidden;
+    size_t rows = b->rows, hidden = h->e->dims.hidden;
     tsr_matrix goal = tsr_matrix_of(c->original_lane.x, rows, h->original->dims.hidden),
                targets = tsr_matrix_of(c->spare, rows, hidden);
     if (!c->cut->rotation.model)
         tsr_matrix_copy(targets, goal);
     else if (!tsr_matrix_multiply(&c->solver.al, targets, 1, goal, c->cut->rotation.basis, TSR_B_T))
         return false;
+    aim_at(h, b, c->spare);
     for (size_t row = 0; row < rows; row++) {
         float *target = tsr_matrix_row(targets, row);
-        h->weights[row] = 1 / sqrtf(math->dot(target, target, hidden) / (float)hidden +
-                                    fmaxf(h->e->epsilon, FLT_EPSILON));
+        h->weights[row] /= sqrtf(math->dot(target, target, hidden) / (float)hidden +
+                                 fmaxf(h->e->epsilon, FLT_EPSILON));
         math->mix(target, 1, tsr_row_at(c->lane.x, row), -1, hidden);
         if (experts)
             math->mix(target, 1, tsr_row_at(h->e->update, row), -1, hidden);
     }
-    aim_at(h, c->spare, true);
     return true;
 }
 
@@ -122,7 +127,7 @@ static bool watch_against_stream(healer *h, size_t sublayer, size_t next)
         if (!(experts ? tsr_lane_run(c->sc, &c->lane, &b, sublayer,
                                      &(tsr_probe){.reach = TSR_AT_UPDATE})
                       : tsr_lane_get(c->sc, &c->lane, &b)) ||
-            !tsr_lane_get(c->sc, &c->original_lane, &b) || !aim_at_stream(h, b.rows, experts) ||
+            !tsr_lane_get(c->sc, &c->original_lane, &b) || !aim_at_stream(h, &b, experts) ||
             !tsr_lane_run(c->sc, &c->lane, &b, sublayer, &(tsr_probe){see, h, TSR_AT_WRITERS}))
             return false;
     return true;
@@ -132,11 +137,12 @@ static bool watch_against_stream(healer *h, size_t sublayer, size_t next)
 static bool watch_against_output(healer *h, size_t sublayer, size_t next)
 {
     tsr_cutter *c = h->c;
-    aim_at(h, h->original->update, false);
-    TSR_EACH_BATCH(b, c->windows)
+    TSR_EACH_BATCH(b, c->windows) {
+        aim_at(h, &b, h->original->update);
         if (!tsr_lane_run(c->sc, &c->original_lane, &b, sublayer, NULL) ||
             !tsr_lane_run(c->sc, &c->lane, &b, sublayer, &(tsr_probe){see, h, TSR_AT_WRITERS}))
             return false;
+    }
     return tsr_lane_advance(c->sc, &c->original_lane, c->windows, sublayer + 1, next);
 }
 
@@ -212,4 +218,22 @@ bool tsr_cutter_heal(tsr_cutter *c)
             ok = tsr_lane_progress(c->sc, c->windows, i - first, end - first);
     }
     return ok && (c->cut->method || tsr_model_is_tied(c->model) || refit_head(&h));
+}
+
+/* ---- Tempering ------------------------------------------------------------------------------ */
+
+/* A fit gives the mean of what its target might be, which is blander than the target. After a gap
+ * every fit does so in turn, and the stream loses more of its detail than of its error. */
+tsr_model *tsr_cut_temper(tsr_scope *sc, const tsr_model *original, const tsr_model *healed,
+                          float share)
+{
+    tsr_model *model = tsr_model_copy(sc, healed);
+    TSR_EACH(tsr_entry, entry, &model->tensors) {
+        const tsr_tensor *from = tsr_table_get(&original->tensors, entry->name),
+                         *to = entry->tensor;
+        if (from->identity != to->identity)
+            entry->tensor =
+                tsr_tensor_cast(sc, tsr_tensor_blend(sc, from, to, share), to->dtype, entry->name);
+    }
+    return model;
 }

@@ -232,18 +232,40 @@ static void set_figure(tsr_scope *sc, tsr_json *json, const char *key, double va
     tsr_json_set(sc, json, key, tsr_json_finite(sc, value));
 }
 
+/* Takes less and less of the healing, for as long as that brings the model nearer the original. */
+static bool temper(tsr_scope *sc, tsr_cutting *c, tsr_model **healed, tsr_verdict *verdict,
+                   float *share)
+{
+    static const float shares[] = {0.75F, 0.5F};
+    const tsr_model *whole = *healed;
+    for (size_t i = 0; tsr_cut_only_drops(&c->cut) && i < TSR_COUNT(shares); i++) {
+        tsr_model *milder = tsr_cut_temper(sc, c->model, whole, shares[i]);
+        tsr_verdict found;
+        if (!judge(sc, c, milder, true, &found))
+            return false;
+        if (!(found.divergence < verdict->divergence))
+            break;
+        *healed = milder;
+        *verdict = found;
+        *share = shares[i];
+    }
+    return true;
+}
+
 /* Sets *model to the healed one if that is the better. */
 static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_verdict *verdict)
 {
     tsr_verdict unhealed;
     tsr_model *healed;
+    float share = 1;
     if (!judge(sc, c, *model, false, &unhealed) ||
         !(healed = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, true)) ||
-        !judge(sc, c, healed, true, verdict))
+        !judge(sc, c, healed, true, verdict) || !temper(sc, c, &healed, verdict, &share))
         return false;
     set_figure(sc, c->result, "perplexity_unhealed", exp(unhealed.loss));
     if (verdict->loss <= unhealed.loss || (isfinite(verdict->loss) && isnan(unhealed.loss))) {
         tsr_json_set_bool(sc, c->result, "healed", true);
+        set_figure(sc, c->result, "healing_share", share);
         *model = healed;
         return true;
     }

@@ -35,6 +35,11 @@ static costs costs_of(const tsr_engine *e, size_t length)
     return c;
 }
 
+static double pace(const tsr_engine *e, const tsr_cut *cut, bool heal)
+{
+    return tsr_cut_math(e->model, cut, heal)->is_rough ? 1.5 : 1;
+}
+
 /* Of one rank. The windows are shared out, and the solves are not. */
 static double operations(const tsr_scope *sc, const tsr_engine *e, const tsr_study *study,
                          const tsr_effort *effort)
@@ -42,7 +47,10 @@ static double operations(const tsr_scope *sc, const tsr_engine *e, const tsr_stu
     costs c = costs_of(e, study->texts.calibration.length);
     double tokens = (double)tsr_windows_tokens(tsr_windows_share(sc, study->texts.calibration)),
            judged = (double)tsr_windows_tokens(tsr_windows_share(sc, study->texts.held_out));
-    double runs = effort->evaluations * tokens + judged * (effort->healings > 0 ? 3 : 2) +
+    double judgings = effort->healings <= 0             ? 2
+                      : tsr_cut_only_drops(effort->cut) ? 7
+                                                        : 3,
+           runs = effort->evaluations * tokens + judged * judgings +
                   (study->engine.data ? 0 : 2 * (tokens + judged)),
            total = effort->passes * tokens * c.blocks + runs * (c.blocks + c.head);
     if (!effort->cut)
@@ -57,7 +65,8 @@ static double operations(const tsr_scope *sc, const tsr_engine *e, const tsr_stu
                      sparsifying,
            healing = tokens * (2.75 * c.blocks + c.grams + c.crosses) + sparsifying +
                      (effort->cut->ffn ? 4 : 1) * (c.factors + 3 * c.products);
-    return total + effort->cuts * cutting + effort->healings * healing;
+    return total + effort->cuts * cutting / pace(e, effort->cut, false) +
+           effort->healings * healing / pace(e, effort->cut, true);
 }
 
 /* By the best of a few products: of about the size that the work is made of, unless there is

@@ -1,4 +1,4 @@
-/* Recipes that apply scales and offsets. */
+/* Recipes that scale, offset and blend. */
 #include "tensor/recipe.h"
 
 #include <assert.h>
@@ -92,4 +92,33 @@ const tsr_tensor *tsr_tensor_offset(tsr_scope *sc, const tsr_tensor *t, float ad
     o->addend = addend;
     tsr_recipe_mix(&o->tensor, &addend, sizeof addend);
     return &o->tensor;
+}
+
+typedef struct {
+    tsr_tensor tensor;
+    float share;
+} blending;
+
+static bool read_blend(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
+{
+    float *from = out, *to = tsr_scratch(sc, count * sizeof *to),
+          share = ((const blending *)t)->share;
+    bool ok = tsr_tensor_read(sc, t->inputs[0], first, count, from) &&
+              tsr_tensor_read(sc, t->inputs[1], first, count, to);
+    for (size_t i = 0; ok && i < count; i++)
+        from[i] += share * (to[i] - from[i]);
+    tsr_scratch_release(sc, to);
+    return ok;
+}
+
+const tsr_tensor *tsr_tensor_blend(tsr_scope *sc, const tsr_tensor *from, const tsr_tensor *to,
+                                   float share)
+{
+    assert(tsr_shape_equal(from->shape, to->shape));
+    const tsr_tensor *inputs[] = {tsr_tensor_cast(sc, from, TSR_F32, "to be blended"),
+                                  tsr_tensor_cast(sc, to, TSR_F32, "to be blended")};
+    blending *b = tsr_recipe_new(sc, sizeof *b, "blend", read_blend, TSR_F32, to->shape, inputs, 2);
+    b->share = share;
+    tsr_recipe_mix(&b->tensor, &share, sizeof share);
+    return &b->tensor;
 }

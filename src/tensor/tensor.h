@@ -123,6 +123,10 @@ const tsr_tensor *tsr_tensor_scale(tsr_scope *sc, const tsr_tensor *t, const tsr
 /* In f32, t + addend. Taking away what was added gives back the very tensor. */
 const tsr_tensor *tsr_tensor_offset(tsr_scope *sc, const tsr_tensor *t, float addend);
 
+/* In f32, from + share * (to - from). */
+const tsr_tensor *tsr_tensor_blend(tsr_scope *sc, const tsr_tensor *from, const tsr_tensor *to,
+                                   float share);
+
 /* A matrix as FP8 codes, and for each row the f32 scale, [rows, 1], that brings them back. */
 const tsr_tensor *tsr_tensor_quantize(tsr_scope *sc, const tsr_tensor *t, const char *name,
                                       const tsr_tensor **scales);
