@@ -45,7 +45,8 @@ static const char closing[] =
     ".IP \\fBTONSOR_ALONE\\fR\n"
     "Under \\fBmpirun\\fR or \\fBsrun\\fR, this process has a job of its own.\n"
     ".IP \\fBTONSOR_KERNELS\\fR\n"
-    "Use slower arithmetic than the CPU allows: \\fBscalar\\fR or \\fBavx2\\fR.\n"
+    "Use slower arithmetic than the CPU allows: \\fBscalar\\fR, \\fBavx2\\fR, or \\fBavx512\\fR,\n"
+    "which heals in f32 and not in bf16.\n"
     ".SH SEE ALSO\n"
     "The manual is installed in \\fIshare/doc/tonsor\\fR and begins at \\fIREADME.md\\fR.\n";
 

@@ -87,6 +87,17 @@ def test_the_specimen_healed(stories, words, prototype):
     assert stories.perplexity_after(*words.split()) < 1.05 * prototype
 
 
+def test_a_tempered_drop_is_the_one_that_is_written(tonsor, stories, out):
+    report = tonsor.json("drop", stories.model, out, "--count", 1, *stories.data)
+    assert report["healing_share"] < 1
+    first, both = (
+        tonsor.json("eval", out, "--against", stories.model, *stories.data[:-1], windows)
+        for windows in (64, 80)
+    )
+    held_out = (80 * both["kl_divergence"] - 64 * first["kl_divergence"]) / 16
+    assert report["kl_divergence"] == pytest.approx(held_out, rel=1e-3)
+
+
 # ---- Scores --------------------------------------------------------------------------------------
 
 

@@ -19,9 +19,9 @@ FIXED_HEAD_SIZE = {"gpt2", "gpt_neox"}
 NO_ROTATION = FIXED_HEAD_SIZE | {"gemma2", "gemma3_text"}
 
 
-def saved(folder, family, dtype=torch.float32, stacked=False):
+def saved(folder, family, dtype=torch.float32, stacked=False, **sizes):
     settings = {"num_hidden_layers": 4, "vocab_size": 256, "eos_token_id": None} | FAMILIES[family]
-    model = judge.random_model(family, dtype, **settings)
+    model = judge.random_model(family, dtype, **settings | sizes)
     model.save_pretrained(folder, save_original_format=not stacked)
     return write_byte_tokenizer(folder)
 
@@ -200,6 +200,21 @@ def test_healing_brings_every_cut_nearer_the_original(tonsor, assert_logits, tmp
         assert apart["--heal"] == pytest.approx(report["kl_divergence"], rel=0.3), flags
     if not stacked:  # which transformers 4 does not know
         assert_logits(out, judge.logits(out))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_healing_in_bf16_is_as_good_as_in_f32(tonsor, tmp_path, family):
+    """Naming a set of kernels keeps to f32. Narrower models always do."""
+    base = load(source := saved(tmp_path / "in", family, hidden_size=264, num_hidden_layers=3))
+    torch.manual_seed(0)
+    unseen = base.generate(torch.ones(16, 1, dtype=int), do_sample=True, top_k=0, max_length=32)
+    out, own_text = tmp_path / "out", ["--seq-len", 32, "--samples", 64, "--force"]
+    for command, *flags in ("prune", "--sparsity", 0.5), ("drop", "--count", 1):
+        apart = []
+        for env in {}, {"TONSOR_KERNELS": "avx512"}:
+            assert tonsor.json(command, source, out, *flags, *own_text, env=env)["healed"]
+            apart.append(divergence(load(out), base, unseen))
+        assert apart[0] == pytest.approx(apart[1], rel=0.05)
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - FIXED_HEAD_SIZE))
