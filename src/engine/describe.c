@@ -6,6 +6,8 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "layout/composer.h"
+#include "layout/naming.h"
 #include "model/config.h"
 #include "model/dropped.h"
 #include "model/fp8.h"
@@ -251,8 +253,9 @@ static bool check_runnable(tsr_scope *sc, const tsr_model *model, size_t positio
             TSR_PUSH(sc, &strangers, entry->name);
     }
     if (strangers.count)
-        tsr_warn(sc, "skipped", model->path, "it is run as a stock %s model, without %s",
-                 tsr_model_type(model), tsr_join_some(sc, &strangers));
+        tsr_warn(sc, "skipped", model->path,
+                 "it is run as a stock %s model, without %s" TSR_FIX "%s", tsr_model_type(model),
+                 tsr_join_some(sc, &strangers), tsr_has_masks(model) ? TSR_MASKS_FIX : "");
 
     bool learned = tsr_family_row(model->family, TSR_POSITIONS, NULL);
     if (model->dims.positions && positions > model->dims.positions)

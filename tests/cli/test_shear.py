@@ -7,6 +7,7 @@ import pytest
 from harness.llama import read_config, read_weights
 from harness.program import codes, findings
 from harness.tensors import Tensor
+from harness.text import write_byte_tokenizer
 from harness.torchfile import write_torch
 
 HEADS = [3, -1, 2, -2, 1, 0.5] * 3
@@ -47,6 +48,15 @@ def test_a_run_is_said_to_have_masks(tonsor, shear, folder, tmp_path, command):
     assert fix.endswith(f"tonsor shear {arguments[1]}/ep0-ba9-rank0.pt OUT --masks")
     assert "masks" not in codes(tonsor.json(*arguments, "--to", "composer"), "note")
     assert "masks" not in codes(tonsor.json(command, tmp_path / "out"), "note")
+
+
+def test_evaluating_a_run_points_to_shear(tonsor, shear, folder, tmp_path):
+    run, text = shear(head=HEADS)[1], tmp_path / "text.txt"
+    text.write_text("ABCD" * 4)
+    flags = ["--like", write_byte_tokenizer(folder), "--data", text, "--seq-len", 16]
+    [warning] = findings(tonsor.json("eval", run, *flags), "warning")
+    assert "z_loga" in warning["message"]
+    assert "tonsor shear SRC DST --masks" in warning["fix"]
 
 
 @pytest.mark.parametrize("layout", ["hf", "meta", "gguf"])
