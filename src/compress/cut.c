@@ -189,8 +189,8 @@ static void explain(tsr_scope *sc, const tsr_cutter *c)
                  c->solver.redamped);
 }
 
-tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut *cut,
-                        const tsr_calibration *calibration, bool heal)
+static tsr_model *make(tsr_scope *sc, tsr_scope *breakdowns, const tsr_model *original,
+                       const tsr_cut *cut, const tsr_calibration *calibration, bool heal)
 {
     tsr_cutter c = {.sc = sc,
                     .original = original,
@@ -205,6 +205,7 @@ tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut 
     if (heal)
         c.windows = tsr_windows_respell(brief, calibration->windows, original->dims.vocab);
     bool ok = start(brief, &c, calibration->resources);
+    c.solver.breakdowns = breakdowns;
     tsr_progress_start(sc, heal ? TSR_TASK_RUNNING " to heal" : TSR_TASK_RUNNING " to cut",
                        tsr_windows_tokens(c.windows));
     ok = ok && (heal ? tsr_cutter_heal(&c) : cut_blocks(&c)) &&
@@ -213,4 +214,24 @@ tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut 
         explain(sc, &c);
     tsr_scope_free(brief);
     return ok ? c.model : NULL;
+}
+
+tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut *cut,
+                        const tsr_calibration *calibration)
+{
+    return make(sc, sc, original, cut, calibration, false);
+}
+
+bool tsr_cut_heal(tsr_scope *sc, const tsr_model *original, const tsr_cut *cut,
+                  const tsr_calibration *calibration, tsr_model **healed)
+{
+    tsr_scope *breakdowns = tsr_scope_muted(sc);
+    *healed = make(sc, breakdowns, original, cut, calibration, true);
+    const tsr_finding *cause = tsr_context_error(tsr_scope_context(breakdowns));
+    if (cause && !calibration->is_trial)
+        tsr_warn(sc, "not-healed", cause->path,
+                 "healing broke down, so the cut is left unhealed: %s" TSR_FIX "%s", cause->message,
+                 cause->fix);
+    tsr_scope_free(breakdowns);
+    return *healed || cause;
 }

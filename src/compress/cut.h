@@ -30,11 +30,16 @@ typedef struct {
 } tsr_cut;
 
 /* The model with the cut made, but for dropped sublayers, which are left for the caller to skip or
- * remove. Without healing, each block is cut by what it sees while whole, as the published methods
- * have it. With healing, every matrix after the first change is refitted to follow the original.
- * The new weights lie in a scratch file until the scope ends. */
+ * remove. Each block is cut by what it sees while whole, as the published methods have it. The new
+ * weights lie in a scratch file until the scope ends. */
 tsr_model *tsr_cut_make(tsr_scope *sc, const tsr_model *original, const tsr_cut *cut,
-                        const tsr_calibration *calibration, bool heal);
+                        const tsr_calibration *calibration);
+
+/* The same, with every matrix after the first change refitted to follow the original. If the
+ * numbers break down on the way, that is a warning and no failure, and *healed is NULL. The ranks
+ * solve from the same sums, so it happens to all of them or to none. */
+bool tsr_cut_heal(tsr_scope *sc, const tsr_model *original, const tsr_cut *cut,
+                  const tsr_calibration *calibration, tsr_model **healed);
 
 /* Whether the cut, unhealed, needs any tokens. */
 bool tsr_cut_needs_data(const tsr_cut *cut);
@@ -47,10 +52,10 @@ bool tsr_cut_only_drops(const tsr_cut *cut);
 tsr_model *tsr_cut_temper(tsr_scope *sc, const tsr_model *original, const tsr_model *healed,
                           float share);
 
-/* The arithmetic that tsr_cut_make runs the model in. */
+/* The arithmetic that a cut runs the model in. */
 const tsr_math *tsr_cut_math(const tsr_model *original, const tsr_cut *cut, bool heal);
 
-/* The least memory for tsr_cut_make, where `e` is the original's engine. */
+/* The least memory for making the cut, where `e` is the original's engine. */
 uint64_t tsr_cut_bytes(const tsr_engine *e, const tsr_cut *cut, tsr_windows windows, bool heal,
                        size_t workers);
 

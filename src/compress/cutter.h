@@ -1,4 +1,4 @@
-/* What the parts of tsr_cut_make share. */
+/* What the parts of tsr_cut_make and tsr_cut_heal share. */
 #ifndef TSR_COMPRESS_CUTTER_H
 #define TSR_COMPRESS_CUTTER_H
 
@@ -58,8 +58,9 @@ bool tsr_ffn_applies(const tsr_model *model, tsr_group group);
 /* A run of a tensor's values, into rows that have no gaps between them. */
 bool tsr_store_read(tsr_scope *sc, const tsr_tensor *t, uint64_t first, tsr_matrix rows);
 
-/* Appends the values to the file, as `dtype`, and uses them up. `name` is for messages. */
-bool tsr_store_append(tsr_scope *sc, tsr_file *file, tsr_matrix values, tsr_dtype dtype,
-                      const char *name);
+/* Appends the values to the file, as `dtype`, and uses them up. A value that is too large for
+ * that is reported to `overflows`, under `name`. */
+bool tsr_store_append(tsr_scope *sc, tsr_scope *overflows, tsr_file *file, tsr_matrix values,
+                      tsr_dtype dtype, const char *name);
 
 #endif

@@ -174,12 +174,14 @@ static bool run_trial(tsr_scope *sc, const tsr_model *model, const tsr_dims *sha
                               tsr_windows_part(all, tsr_min(half.windows.count, all.count - 1),
                                                tsr_ceil_div(JUDGED_TOKENS, all.length)),
                           .resources = half.resources};
+    tsr_model *healed = NULL;
     bool ok = tsr_cut_for_shape(brief, sc, model, shape, evidence, &cut) &&
-              (job.model = tsr_cut_make(brief, model, &cut, &half, heal));
+              (!heal || tsr_cut_heal(brief, model, &cut, &half, &healed)) &&
+              (job.model = healed ? healed : tsr_cut_make(brief, model, &cut, &half));
     job.skipped = cut.dropped;
     ok = ok && tsr_evaluate(brief, &job, &verdict);
     tsr_scope_free(brief);
-    *damage = fmin(fmax(verdict.divergence, 1e-9), 1e3);
+    *damage = fmax(fmin(verdict.divergence, 1e3), 1e-9); /* in this order, a NaN is the worst */
     return ok;
 }
 

@@ -124,7 +124,7 @@ static bool turn_rows(const turner *t, const tsr_entry *entry, tsr_place place, 
             t->al.math->normalize(tsr_matrix_row(in, i), tsr_matrix_row(in, i), 0,
                                   sqrtf((float)before / (float)after), t->gains, before);
         if (!tsr_matrix_multiply(&t->al, out, 1, in, t->basis, TSR_B_T) ||
-            !tsr_store_append(t->sc, t->scratch, out, entry->tensor->dtype, entry->name))
+            !tsr_store_append(t->sc, t->sc, t->scratch, out, entry->tensor->dtype, entry->name))
             return false;
     }
     return true;
@@ -139,7 +139,7 @@ static bool turn_columns(const turner *t, const tsr_entry *entry)
     for (uint64_t first = 0; first < entry->tensor->count; first += in.rows * width)
         if (!tsr_store_read(t->sc, entry->tensor, first, in) ||
             !tsr_matrix_multiply(&t->al, out, 1, t->basis, in, 0) ||
-            !tsr_store_append(t->sc, t->scratch, out, entry->tensor->dtype, entry->name))
+            !tsr_store_append(t->sc, t->sc, t->scratch, out, entry->tensor->dtype, entry->name))
             return false;
     return true;
 }
@@ -148,7 +148,7 @@ static bool store_ones(const turner *t, const tsr_entry *entry)
 {
     for (size_t i = 0; i < t->basis.rows; i++)
         t->out[i] = 1;
-    return tsr_store_append(t->sc, t->scratch, tsr_matrix_in(t->out, 1, t->basis.rows),
+    return tsr_store_append(t->sc, t->sc, t->scratch, tsr_matrix_in(t->out, 1, t->basis.rows),
                             entry->tensor->dtype, entry->name);
 }
 

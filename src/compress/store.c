@@ -14,8 +14,8 @@ bool tsr_store_read(tsr_scope *sc, const tsr_tensor *t, uint64_t first, tsr_matr
                            rows.rows * rows.columns, rows.at);
 }
 
-bool tsr_store_append(tsr_scope *sc, tsr_file *file, tsr_matrix values, tsr_dtype dtype,
-                      const char *name)
+bool tsr_store_append(tsr_scope *sc, tsr_scope *overflows, tsr_file *file, tsr_matrix values,
+                      tsr_dtype dtype, const char *name)
 {
     for (size_t row = 1; values.stride != values.columns && row < values.rows; row++)
         memmove(values.at + row * values.columns, tsr_matrix_row(values, row),
@@ -27,7 +27,7 @@ bool tsr_store_append(tsr_scope *sc, tsr_file *file, tsr_matrix values, tsr_dtyp
     bool ok = true;
     for (uint64_t first = 0; ok && first < t->count; first += CHUNK_VALUES) {
         size_t count = tsr_min(CHUNK_VALUES, t->count - first);
-        ok = tsr_tensor_read(sc, t, first, count, chunk) &&
+        ok = tsr_tensor_read(overflows, t, first, count, chunk) &&
              tsr_scratch_write(sc, file, file->size, chunk, count * tsr_element_bytes(t));
     }
     tsr_scratch_release(sc, chunk);

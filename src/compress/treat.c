@@ -136,7 +136,7 @@ static bool replace(const treatment *t, piece p, tsr_matrix values)
     const char *name = tsr_model_name(sc, t->c->model, p.place);
     const tsr_tensor *old = tsr_table_get(&t->c->model->tensors, name), *parts[3];
     uint64_t offset = t->c->scratch->size, end = p.first + p.count;
-    if (!tsr_store_append(t->sc, t->c->scratch, values, old->dtype, name))
+    if (!tsr_store_append(t->sc, t->c->solver.breakdowns, t->c->scratch, values, old->dtype, name))
         return false;
     size_t count = 0;
     if (p.count && p.first)
@@ -229,7 +229,7 @@ static bool prepare(treatment *t, piece first)
     if (!tsr_moments_pool(t->sc, m))
         return false;
     if (!tsr_moments_are_finite(m))
-        return tsr_fail(c->sc, "not-finite", c->model->path,
+        return tsr_fail(c->solver.breakdowns, "not-finite", c->model->path,
                         "the inputs of %s are NaN or infinite" TSR_FIX
                         "look for the cause with `tonsor doctor --deep`",
                         tsr_model_name(t->sc, c->model, first.place));

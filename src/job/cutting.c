@@ -259,10 +259,13 @@ static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_ve
     tsr_model *healed;
     float share = 1;
     if (!judge(sc, c, *model, false, &unhealed) ||
-        !(healed = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, true)) ||
-        !judge(sc, c, healed, true, verdict) || !temper(sc, c, &healed, verdict, &share))
+        !tsr_cut_heal(sc, c->model, &c->cut, &c->study.calibration, &healed))
         return false;
     set_figure(sc, c->result, "perplexity_unhealed", exp(unhealed.loss));
+    if (!healed)
+        return judge(sc, c, *model, true, verdict);
+    if (!judge(sc, c, healed, true, verdict) || !temper(sc, c, &healed, verdict, &share))
+        return false;
     if (verdict->loss <= unhealed.loss || (isfinite(verdict->loss) && isnan(unhealed.loss))) {
         tsr_json_set_bool(sc, c->result, "healed", true);
         set_figure(sc, c->result, "healing_share", share);
@@ -278,7 +281,7 @@ static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_ve
 
 tsr_model *tsr_cutting_make(tsr_scope *sc, tsr_cutting *c)
 {
-    tsr_model *model = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration, false);
+    tsr_model *model = tsr_cut_make(sc, c->model, &c->cut, &c->study.calibration);
     tsr_json_set_bool(sc, c->result, "healed", false);
     if (!model || !c->study.texts.held_out.count)
         return model;
@@ -295,8 +298,9 @@ tsr_model *tsr_cutting_make(tsr_scope *sc, tsr_cutting *c)
     }
     set_figure(sc, c->result, "perplexity_before", exp(verdict.base_loss));
     set_figure(sc, c->result, "perplexity_after", exp(verdict.loss));
-    set_figure(sc, c->result, "kl_divergence", fmax(verdict.divergence, 0));
-    set_figure(sc, c->result, "top1_agreement", verdict.agreement);
+    bool comparable = isfinite(verdict.base_loss); /* the original may break in what was dropped */
+    set_figure(sc, c->result, "kl_divergence", comparable ? fmax(verdict.divergence, 0) : NAN);
+    set_figure(sc, c->result, "top1_agreement", comparable ? verdict.agreement : NAN);
     return model;
 }
 

@@ -45,7 +45,7 @@ bool tsr_cutting_rehearse(tsr_scope *sc, tsr_cutting *c, tsr_model *sketch, tsr_
 /* `choosing` is the effort of all that the job does between this and the next call. */
 bool tsr_cutting_begin(tsr_scope *sc, tsr_cutting *c, tsr_effort choosing, tsr_json *report);
 
-/* As tsr_cut_make, but a healed model that is no better than the unhealed one gives way to it. */
+/* As tsr_cut_make, and healed if that was asked for, can be done, and gives the better model. */
 tsr_model *tsr_cutting_make(tsr_scope *sc, tsr_cutting *c);
 
 bool tsr_cutting_save(tsr_scope *sc, tsr_cutting *c, tsr_model *model, tsr_json *report);

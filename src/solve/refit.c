@@ -30,7 +30,7 @@ uint64_t tsr_solver_bytes(tsr_solver_size size)
 tsr_solver tsr_solver_new(tsr_scope *sc, tsr_pool *pool, tsr_solver_size size,
                           const tsr_math *rough)
 {
-    tsr_solver s = {.sc = sc, .al = tsr_algebra_new(sc, pool, size.longest)};
+    tsr_solver s = {.sc = sc, .breakdowns = sc, .al = tsr_algebra_new(sc, pool, size.longest)};
     s.rough = s.al;
     s.rough.math = rough;
     for (size_t i = 0; i < TSR_COUNT(s.squares); i++)
@@ -64,7 +64,7 @@ bool tsr_gram_factor(tsr_solver *s, tsr_matrix u, const tsr_moments *m, float *d
             return true;
         s->al.math->mix(damping, 10, damping, 0, m->inputs);
     }
-    return tsr_fail(s->sc, "not-finite", NULL,
+    return tsr_fail(s->breakdowns, "not-finite", NULL,
                     "no damping makes the statistics of a matrix's inputs solvable" TSR_FIX
                     "look for broken weights with `tonsor doctor --deep`");
 }

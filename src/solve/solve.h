@@ -18,6 +18,7 @@ enum { TSR_OBLONGS = 4 };
 
 typedef struct {
     tsr_scope *sc;
+    tsr_scope *breakdowns; /* is told when the numbers fail: `sc`, unless the caller changes it */
     tsr_algebra al, rough; /* the second for gathering moments, and for rounds of ADMM */
     float *squares[2];
 

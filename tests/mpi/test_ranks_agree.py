@@ -1,5 +1,6 @@
 """Several ranks come to what one process does."""
 
+import math
 import random
 import re
 import shutil
@@ -123,6 +124,20 @@ def compare_cuts(tonsor, ranks, data, out, alone):
 )
 def test_a_cut(compare_cuts, model, words, samples):
     compare_cuts(model, *words.split(), "--samples", samples)
+
+
+@pytest.mark.parametrize("broken", [0, 128])
+def test_healing_with_an_idle_rank(tonsor, ranks, text, out, alone, tmp_path, broken):
+    """Two windows for three ranks. Where respelling finds broken rows, all three give up."""
+    llama, name = Llama(vocab_size=256), "model.embed_tokens.weight"
+    values = llama.tensors[name].values[: (256 - broken) * 48] + [math.nan] * broken * 48
+    llama.tensors[name] = Tensor.of(values, shape=(256, 48))
+    folder = write_byte_tokenizer(llama.save(tmp_path / "in"))
+    flags = ["--blocks", 1, "--heal", "--data", text, "--seq-len", 128, "--samples", 2]
+    one, many = tonsor.json("drop", folder, alone, *flags), ranks.json("drop", folder, out, *flags)
+    assert any("broke down" in each["message"] for each in many["findings"]) == bool(broken)
+    assert many["healed"] == one["healed"] == (not broken)
+    assert many["perplexity_after"] == pytest.approx(one["perplexity_after"], rel=1e-4)
 
 
 def test_experts_that_some_ranks_never_use(compare_cuts, tmp_path):
