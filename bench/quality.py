@@ -74,8 +74,8 @@ class Laboratory:
                 flags += ["--no-sync", *common, self.arguments.calibration]
                 cut, peak_mib = ask([self.tonsor, command, model, out, *flags])
                 cost = {"core_seconds": core_seconds() - start, "peak_mib": peak_mib}
-                flags = ["--against", model, "--samples", JUDGED_WINDOWS, *common, self.arguments.judged]
-                judged, _ = ask([self.tonsor, "eval", out, *flags])
+                flags = ["--against", model, "--samples", JUDGED_WINDOWS, *common]
+                judged, _ = ask([self.tonsor, "eval", out, *flags, self.arguments.judged])
             note.write_text(json.dumps(judged | cost | {"cut": cut}))
         return dict(json.loads(note.read_text()))
 

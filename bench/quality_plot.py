@@ -48,8 +48,9 @@ def panel(title: str, points: list[Point]) -> Iterator[str]:
     yield text(-(TOP + BOTTOM) / 2, 18, "WikiText-2 perplexity", turned)
 
     # Cuts of about one size are set a little apart, with their names on either side.
-    for p in points:
-        crowded = any(0 < other.size - p.size < 0.05 for other in points)
+    points = sorted(points, key=lambda p: (round(p.size, 3), p.name))
+    for index, p in enumerate(points):
+        crowded = any(other.size - p.size < 0.05 for other in points[index + 1 :])
         side = 0 if p.size == 1 else -1 if crowded else 1
         x, before, after = x_of(p.size) + 5 * side, y_of(p.published), y_of(p.healed)
         if side:

@@ -40,8 +40,11 @@ static tsr_status eval(tsr_scope *sc, void *arg, tsr_json *report)
     if (!tsr_evaluate(sc, &job, &verdict))
         return TSR_FAILED;
     double seconds = tsr_seconds() - start;
-    if (!isfinite(exp(verdict.loss)) || !isfinite(exp(verdict.base_loss))) {
-        tsr_fail(sc, "not-finite", (isfinite(exp(verdict.loss)) ? job.base : job.model)->path,
+    const tsr_model *broken = !isfinite(exp(verdict.loss))        ? job.model
+                              : !isfinite(exp(verdict.base_loss)) ? job.base
+                                                                  : NULL;
+    if (broken) {
+        tsr_fail(sc, "not-finite", broken->path,
                  "the model's loss is NaN, or too large for a perplexity" TSR_FIX
                  "look for the cause with `tonsor doctor --deep`");
         return TSR_FAILED;
