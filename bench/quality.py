@@ -50,6 +50,12 @@ CUTS = [
     Cut("1/5 of blocks", "drop --count 20%", "--method similarity"),
     Cut("1/4 of MLP", "shear --ffn {ffn}", "--no-heal"),
 ]
+SHAPED = "HuggingFaceTB/SmolLM2-135M"  # GPT-2 can lose neither heads nor hidden size
+SHAPES = [
+    Cut("9 heads to 6", "shear --heads 6", "--no-heal"),
+    Cut("Hidden size 576 to 432", "shear --hidden 432", "--no-heal"),
+    Cut("75% of parameters", "shear --keep 75%", "--no-heal"),
+]
 
 
 def core_seconds() -> float:
@@ -99,8 +105,8 @@ def row(name: str, result: dict[str, Any], published: dict[str, Any]) -> list[st
     ]
 
 
-def rows(lab: Laboratory, model: str, points: list[Point]) -> Iterator[list[str]]:
-    for cut in CUTS:
+def rows(lab: Laboratory, model: str, cuts: list[Cut], points: list[Point]) -> Iterator[list[str]]:
+    for cut in cuts:
         if cut.name in lab.arguments.without:
             continue
         published = lab.measure(model, f"{cut.words} {cut.published}")
@@ -120,12 +126,15 @@ def main() -> None:
     parser.add_argument("calibration", help="documents of C4, as JSON or JSON Lines")
     parser.add_argument("judged", help="WikiText-2's test split, as text")
     parser.add_argument("--afresh", action="store_true")
-    parser.add_argument("--without", action="append", default=[], choices=[c.name for c in CUTS])
+    names = [cut.name for cut in CUTS + SHAPES]
+    parser.add_argument("--without", action="append", default=[], choices=names)
     lab, panels = Laboratory(parser.parse_args()), dict[str, list[Point]]()
     for model in MODELS:
         points = panels[Path(model).name] = []
-        print_table([Path(model).name, *HEADING], rows(lab, model, points))
+        print_table([Path(model).name, *HEADING], rows(lab, model, CUTS, points))
     Path(__file__).parents[1].joinpath("docs/quality.svg").write_text(draw(panels))
+    heading = [column.replace("published", "unhealed") for column in HEADING]
+    print_table([Path(SHAPED).name, *heading], rows(lab, SHAPED, SHAPES, []))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def panel(title: str, points: list[Point]) -> Iterator[str]:
             yield dot(x, before, PUBLISHED)
         yield dot(x, after, HEALED if side else "")
         anchor = f"text-anchor='{'start' if side > 0 else 'end'}' font-size='11'"
-        yield text(x + (9 if side > 0 else -9), before + 4, p.name, anchor)
+        height = (before + after) / 2 if side > 0 else before
+        yield text(x + (9 if side > 0 else -9), height + 4, p.name, anchor)
 
 
 def draw(panels: dict[str, list[Point]]) -> str:
@@ -68,7 +69,7 @@ def draw(panels: dict[str, list[Point]]) -> str:
         "font-family='Helvetica, Arial, sans-serif' font-size='12' fill='#222'>",
         "<rect width='100%' height='100%' fill='white'/>",
         dot(LEFT + 5, 14, PUBLISHED) + text(LEFT + 15, 18, "published method", ""),
-        dot(LEFT + 145, 14, HEALED) + text(LEFT + 155, 18, "Tonsor's default, healed", ""),
+        dot(LEFT + 145, 14, HEALED) + text(LEFT + 155, 18, "Tonsor's default", ""),
     ]
     for index, (title, points) in enumerate(panels.items()):
         parts += [f"<g transform='translate({index * WIDTH})'>", *panel(title, points), "</g>"]
