@@ -266,7 +266,7 @@ static bool try_healing(tsr_scope *sc, tsr_cutting *c, tsr_model **model, tsr_ve
         return judge(sc, c, *model, true, verdict);
     if (!judge(sc, c, healed, true, verdict) || !temper(sc, c, &healed, verdict, &share))
         return false;
-    if (verdict->loss <= unhealed.loss || (isfinite(verdict->loss) && isnan(unhealed.loss))) {
+    if (verdict->loss < unhealed.loss || (isfinite(verdict->loss) && isnan(unhealed.loss))) {
         tsr_json_set_bool(sc, c->result, "healed", true);
         set_figure(sc, c->result, "healing_share", share);
         *model = healed;

@@ -77,17 +77,17 @@ def test_the_specimen_pruned_as_published(stories, method, sparsity):
 
 
 @pytest.mark.parametrize(
-    ("words", "prototype"),
+    ("words", "best"),
     [
-        ("prune --sparsity 50%", 5.77),
+        ("prune --sparsity 50%", 5.47),
         ("prune --sparsity 2:4", 8.82),
-        ("drop --count 1", 4.69),
-        ("shear --ffn 128", 4.72),
+        ("drop --count 1", 4.56),
+        ("shear --ffn 128", 4.57),
         ("shear --hidden 56", 4.45),
     ],
 )
-def test_the_specimen_healed(stories, words, prototype):
-    assert stories.perplexity_after(*words.split()) < 1.05 * prototype
+def test_the_specimen_healed(stories, words, best):
+    assert stories.perplexity_after(*words.split()) < 1.05 * best
 
 
 def test_a_tempered_drop_is_the_one_that_is_written(tonsor, stories, out):
@@ -212,6 +212,13 @@ def test_healing_that_does_not_help_is_undone(tonsor, folder, out, tmp_path):
             assert read_weights(out) == read_weights(tmp_path / "plain")
             break
     assert False in outcomes
+
+
+def test_too_few_tokens_to_refit_is_not_called_healing(tonsor, folder, data, out):
+    report = tonsor.json("drop", folder, out, "--count", 1, *data, "--samples", 1)
+    assert report["perplexity_after"] == report["perplexity_unhealed"]
+    assert not report["healed"]
+    assert {"too-little-data", "not-healed"} <= set(codes(report, "warning"))
 
 
 def check_breakdown(tonsor, folder, out, command, *flags, says):
