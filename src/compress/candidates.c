@@ -96,12 +96,13 @@ size_t tsr_guard_windows(tsr_sequences calibration)
     return tsr_min(calibration.count, tsr_ceil_div(GUARD_TOKENS, calibration.length));
 }
 
-bool tsr_guard_is_cheap(tsr_scope *sc, const tsr_candidates *c)
+bool tsr_guard_can_be_cheap(tsr_scope *sc, const tsr_model *original, const tsr_compress_spec *spec,
+                            tsr_sequences calibration)
 {
-    double tokens = (double)tsr_sequences_tokens(c->calibration->windows);
-    return c->heals && c->may_guard_cheaply && tsr_compress_needs_data(c->spec) &&
-           tokens * (double)tsr_model_parameters(sc, c->original) > LITTLE_WORK &&
-           tokens >= SAFE_TOKENS_PER_INPUT * tsr_tokens_for_one_per_input(c->original);
+    double tokens = (double)tsr_sequences_tokens(calibration);
+    return tsr_compress_needs_data(spec) &&
+           tokens * (double)tsr_model_parameters(sc, original) > LITTLE_WORK &&
+           tokens >= SAFE_TOKENS_PER_INPUT * tsr_tokens_for_one_per_input(original);
 }
 
 enum { DIVERGENCE, LOSS, FIGURES };
@@ -189,8 +190,10 @@ static bool try_healed(const chooser *c, size_t *best)
 static bool compare(chooser *c)
 {
     tsr_outcome *outcome = c->outcome;
+    const tsr_candidates *of = c->of;
     size_t healed;
-    bool is_cheap = tsr_guard_is_cheap(c->sc, c->of);
+    bool is_cheap = of->may_guard_cheaply &&
+                    tsr_guard_can_be_cheap(c->sc, of->original, of->spec, of->calibration->windows);
     if (!(is_cheap ? try_quick_cut(c) : try_unhealed(c, true)) || !try_healed(c, &healed))
         return false;
     if (is_cheap && !beats(c, healed, outcome->unhealed) && !try_unhealed(c, true))

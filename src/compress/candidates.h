@@ -15,7 +15,7 @@ typedef struct {
     const tsr_calibration *calibration;
     tsr_sequences held_out; /* if there are none, the cut is neither healed nor evaluated */
     bool heals;
-    bool may_guard_cheaply; /* see tsr_guard_is_cheap */
+    bool may_guard_cheaply; /* if tsr_guard_can_be_cheap */
     tsr_sequences validation;
 } tsr_candidates;
 
@@ -46,7 +46,8 @@ typedef struct {
  * second time for that would add half to the work. So where there is much work, and text enough for
  * healing to be safe, it need only beat a quick cut: by the inputs' norms on a few windows, and
  * rounded to the nearest. If it fails that, the whole unhealed cut is made after all. */
-bool tsr_guard_is_cheap(tsr_scope *sc, const tsr_candidates *c);
+bool tsr_guard_can_be_cheap(tsr_scope *sc, const tsr_model *original, const tsr_compress_spec *spec,
+                            tsr_sequences calibration);
 
 /* How many windows the quick cut is calibrated on. */
 size_t tsr_guard_windows(tsr_sequences calibration);

@@ -72,6 +72,19 @@ static double evaluated_tokens(const tsr_scope *sc, const tsr_calibration_setup 
            (tsr_has_data(&setup->engine) ? 0 : 2 * (tokens + validation + held_out));
 }
 
+/* A step of sampling has too few tokens to be paced by arithmetic. It takes as long as a product
+ * with so many, if its weights are held and if they must be read. */
+enum { HELD_STEP = 5, READ_STEP = 20 };
+
+static double sampled_tokens(tsr_scope *sc, const tsr_calibration_setup *setup,
+                             const tsr_workload *workload)
+{
+    uint64_t room =
+        tsr_max(setup->memory_bytes, setup->calibration.resources.backend->memory_bytes);
+    bool is_held = room / sizeof(float) > tsr_model_parameters(sc, setup->model);
+    return (double)workload->sampling_steps * (is_held ? HELD_STEP : READ_STEP);
+}
+
 enum { FITTING = 2000 }; /* one weight's scales take as long as so many of a product's */
 
 /* On average, a probe goes through half the blocks. */
@@ -105,7 +118,8 @@ static double operations(tsr_scope *sc, const tsr_network *net, const tsr_calibr
     const tsr_compress_spec *spec = workload->spec;
     double tokens = own_tokens(sc, setup->splits.calibration),
            total = (workload->passes + workload->gathers_imatrix) * tokens * c.blocks +
-                   evaluated_tokens(sc, setup, workload) * (c.blocks + c.head);
+                   (evaluated_tokens(sc, setup, workload) + sampled_tokens(sc, setup, workload)) *
+                       (c.blocks + c.head);
     if (workload->probed)
         total += probing_operations(sc, setup, workload->probed, c);
     if (!spec)
@@ -119,15 +133,9 @@ static double operations(tsr_scope *sc, const tsr_network *net, const tsr_calibr
            cutting = tokens * (watching + (has_gram ? c.grams : 0)) + solving,
            healing = tokens * (2 * c.blocks + c.grams + c.crosses) + solving +
                      (spec->ffn ? 4 : 1) * (c.factors + 3 * c.products);
-    tsr_candidates candidates = {setup->model,
-                                 spec,
-                                 &setup->calibration,
-                                 setup->splits.held_out,
-                                 workload->healings > 0,
-                                 workload->may_guard_cheaply,
-                                 setup->splits.validation};
-    if (tsr_guard_is_cheap(sc, &candidates)) {
-        tsr_sequences windows = setup->splits.calibration;
+    tsr_sequences windows = setup->splits.calibration;
+    if (workload->healings > 0 && workload->may_guard_cheaply &&
+        tsr_guard_can_be_cheap(sc, setup->model, spec, windows)) {
         total +=
             watching * own_tokens(sc, tsr_sequences_part(windows, 0, tsr_guard_windows(windows)));
         cuts--;
@@ -236,10 +244,9 @@ static bool list_stages(tsr_scope *sc, const tsr_network *net, const tsr_calibra
            add_evaluation(sc, stages, (tsr_evaluation){cut->model, model, NULL, judged, resources});
 }
 
-/* Raises *bytes to the host's memory at the peak. */
-static bool forecast_memory(tsr_scope *sc, const tsr_network *net,
-                            const tsr_calibration_setup *setup, const tsr_workload *workload,
-                            uint64_t *bytes)
+/* Raises the setup's to the host's memory at the peak. */
+static bool forecast_memory(tsr_scope *sc, const tsr_network *net, tsr_calibration_setup *setup,
+                            const tsr_workload *workload)
 {
     footprints stages = {0};
     if (!list_stages(sc, net, setup, workload, &stages))
@@ -252,7 +259,7 @@ static bool forecast_memory(tsr_scope *sc, const tsr_network *net,
         return false;
     TSR_EACH(const tsr_footprint, stage, &stages) {
         tsr_footprint_place(sc, setup->calibration.resources, *stage, &placement);
-        *bytes = tsr_max(*bytes, placement.host_bytes);
+        setup->memory_bytes = tsr_max(setup->memory_bytes, placement.host_bytes);
     }
     return true;
 }
@@ -260,9 +267,9 @@ static bool forecast_memory(tsr_scope *sc, const tsr_network *net,
 /* ---- Beginning ------------------------------------------------------------------------------ */
 
 /* Sets how many windows the model will write at once. */
-static bool plan_writing(tsr_scope *sc, const tsr_network *net, tsr_calibration_setup *setup,
-                         uint64_t *bytes)
+static bool plan_writing(tsr_scope *sc, const tsr_network *net, tsr_calibration_setup *setup)
 {
+    uint64_t *bytes = &setup->memory_bytes;
     setup->batch = tsr_splits_batch(sc, net, setup->calibration.resources, &setup->splits, bytes);
     if (setup->batch)
         return true;
@@ -287,7 +294,7 @@ static bool ranks_agree(tsr_scope *sc, const tsr_calibration_setup *setup)
 }
 
 static bool forecast(tsr_scope *sc, tsr_scope *tmp, tsr_calibration_setup *setup,
-                     const tsr_workload *workload, double *seconds, uint64_t *bytes)
+                     const tsr_workload *workload, double *seconds)
 {
     const tsr_network *net =
         tsr_network_new(tmp, setup->model, setup->splits.calibration.length, NULL);
@@ -295,9 +302,9 @@ static bool forecast(tsr_scope *sc, tsr_scope *tmp, tsr_calibration_setup *setup
         return false;
     bool ok = tsr_has_data(&setup->engine)
                   ? tsr_splits_read(sc, setup->model, &setup->engine, &setup->splits)
-                  : plan_writing(tmp, net, setup, bytes);
+                  : plan_writing(tmp, net, setup);
     setup->calibration.windows = setup->splits.calibration;
-    if (!ok || !forecast_memory(tmp, net, setup, workload, bytes))
+    if (!ok || !forecast_memory(tmp, net, setup, workload))
         return false;
     *seconds =
         seconds_for(tmp, setup->calibration.resources, operations(tmp, net, setup, workload));
@@ -310,16 +317,15 @@ bool tsr_setup_forecast(tsr_scope *sc, tsr_calibration_setup *setup, const tsr_w
     setup->started = tsr_seconds();
     tsr_scope *tmp = tsr_scope_child(sc);
     double seconds = 0;
-    uint64_t bytes = 0;
-    bool ok = forecast(sc, tmp, setup, workload, &seconds, &bytes);
+    bool ok = forecast(sc, tmp, setup, workload, &seconds);
     tsr_scope_free(tmp);
     if (!ok)
         return false;
     tsr_note(sc, "forecast", NULL, "this should take %s, and up to %s of memory",
-             duration_text(sc, seconds), tsr_size_text(sc, bytes));
+             duration_text(sc, seconds), tsr_size_text(sc, setup->memory_bytes));
     tsr_json *json = tsr_json_set(sc, report, "forecast", tsr_json_object(sc));
     tsr_json_set_real(sc, json, "seconds", seconds);
-    tsr_json_set_count(sc, json, "memory_bytes", bytes);
+    tsr_json_set_count(sc, json, "memory_bytes", setup->memory_bytes);
     return true;
 }
 

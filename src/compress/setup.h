@@ -11,6 +11,7 @@ typedef struct {
     double passes;      /* through the blocks, to score them */
     double evaluations; /* through the head as well */
     double cuts, healings;
+    size_t sampling_steps;         /* of a token at a time, in the memory that the rest takes */
     size_t run_length;             /* of the runs of blocks that are scored, or 0 */
     const tsr_compress_spec *spec; /* NULL if the model is only scored */
     bool may_guard_cheaply;        /* as in tsr_candidates; it then spares one of the cuts */
@@ -25,6 +26,7 @@ typedef struct {
     tsr_calibration calibration; /* its resources must be open */
     size_t batch;                /* of the windows that the model is to write at once, or 0 */
     double started;
+    uint64_t memory_bytes; /* of the host's, at the peak, by the forecast */
 } tsr_calibration_setup;
 
 /* With its model, options and planned splits set: says what time and memory to expect, and fails if

@@ -34,8 +34,8 @@ bool tsr_compress_job_take(tsr_scope *sc, tsr_compress_job *c, const tsr_read_op
     if (c->options.heal && c->options.no_heal)
         return tsr_fail(sc, "usage", NULL, "--heal and --no-heal exclude each other");
     c->imatrix_path = c->write.imatrix;
-    if (tsr_equal(c->name, "quantize") && !tsr_mix_named(c->write.dtype))
-        c->write.imatrix = NULL; /* a save can round only GGUF's blocks by one */
+    if (c->takes_any_imatrix && !tsr_mix_named(c->write.dtype))
+        c->write.imatrix = NULL;
     if (!tsr_save_precheck(sc, c->source, c->destination, &c->write))
         return false;
     c->layout = tsr_save_layout(sc, c->destination, &c->write);
@@ -220,8 +220,7 @@ static void note_settings(tsr_scope *sc, tsr_compress_job *c)
     for (const char *const *setting = c->read.settings; setting && *setting; setting++)
         tsr_compress_job_note(sc, c, "--set", *setting);
     tsr_compress_job_note(sc, c, "--to", c->layout->name);
-    tsr_compress_job_note(sc, c, tsr_equal(c->name, "quantize") ? "--type" : "--dtype",
-                          c->write.dtype);
+    tsr_compress_job_note(sc, c, c->type_option ? c->type_option : "--dtype", c->write.dtype);
     tsr_compress_job_note(sc, c, "--format", c->write.format);
     if (c->write.group_size)
         tsr_compress_job_note(sc, c, "--group-size",
@@ -275,6 +274,7 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     workload.may_guard_cheaply = c->may_guard_cheaply;
     workload.cuts += 1;
     workload.healings += c->heals;
+    workload.sampling_steps = tsr_replies_steps(sc, c->model);
     if (!tsr_setup_forecast(sc, &c->setup, &workload, report))
         return false;
     note_settings(sc, c);
@@ -316,8 +316,7 @@ static bool add_replies(tsr_scope *sc, tsr_compress_job *c, const tsr_model *mod
                         tsr_json *report)
 {
     tsr_resources resources = c->setup.calibration.resources;
-    resources.memory_bytes =
-        tsr_json_get_count(tsr_json_get(report, "forecast"), "memory_bytes", 0);
+    resources.memory_bytes = c->setup.memory_bytes;
     double start = tsr_seconds();
     bool ok = tsr_replies_describe(sc, c->model, model, resources, report);
     c->judging_seconds += tsr_seconds() - start;

@@ -171,7 +171,11 @@ static tsr_status quantize(tsr_scope *sc, void *arg, tsr_json *report)
     const arguments *a = arg;
     tsr_quantize_options o;
     tsr_write_options write;
-    tsr_compress_job c = {.name = "quantize", .source = a->source, .destination = a->destination};
+    tsr_compress_job c = {.name = "quantize",
+                          .type_option = "--type",
+                          .takes_any_imatrix = true,
+                          .source = a->source,
+                          .destination = a->destination};
     if (!TSR_TAKE(sc, &o, a->options) || !TSR_TAKE(sc, &write, a->write) ||
         !take_type(sc, &o, &c, &write))
         return TSR_FAILED;

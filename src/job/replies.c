@@ -12,6 +12,11 @@ static const char *const prompts[] = {"What is the capital of France?",
                                       "Explain in one sentence why ice floats.",
                                       "Write a Python function that adds two numbers."};
 
+size_t tsr_replies_steps(tsr_scope *sc, const tsr_model *original)
+{
+    return tsr_has_chat_template(sc, original) ? 2 * REPLY_TOKENS : 0;
+}
+
 static const char *const *ask(tsr_scope *sc, const tsr_model *model, tsr_resources resources)
 {
     return tsr_replies(sc, &(tsr_questions){.model = model,
