@@ -6,12 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static uint32_t bits_of(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits & INT32_MAX;
-}
+#include "base/float_bits.h"
 
 uint32_t tsr_digit_at(const uint64_t *counts, uint64_t *position)
 {
@@ -28,12 +23,12 @@ float tsr_quantile(const float *values, size_t count, size_t position, float *wo
     for (size_t pass = 0; pass < TSR_COUNT(shifts) && count > 1; pass++, values = work) {
         uint64_t counts[256] = {0};
         for (size_t i = 0; i < count; i++)
-            counts[bits_of(values[i]) >> shifts[pass] & 0xFF]++;
+            counts[tsr_bits_of_magnitude(values[i]) >> shifts[pass] & 0xFF]++;
         uint32_t digit = tsr_digit_at(counts, &left);
         size_t kept = 0;
         for (size_t i = 0; i < count; i++) {
             float value = work[kept] = values[i];
-            kept += (bits_of(value) >> shifts[pass] & 0xFF) == digit;
+            kept += (tsr_bits_of_magnitude(value) >> shifts[pass] & 0xFF) == digit;
         }
         count = kept;
     }

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/float_bits.h"
 #include "kernel/block_types.h"
 
 /* The grids that are tried. Each puts a sub-block's extreme value some way past the end of the
@@ -30,11 +31,7 @@ extern const tsr_block_kernels tsr_block_kernels_avx2; /* on its own architectur
  * which a float has no room for more. One that is too large for f16 stays so, or becomes NaN. */
 static inline float tsr_as_f16(float x)
 {
-    uint32_t bits;
-    float power;
-    memcpy(&bits, &x, sizeof bits);
-    bits &= 0x7F800000;
-    memcpy(&power, &bits, sizeof power);
+    float power = tsr_float_of_bits(tsr_bits_of_float(x) & 0x7F800000);
     float large = (power > 0x1p-14F ? power : 0x1p-14F) * 0x1.8p13F;
     return x + large - large;
 }

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/float_bits.h"
 #include "kernel/block_types.h"
 #include "kernel/sets.h"
 
@@ -28,8 +29,7 @@ static float half_at(const uint8_t *bytes)
 /* The value is an f16 number already, so its bits need only be moved. */
 INLINE void put_half(uint8_t *bytes, float value)
 {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
+    uint32_t bits = tsr_bits_of_float(value);
     uint32_t magnitude = fabsf(value) < 0x1p-14F
                              ? (uint32_t)(fabsf(value) * 0x1p24F)
                              : ((bits & TSR_F32_MAGNITUDE) >> 13) - ((127 - 15) << 10);

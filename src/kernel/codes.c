@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/float_bits.h"
 #include "kernel/sets.h"
 
 /* ---- Streams -------------------------------------------------------------------------------- */
@@ -102,8 +103,7 @@ static inline void widen_range(const float *values, size_t count, int32_t *high,
     int32_t most = *high;
     uint32_t least = *low;
     for (size_t i = 0; i < count; i++) {
-        uint32_t bits;
-        memcpy(&bits, &values[i], sizeof bits);
+        uint32_t bits = tsr_bits_of_float(values[i]);
         most = (int32_t)bits > most ? (int32_t)bits : most;
         least = bits > least ? bits : least;
     }
@@ -118,8 +118,8 @@ bool tsr_find_range(const float *values, size_t count, float *low, float *high)
     for (; count >= TSR_CODE_RUN; count -= TSR_CODE_RUN, values += TSR_CODE_RUN)
         widen_range(values, TSR_CODE_RUN, &most, &least);
     widen_range(values, count, &most, &least);
-    memcpy(high, &most, sizeof *high);
-    memcpy(low, &least, sizeof *low);
+    *high = tsr_float_of_bits((uint32_t)most);
+    *low = tsr_float_of_bits(least);
     return most < TSR_F32_INFINITY && (least & TSR_F32_MAGNITUDE) < TSR_F32_INFINITY;
 }
 
@@ -128,9 +128,7 @@ static inline void round_some(uint8_t *restrict codes, const float *restrict val
                               float scale, int32_t zero, int32_t top)
 {
     for (size_t i = 0; i < count; i++) {
-        float sum = values[i] / scale + 0x1.8p23F;
-        int32_t code;
-        memcpy(&code, &sum, sizeof code);
+        int32_t code = (int32_t)tsr_bits_of_float(values[i] / scale + 0x1.8p23F);
         code += zero - 0x4B400000;
         code = code < 0 ? 0 : code;
         codes[i] = (uint8_t)(code > top ? top : code);

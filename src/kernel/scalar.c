@@ -13,8 +13,7 @@
  *     e8m0      8         0         127   no        0xFF; it has no sign and no zero
  *
  * Rounding is done on integers, so the floating-point environment cannot change a result. */
-#include <string.h>
-
+#include "base/float_bits.h"
 #include "kernel/sets.h"
 
 enum { F32_FRACTION_BITS = 23, F32_BIAS = 127, F32_NAN = TSR_F32_INFINITY | TSR_F32_QUIET };
@@ -26,20 +25,6 @@ typedef struct {
 
 static const format f16 = {10, 15}, e4m3 = {3, 7}, e5m2fnuz = {2, 16}, e4m3fnuz = {3, 8};
 
-static uint32_t bits_of(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static float float_of(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 /* ---- Widening ------------------------------------------------------------------------------- */
 
 /* The float's bits for a finite magnitude. */
@@ -49,8 +34,9 @@ static inline uint32_t widen(uint32_t magnitude, format type)
     if (magnitude >> type.fraction_bits)
         return (magnitude << (F32_FRACTION_BITS - type.fraction_bits)) + rebias;
     /* A subnormal counts in units of the least one. The product is exact. */
-    float unit = float_of((F32_BIAS + 1 - type.bias - type.fraction_bits) << F32_FRACTION_BITS);
-    return bits_of((float)magnitude * unit);
+    float unit =
+        tsr_float_of_bits((F32_BIAS + 1 - type.bias - type.fraction_bits) << F32_FRACTION_BITS);
+    return tsr_bits_of_float((float)magnitude * unit);
 }
 
 /* A NaN keeps its payload and becomes quiet, as in hardware. */
@@ -58,14 +44,14 @@ static float widen_f16(uint32_t code)
 {
     uint32_t sign = code >> 15 << 31, magnitude = code & 0x7FFF;
     if (magnitude < F16_INFINITY)
-        return float_of(sign | widen(magnitude, f16));
+        return tsr_float_of_bits(sign | widen(magnitude, f16));
     uint32_t special = magnitude == F16_INFINITY ? TSR_F32_INFINITY : F32_NAN;
-    return float_of(sign | special | magnitude << 13);
+    return tsr_float_of_bits(sign | special | magnitude << 13);
 }
 
 static float widen_f8(uint32_t code, format type)
 {
-    return float_of(code >> 7 << 31 | widen(code & 0x7F, type));
+    return tsr_float_of_bits(code >> 7 << 31 | widen(code & 0x7F, type));
 }
 
 static void from_f16(float *out, const void *in, size_t count)
@@ -79,7 +65,7 @@ static void from_bf16(float *out, const void *in, size_t count)
 {
     const uint16_t *codes = in;
     for (size_t i = 0; i < count; i++)
-        out[i] = float_of((uint32_t)codes[i] << 16);
+        out[i] = tsr_float_of_bits((uint32_t)codes[i] << 16);
 }
 
 static void from_f8_e4m3(float *out, const void *in, size_t count)
@@ -100,7 +86,7 @@ void tsr_from_f8_e5m2(float *out, const void *in, size_t count)
 static void from_fnuz(float *out, const uint8_t *codes, size_t count, format type)
 {
     for (size_t i = 0; i < count; i++)
-        out[i] = codes[i] == FNUZ_NAN ? float_of(F32_NAN) : widen_f8(codes[i], type);
+        out[i] = codes[i] == FNUZ_NAN ? tsr_float_of_bits(F32_NAN) : widen_f8(codes[i], type);
 }
 
 void tsr_from_f8_e4m3fnuz(float *out, const void *in, size_t count)
@@ -117,9 +103,9 @@ void tsr_from_f8_e8m0(float *out, const void *in, size_t count)
 {
     const uint8_t *codes = in;
     for (size_t i = 0; i < count; i++)
-        out[i] = codes[i] == E8M0_NAN ? float_of(F32_NAN)
+        out[i] = codes[i] == E8M0_NAN ? tsr_float_of_bits(F32_NAN)
                  : codes[i] == 0      ? 0x1p-127F
-                                      : float_of((uint32_t)codes[i] << F32_FRACTION_BITS);
+                                      : tsr_float_of_bits((uint32_t)codes[i] << F32_FRACTION_BITS);
 }
 
 /* ---- Narrowing ------------------------------------------------------------------------------ */
@@ -147,7 +133,7 @@ static bool to_f16(void *out, const float *in, size_t count)
 {
     uint16_t *codes = out;
     for (size_t i = 0; i < count; i++) {
-        uint32_t bits = bits_of(in[i]), magnitude = bits & TSR_F32_MAGNITUDE, code;
+        uint32_t bits = tsr_bits_of_float(in[i]), magnitude = bits & TSR_F32_MAGNITUDE, code;
         if (magnitude < TSR_F16_TOO_LARGE)
             code = narrow(magnitude, f16);
         else if (magnitude > TSR_F32_INFINITY)
@@ -165,7 +151,7 @@ static bool to_bf16(void *out, const float *in, size_t count)
 {
     uint16_t *codes = out;
     for (size_t i = 0; i < count; i++) {
-        uint32_t bits = bits_of(in[i]), magnitude = bits & TSR_F32_MAGNITUDE;
+        uint32_t bits = tsr_bits_of_float(in[i]), magnitude = bits & TSR_F32_MAGNITUDE;
         if (magnitude >= TSR_BF16_TOO_LARGE && magnitude < TSR_F32_INFINITY)
             return false;
         codes[i] = (uint16_t)(magnitude > TSR_F32_INFINITY ? (bits | TSR_F32_QUIET) >> 16
@@ -178,7 +164,7 @@ bool tsr_to_f8_e4m3(void *out, const float *in, size_t count)
 {
     uint8_t *codes = out;
     for (size_t i = 0; i < count; i++) {
-        uint32_t bits = bits_of(in[i]), magnitude = bits & TSR_F32_MAGNITUDE;
+        uint32_t bits = tsr_bits_of_float(in[i]), magnitude = bits & TSR_F32_MAGNITUDE;
         bool is_nan = magnitude > TSR_F32_INFINITY;
         uint32_t code = is_nan ? E4M3_NAN : narrow(magnitude, e4m3);
         if (code >= E4M3_NAN && !is_nan)

@@ -8,6 +8,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "base/float_bits.h"
 #include "kernel/kernel.h"
 #include "model/config.h"
 #include "tensor/compare.h"
@@ -226,13 +227,10 @@ typedef struct {
     const char *name;
 } row_scales;
 
-/* Floats order as their bits do, once the sign is gone; NaN and infinity come out on top. */
 static uint32_t largest_magnitude(uint32_t largest, const float *values, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        uint32_t bits;
-        memcpy(&bits, &values[i], sizeof bits);
-        bits &= 0x7FFFFFFF;
+        uint32_t bits = tsr_bits_of_magnitude(values[i]);
         largest = bits > largest ? bits : largest;
     }
     return largest;
@@ -244,7 +242,7 @@ static bool read_row_scales(tsr_scope *sc, const tsr_tensor *t, uint64_t first, 
     const tsr_tensor *matrix = t->inputs[0];
     uint64_t columns = matrix->shape.dims[1];
     size_t step = tsr_min(columns, TSR_READ_ELEMENTS);
-    float *values = tsr_scratch(sc, step * sizeof *values), magnitude;
+    float *values = tsr_scratch(sc, step * sizeof *values);
     bool ok = true;
     for (size_t row = 0; ok && row < count; row++) {
         uint32_t bits = 0;
@@ -253,7 +251,7 @@ static bool read_row_scales(tsr_scope *sc, const tsr_tensor *t, uint64_t first, 
             ok = tsr_tensor_read(sc, matrix, (first + row) * columns + at, run, values);
             bits = ok ? largest_magnitude(bits, values, run) : 0;
         }
-        memcpy(&magnitude, &bits, sizeof bits);
+        float magnitude = tsr_float_of_bits(bits);
         ((float *)out)[row] = fmaxf(magnitude, LEAST_MAGNITUDE) / FP8_MAX;
         if (!isfinite(magnitude))
             ok =

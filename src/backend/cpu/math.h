@@ -5,6 +5,7 @@
 
 #include <string.h>
 
+#include "base/float_bits.h"
 #include "model/arch.h"
 
 /* The right-hand factor of a GEMM is packed in panels of this many columns:
@@ -70,20 +71,6 @@ bool tsr_math_has_native_bf16(const tsr_math *math);
 /* GELU's tanh form has tanh(slope * (x + cubic * x^3)). */
 #define TSR_GELU_SLOPE 0.7978845608F
 #define TSR_GELU_CUBIC 0.044715F
-
-static inline uint32_t tsr_bits_of_float(float x)
-{
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-static inline float tsr_float_of_bits(uint32_t bits)
-{
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
 
 /* To nearest even, in the high 16 bits. A NaN stays one. */
 static inline uint32_t tsr_bf16_bits(float x)
