@@ -1,5 +1,6 @@
-/* Nobody says when a buffer is done with, so one counts as such once others have had a few turns.
- * A limit in bytes could instead make two that are read side by side push each other out. */
+/* Its owner seldom knows when a buffer is done with, so one counts as such once others have had a
+ * few turns. A limit in bytes could instead make two that are read side by side push each other
+ * out. */
 #include "base/cache.h"
 
 #include <stdlib.h>
@@ -46,7 +47,8 @@ void tsr_cache_start_filling(tsr_scope *sc, tsr_cache_slot *slot, size_t bytes)
     slot->count = 0;
     slot->is_filling = true;
     for (tsr_cache_slot *other = cache->slots; other < cache->slots + TSR_CACHE_SLOTS; other++) {
-        if (other->is_filling || cache->uses - other->last_use < STALE_AFTER_USES)
+        if (other->is_filling ||
+            (other->last_use && cache->uses - other->last_use < STALE_AFTER_USES))
             continue;
         if (slot->capacity < bytes && other->capacity >= bytes)
             swap_buffers(slot, other);
@@ -68,4 +70,9 @@ void tsr_cache_filled(tsr_scope *sc, tsr_cache_slot *slot, uint64_t first, uint6
     slot->count = count;
     slot->last_use = ++tsr_scope_cache(sc)->uses;
     slot->is_filling = false;
+}
+
+void tsr_cache_offer(tsr_cache_slot *slot)
+{
+    slot->last_use = 0;
 }

@@ -33,4 +33,7 @@ tsr_cache_slot *tsr_cache_find(tsr_scope *sc, uint64_t key);
 void tsr_cache_start_filling(tsr_scope *sc, tsr_cache_slot *slot, size_t bytes);
 void tsr_cache_filled(tsr_scope *sc, tsr_cache_slot *slot, uint64_t first, uint64_t count);
 
+/* Makes the slot the first to be taken over. Until then it keeps what it holds. */
+void tsr_cache_offer(tsr_cache_slot *slot);
+
 #endif

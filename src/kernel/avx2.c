@@ -77,23 +77,31 @@ AVX2 static bool to_f16(void *out, const float *in, size_t count)
     return all_fit(least_excess, TSR_F16_TOO_LARGE) && tsr_scalar.to_f16(codes, in, count);
 }
 
+AVX2 static __m256i round_to_bf16(__m256i bits)
+{
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    return _mm256_srli_epi32(
+        _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF))), 16);
+}
+
+/* A NaN, an infinity or an overflow is rare, so any of them sends the whole to the scalar set. */
 AVX2 static bool to_bf16(void *out, const float *in, size_t count)
 {
     uint16_t *codes = out;
-    __m256i least_excess = _mm256_set1_epi32(-1);
-    for (; count >= LANES; count -= LANES, codes += LANES, in += LANES) {
-        __m256i bits = _mm256_loadu_si256((const void *)in);
-        least_excess = watch(least_excess, bits, TSR_BF16_TOO_LARGE);
-        __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-        __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
-        __m256i quiet = _mm256_or_si256(bits, _mm256_set1_epi32(TSR_F32_QUIET));
-        __m256i is_nan =
-            _mm256_cmpgt_epi32(magnitude_of(bits), _mm256_set1_epi32(TSR_F32_INFINITY));
-        __m256i top = _mm256_srli_epi32(_mm256_blendv_epi8(rounded, quiet, is_nan), 16);
-        _mm_storeu_si128((void *)codes, _mm_packus_epi32(_mm256_castsi256_si128(top),
-                                                         _mm256_extracti128_si256(top, 1)));
+    __m256i largest = _mm256_setzero_si256();
+    size_t done = 0;
+    for (; count - done >= 2 * LANES; done += 2 * LANES) {
+        __m256i a = _mm256_loadu_si256((const void *)(in + done)),
+                b = _mm256_loadu_si256((const void *)(in + done + LANES)),
+                both = _mm256_packus_epi32(round_to_bf16(a), round_to_bf16(b));
+        largest = _mm256_max_epi32(largest, _mm256_max_epi32(magnitude_of(a), magnitude_of(b)));
+        _mm256_storeu_si256((void *)(codes + done),
+                            _mm256_permute4x64_epi64(both, _MM_SHUFFLE(3, 1, 2, 0)));
     }
-    return all_fit(least_excess, TSR_BF16_TOO_LARGE) && tsr_scalar.to_bf16(codes, in, count);
+    if (_mm256_movemask_epi8(
+            _mm256_cmpgt_epi32(largest, _mm256_set1_epi32(TSR_BF16_TOO_LARGE - 1))))
+        done = 0;
+    return tsr_scalar.to_bf16(codes + done, in + done, count - done);
 }
 
 /* ---- Q8_0, eight blocks at a time, so that their scales make one vector ---------------------- */

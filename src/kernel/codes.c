@@ -153,11 +153,25 @@ static inline float value_of(uint8_t code, const tsr_code_groups *g, size_t grou
     return g->offsets ? value + g->offsets[group] : value;
 }
 
-void tsr_decode_plain(float *out, const uint8_t *codes, size_t count, const tsr_code_groups *g)
+static void in_order(float *out, const uint8_t *codes, size_t count, const tsr_code_groups *g)
 {
     for (size_t i = 0, group = 0; i < count; group++)
         for (size_t end = count - i < g->size ? count : i + g->size; i < end; i++)
-            out[i] = value_of(codes[i], g, g->of_code ? (size_t)g->of_code[i] : group);
+            out[i] = value_of(codes[i], g, group);
+}
+
+static void by_g_idx(float *out, const uint8_t *codes, size_t count,
+                     const tsr_scale_and_zero *groups, const int32_t *g_idx)
+{
+    for (size_t i = 0; i < count; i++)
+        out[i] = groups[g_idx[i]].scale * ((float)codes[i] - groups[g_idx[i]].zero);
+}
+
+static void field(float *out, const uint32_t *words, unsigned shift, size_t count,
+                  const float *scales, const float table[16])
+{
+    for (size_t i = 0; i < count; i++)
+        out[i] = scales[i] * table[words[i] >> shift & 15];
 }
 
 #if defined(__x86_64__)
@@ -172,18 +186,22 @@ AVX2 static inline __m256i widened(const uint8_t *codes)
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)codes));
 }
 
-/* Each of these does whole vectors, and returns how many codes that was. */
+/* Only the low four bits of each lane count. */
+AVX2 static inline __m256 look_up(__m256i codes, __m256 low, __m256 high)
+{
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, codes),
+                            _mm256_permutevar8x32_ps(high, codes),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)));
+}
+
+/* Each of these two does whole vectors, and returns how many codes that was. */
 
 AVX2 static inline size_t looked_up(float *out, const uint8_t *codes, size_t count, __m256 low,
                                     __m256 high)
 {
     size_t i = 0;
-    for (; i + LANES <= count; i += LANES) {
-        __m256i code = widened(codes + i);
-        __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(code, 28));
-        _mm256_storeu_ps(out + i, _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, code),
-                                                   _mm256_permutevar8x32_ps(high, code), is_high));
-    }
+    for (; i + LANES <= count; i += LANES)
+        _mm256_storeu_ps(out + i, look_up(widened(codes + i), low, high));
     return i;
 }
 
@@ -197,27 +215,11 @@ AVX2 static inline size_t scaled(float *out, const uint8_t *codes, size_t count,
     return i;
 }
 
-/* Gathering instructions are no faster than these loads, and on some CPUs much slower. */
-AVX2 static inline __m256 gathered(const float *from, const int32_t *at)
-{
-    return _mm256_setr_ps(from[at[0]], from[at[1]], from[at[2]], from[at[3]], from[at[4]],
-                          from[at[5]], from[at[6]], from[at[7]]);
-}
-
-AVX2 static void decode_avx2(float *out, const uint8_t *codes, size_t count,
-                             const tsr_code_groups *groups)
+AVX2 static void in_order_avx2(float *out, const uint8_t *codes, size_t count,
+                               const tsr_code_groups *groups)
 {
     const tsr_code_groups g = *groups;
-    size_t i = 0;
-    if (g.of_code) {
-        for (; !g.table && !g.offsets && i + LANES <= count; i += LANES)
-            scaled(out + i, codes + i, LANES, gathered(g.scales, g.of_code + i),
-                   gathered(g.zeros, g.of_code + i), _mm256_set1_ps(-0.0F));
-        for (; i < count; i++)
-            out[i] = value_of(codes[i], &g, (size_t)g.of_code[i]);
-        return;
-    }
-    for (size_t group = 0; i < count; group++) {
+    for (size_t i = 0, group = 0; i < count; group++) {
         size_t end = count - i < g.size ? count : i + g.size;
         __m256 scale = _mm256_set1_ps(g.scales[group]);
         if (!g.table)
@@ -230,13 +232,55 @@ AVX2 static void decode_avx2(float *out, const uint8_t *codes, size_t count,
             out[i] = value_of(codes[i], &g, group);
     }
 }
+
+AVX2 static inline __m256d repeated(const tsr_scale_and_zero *group)
+{
+    double both;
+    memcpy(&both, group, sizeof both);
+    return _mm256_set1_pd(both);
+}
+
+/* The groups of codes 0, 1, 4 and 5. Gathering instructions are no faster than these loads, and on
+ * some CPUs much slower. */
+AVX2 static inline __m256 gathered(const tsr_scale_and_zero *groups, const int32_t *at)
+{
+    __m256d low = _mm256_blend_pd(repeated(groups + at[0]), repeated(groups + at[1]), 0x2),
+            high = _mm256_blend_pd(repeated(groups + at[4]), repeated(groups + at[5]), 0x8);
+    return _mm256_castpd_ps(_mm256_blend_pd(low, high, 0xC));
+}
+
+AVX2 static void by_g_idx_avx2(float *out, const uint8_t *codes, size_t count,
+                               const tsr_scale_and_zero *groups, const int32_t *g_idx)
+{
+    for (; count >= LANES; count -= LANES, out += LANES, codes += LANES, g_idx += LANES) {
+        __m256 a = gathered(groups, g_idx), b = gathered(groups, g_idx + 2),
+               scales = _mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0)),
+               zeros = _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1));
+        _mm256_storeu_ps(out, scales * (_mm256_cvtepi32_ps(widened(codes)) - zeros));
+    }
+    by_g_idx(out, codes, count, groups, g_idx);
+}
+
+AVX2 static void field_avx2(float *out, const uint32_t *words, unsigned shift, size_t count,
+                            const float *scales, const float table[16])
+{
+    const __m256 low = _mm256_loadu_ps(table), high = _mm256_loadu_ps(table + LANES);
+    const __m256i shifts = _mm256_set1_epi32((int)shift);
+    for (; count >= LANES; count -= LANES, out += LANES, words += LANES, scales += LANES) {
+        __m256i codes = _mm256_srlv_epi32(_mm256_loadu_si256((const void *)words), shifts);
+        _mm256_storeu_ps(out, _mm256_loadu_ps(scales) * look_up(codes, low, high));
+    }
+    field(out, words, shift, count, scales, table);
+}
 #endif
 
-tsr_decode_fn *tsr_decode_best(void)
+const tsr_decoders *tsr_decoders_best(void)
 {
+    static const tsr_decoders plain = {in_order, by_g_idx, field};
 #if defined(__x86_64__)
+    static const tsr_decoders avx2 = {in_order_avx2, by_g_idx_avx2, field_avx2};
     if (tsr_kernels_best()->has_avx2)
-        return decode_avx2;
+        return &avx2;
 #endif
-    return tsr_decode_plain;
+    return &plain;
 }

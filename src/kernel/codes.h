@@ -30,20 +30,32 @@ void tsr_round_codes(uint8_t *codes, const float *values, size_t count, float sc
 
 /* What the codes of successive groups stand for. */
 typedef struct {
-    size_t size;            /* of a group, in codes */
-    const float *scales;    /* [groups] */
-    const float *zeros;     /* [groups], or NULL with a table */
-    const float *offsets;   /* [groups], or NULL */
-    const float *table;     /* [16], the codes' values before they are scaled; or NULL */
-    const int32_t *of_code; /* [count], each code's group, where those are not successive */
+    size_t size;          /* of a group, in codes */
+    const float *scales;  /* [groups] */
+    const float *zeros;   /* [groups], or NULL with a table */
+    const float *offsets; /* [groups], or NULL */
+    const float *table;   /* [16], the codes' values before they are scaled; or NULL */
 } tsr_code_groups;
 
-/* Gives scale * (code - zero) + offset, or scale * table[code]. The last group may be short. */
-typedef void tsr_decode_fn(float *out, const uint8_t *codes, size_t count,
-                           const tsr_code_groups *groups);
+/* Side by side, so that one load fetches both. */
+typedef struct {
+    float scale, zero;
+} tsr_scale_and_zero;
+
+typedef struct {
+    /* Gives scale * (code - zero) + offset, or scale * table[code]. The last group may be short. */
+    void (*in_order)(float *out, const uint8_t *codes, size_t count, const tsr_code_groups *groups);
+
+    /* Gives scale * (code - zero), where code i is in group g_idx[i]. */
+    void (*by_g_idx)(float *out, const uint8_t *codes, size_t count,
+                     const tsr_scale_and_zero *groups, const int32_t *g_idx);
+
+    /* Gives scales[i] * table[code], for the 4-bit code at `shift` in word i. */
+    void (*field)(float *out, const uint32_t *words, unsigned shift, size_t count,
+                  const float *scales, const float table[16]);
+} tsr_decoders;
 
 /* The fastest for this CPU. All give the same bits. */
-tsr_decode_fn *tsr_decode_best(void);
-tsr_decode_fn tsr_decode_plain;
+const tsr_decoders *tsr_decoders_best(void);
 
 #endif

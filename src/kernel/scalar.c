@@ -17,7 +17,7 @@
 #include "kernel/sets.h"
 
 enum { F32_FRACTION_BITS = 23, F32_BIAS = 127, F32_NAN = TSR_F32_INFINITY | TSR_F32_QUIET };
-enum { F16_INFINITY = 0x7C00, E4M3_NAN = 0x7F, FNUZ_NAN = 0x80, E8M0_NAN = 0xFF };
+enum { F16_INFINITY = 0x7C00, E4M3_NAN = 0x7F, FNUZ_NAN = 0x80 };
 
 typedef struct {
     uint32_t fraction_bits, bias;
@@ -99,13 +99,23 @@ void tsr_from_f8_e5m2fnuz(float *out, const void *in, size_t count)
     from_fnuz(out, in, count, e5m2fnuz);
 }
 
-void tsr_from_f8_e8m0(float *out, const void *in, size_t count)
+/* 2^-127 is subnormal. Its one bit is also the one that turns infinity into NaN. */
+static inline float widen_e8m0(uint8_t code)
 {
+    bool is_end = (uint8_t)(code + 1) <= 1;
+    return tsr_float_of_bits((uint32_t)code << F32_FRACTION_BITS | (is_end ? TSR_F32_QUIET : 0));
+}
+
+/* MXFP4 has one for every 32 values, so these go in runs that the compiler vectorises. */
+void tsr_from_f8_e8m0(float *restrict out, const void *restrict in, size_t count)
+{
+    enum { RUN = 16 };
     const uint8_t *codes = in;
+    for (; count >= RUN; count -= RUN, out += RUN, codes += RUN)
+        for (size_t i = 0; i < RUN; i++)
+            out[i] = widen_e8m0(codes[i]);
     for (size_t i = 0; i < count; i++)
-        out[i] = codes[i] == E8M0_NAN ? tsr_float_of_bits(F32_NAN)
-                 : codes[i] == 0      ? 0x1p-127F
-                                      : tsr_float_of_bits((uint32_t)codes[i] << F32_FRACTION_BITS);
+        out[i] = widen_e8m0(codes[i]);
 }
 
 /* ---- Narrowing ------------------------------------------------------------------------------ */

@@ -91,6 +91,8 @@ void tsr_copy_strided(void *out, size_t out_stride, const void *in, size_t in_st
 {
     if (out_stride == 1 && in_stride == 1)
         memcpy(out, in, count * element_bytes);
+    else if (element_bytes == 1)
+        copy_each(out, out_stride, in, in_stride, count, 1);
     else if (element_bytes == 2)
         copy_each(out, out_stride, in, in_stride, count, 2);
     else if (element_bytes == 4)

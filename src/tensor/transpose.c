@@ -27,6 +27,41 @@ static uint64_t band_bytes(const tsr_scope *sc)
     return tsr_min(MOST_BAND_BYTES, tsr_max(LEAST_BAND_BYTES, share));
 }
 
+typedef uint32_t four_words __attribute__((vector_size(16)));
+
+/* Four rows of four words; the strides are in bytes. */
+static inline void turn_words(char *out, size_t out_stride, const char *in, size_t in_stride)
+{
+    four_words a, b, c, d;
+    memcpy(&a, in, sizeof a);
+    memcpy(&b, in + in_stride, sizeof b);
+    memcpy(&c, in + 2 * in_stride, sizeof c);
+    memcpy(&d, in + 3 * in_stride, sizeof d);
+    four_words ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]},
+               cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+    a = (four_words){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+    b = (four_words){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+    c = (four_words){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+    d = (four_words){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+    memcpy(out, &a, sizeof a);
+    memcpy(out + out_stride, &b, sizeof b);
+    memcpy(out + 2 * out_stride, &c, sizeof c);
+    memcpy(out + 3 * out_stride, &d, sizeof d);
+}
+
+/* From [height, width] to [width, height]; the strides are in elements. */
+static void turn_strip(char *out, size_t out_stride, const char *in, size_t in_stride,
+                       size_t height, size_t width, size_t bytes)
+{
+    size_t x = 0;
+    for (; bytes == sizeof(uint32_t) && height % 4 == 0 && x + 4 <= width; x += 4)
+        for (size_t y = 0; y < height; y += 4)
+            turn_words(out + (x * out_stride + y) * bytes, out_stride * bytes,
+                       in + (y * in_stride + x) * bytes, in_stride * bytes);
+    for (; x < width; x++)
+        tsr_copy_strided(out + x * out_stride * bytes, 1, in + x * bytes, in_stride, height, bytes);
+}
+
 /* Rows [first, first + count) of the result, which are those columns of the input. */
 static bool read_band(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, char *out)
 {
@@ -45,9 +80,8 @@ static bool read_band(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t
         for (size_t i = 0; ok && !reads_through && i < height; i++)
             ok = tsr_tensor_read(sc, input, (column + i) * rows + first, count,
                                  strip + i * stride * bytes);
-        for (size_t row = 0; ok && row < count; row++)
-            tsr_copy_strided(out + (row * columns + column) * bytes, 1, strip + row * bytes, stride,
-                             height, bytes);
+        if (ok)
+            turn_strip(out + column * bytes, columns, strip, stride, height, count, bytes);
     }
     tsr_scratch_release(sc, strip);
     return ok;
@@ -94,6 +128,8 @@ static bool read_transposed(tsr_scope *sc, const tsr_tensor *t, uint64_t first, 
         run = tsr_min(count - done, band->first + band->count - at);
         memcpy((char *)out + done * bytes, band->bytes + (at - band->first) * bytes, run * bytes);
     }
+    if (first + count == t->count)
+        tsr_cache_offer(band);
     return true;
 }
 

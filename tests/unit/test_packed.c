@@ -1,7 +1,10 @@
 /* Packing, decoding and transposing at random shapes and ranges, against a bit at a time. */
 #include "unit.h"
 
+#include <math.h>
+
 #include "base/checked.h"
+#include "quant/encoding.h"
 #include "quant/packed/bits.h"
 #include "quant/packed/grouped.h"
 
@@ -142,6 +145,38 @@ static void groups_are_decoded(tsr_scope *sc)
     }
 }
 
+static void mxfp4_experts_are_decoded(tsr_scope *sc)
+{
+    static const float magnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    for (uint64_t round = 0, seed = 4; round < 40; round++) {
+        tsr_scope *tmp = tsr_scope_child(sc);
+        uint64_t experts = 1 + below(&seed, 3), outputs = 1 + below(&seed, 45),
+                 groups = 1 + below(&seed, 3), inputs = 32 * groups,
+                 count = experts * outputs * inputs;
+        const uint8_t *bytes = random_codes(tmp, &seed, count / 2, 8),
+                      *scales = random_codes(tmp, &seed, count / 32, 7);
+        float *wanted = TSR_ARRAY(tmp, float, count);
+        for (uint64_t i = 0; i < count; i++) {
+            uint64_t expert = i / inputs / outputs, output = i / inputs % outputs;
+            unsigned code = bytes[i / 2] >> i % 2 * 4;
+            float value = ldexpf(magnitudes[code & 7], scales[i / 32] - 127);
+            wanted[(expert * inputs + i % inputs) * outputs + output] = code & 8 ? -value : value;
+        }
+        tsr_model *model = tsr_model_new(tmp, "");
+        model->quantizer = tsr_json_parse(tmp, NULL, tsr_bytes_of("{\"quant_method\": \"mxfp4\"}"),
+                                          json_type_object);
+        tsr_table_add(
+            tmp, &model->tensors, "up_blocks",
+            tsr_tensor_memory(tmp, TSR_U8, (tsr_shape){4, {experts, outputs, groups, 16}}, bytes));
+        tsr_table_add(
+            tmp, &model->tensors, "up_scales",
+            tsr_tensor_memory(tmp, TSR_U8, (tsr_shape){3, {experts, outputs, groups}}, scales));
+        tsr_weights_collapse(tmp, model);
+        assert_reads_as(tmp, &seed, tsr_table_get(&model->tensors, "up"), wanted);
+        tsr_scope_free(tmp);
+    }
+}
+
 /* One has several bands, and more of them are read in turn than a thread keeps. */
 static void transposes_are_read_in_bands(tsr_scope *sc)
 {
@@ -170,8 +205,8 @@ static void transposes_are_read_in_bands(tsr_scope *sc)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {SCOPED(codes_are_unpacked_and_repacked),
-                                       SCOPED(groups_are_decoded),
-                                       SCOPED(transposes_are_read_in_bands)};
+    const struct CMUnitTest tests[] = {
+        SCOPED(codes_are_unpacked_and_repacked), SCOPED(groups_are_decoded),
+        SCOPED(mxfp4_experts_are_decoded), SCOPED(transposes_are_read_in_bands)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

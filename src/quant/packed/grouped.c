@@ -12,7 +12,7 @@
 typedef struct {
     tsr_tensor tensor;
     tsr_grouped of;
-    tsr_decode_fn *decode;
+    const tsr_decoders *decode;
 } decoding;
 
 static uint64_t group_count(const tsr_grouped *g)
@@ -22,19 +22,32 @@ static uint64_t group_count(const tsr_grouped *g)
 
 /* ---- g_idx ---------------------------------------------------------------------------------- */
 
+/* Every read asks this, so it is written for the compiler's vectoriser. */
+static bool all_within(const int32_t *groups, size_t count, uint64_t least, uint64_t range)
+{
+    uint32_t from = (uint32_t)least, most = (uint32_t)tsr_min(range - 1, INT32_MAX), outside = 0;
+    for (; count >= TSR_CODE_RUN; count -= TSR_CODE_RUN, groups += TSR_CODE_RUN)
+        for (size_t i = 0; i < TSR_CODE_RUN; i++)
+            outside |= (uint32_t)groups[i] - from > most;
+    for (size_t i = 0; i < count; i++)
+        outside |= (uint32_t)groups[i] - from > most;
+    return !outside;
+}
+
 static bool read_g_idx(tsr_scope *sc, const tsr_grouped *g, uint64_t first, size_t count,
                        int32_t *out, bool *in_order)
 {
     if (!tsr_tensor_read(sc, g->g_idx, first, count, out))
         return false;
-    uint32_t differing = 0;
-    for (size_t i = 0; i < count;) {
+    *in_order = true;
+    for (size_t i = 0, run; *in_order && i < count; i += run) {
         uint64_t group = (first + i) / g->group_size;
-        for (size_t end = tsr_min(count, (group + 1) * g->group_size - first); i < end; i++)
-            differing |= (uint32_t)out[i] ^ (uint32_t)group;
+        run = tsr_min(count - i, g->group_size - (first + i) % g->group_size);
+        *in_order = all_within(out + i, run, group, 1);
     }
-    *in_order = !differing;
-    for (size_t i = 0; differing && i < count; i++)
+    if (*in_order || all_within(out, count, 0, group_count(g)))
+        return true;
+    for (size_t i = 0; i < count; i++)
         if ((uint32_t)out[i] >= group_count(g))
             return tsr_fail(sc, "corrupt", g->path,
                             "the g_idx of %s puts input %" PRIu64 " in group %" PRId32
@@ -119,6 +132,14 @@ static tsr_code_groups from_group(tsr_code_groups all, size_t group)
     return all;
 }
 
+static const tsr_scale_and_zero *side_by_side(tsr_scope *sc, tsr_code_groups all, size_t count)
+{
+    tsr_scale_and_zero *pairs = tsr_scratch(sc, count * sizeof *pairs);
+    for (size_t i = 0; i < count; i++)
+        pairs[i] = (tsr_scale_and_zero){all.scales[i], all.zeros[i]};
+    return pairs;
+}
+
 static bool read_values(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
 {
     const decoding *d = (const decoding *)t;
@@ -140,16 +161,20 @@ static bool read_values(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size
     all.zeros = read_zeros(sc, g, start, end - start, &ok);
     all.offsets = read_floats(sc, g->offsets, start, end - start, &ok);
     all.table = read_floats(sc, g->table, 0, 16, &ok);
+    const tsr_scale_and_zero *pairs = ok && !in_order ? side_by_side(sc, all, end - start) : NULL;
 
     for (size_t done = 0, run; ok && done < count; done += run) {
         uint64_t row = (first + done) / columns, column = (first + done) % columns,
                  within = in_order ? column % g->group_size : 0;
         run = tsr_min(tsr_min(count - done, columns - column),
                       within ? g->group_size - within : columns);
-        tsr_code_groups own =
-            from_group(all, row * groups + (in_order ? column / g->group_size : 0) - start);
-        own.of_code = in_order ? NULL : g_idx + (column - left);
-        d->decode((float *)out + done, codes + done, run, &own);
+        if (in_order) {
+            tsr_code_groups own = from_group(all, row * groups + column / g->group_size - start);
+            d->decode->in_order((float *)out + done, codes + done, run, &own);
+        } else {
+            d->decode->by_g_idx((float *)out + done, codes + done, run,
+                                pairs + (row * groups - start), g_idx + (column - left));
+        }
     }
     tsr_scratch_release(sc, codes);
     return ok;
@@ -161,6 +186,7 @@ const tsr_tensor *tsr_grouped_values(tsr_scope *sc, const tsr_grouped *g)
     assert(tsr_shape_equal(g->scales->shape,
                            TSR_MATRIX(shape.dims[0], tsr_ceil_div(shape.dims[1], g->group_size))));
     assert(!g->table || (g->bits <= 4 && g->table->count == 16));
+    assert(!g->g_idx || (!g->table && !g->offsets));
     const tsr_tensor *all[] = {g->codes, g->scales, g->zeros, g->offsets, g->table, g->g_idx},
                      *inputs[TSR_COUNT(all)];
     uint64_t present = 0;
@@ -173,7 +199,7 @@ const tsr_tensor *tsr_grouped_values(tsr_scope *sc, const tsr_grouped *g)
     decoding *d =
         tsr_recipe_new(sc, sizeof *d, "grouped", read_values, TSR_F32, shape, inputs, count);
     d->of = *g;
-    d->decode = tsr_decode_best();
+    d->decode = tsr_decoders_best();
     tsr_recipe_mix(&d->tensor, (uint64_t[]){g->bits, g->group_size, present}, 3 * sizeof present);
     return &d->tensor;
 }

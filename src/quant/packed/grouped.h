@@ -5,7 +5,8 @@
 
 #include "tensor/encoded.h"
 
-/* A value is scale * (code - zero) + offset, or scale * table[code]. */
+/* A value is scale * (code - zero) + offset, or scale * table[code]. With a g_idx there is
+ * neither a table nor an offset. */
 typedef struct {
     const tsr_tensor *codes; /* u8 [rows, columns] */
     unsigned bits;
