@@ -39,7 +39,7 @@ static bool measure_divergence(const chooser *c, const char *name, const tsr_mod
                                double *divergence)
 {
     tsr_eval_result result;
-    tsr_evaluation job = {model, c->of->original, .sequences = c->of->validation};
+    tsr_evaluation job = {model, c->of->source, .sequences = c->of->validation};
     bool ok = evaluate(c, name, job, &result);
     *divergence = result.divergence;
     return ok;
@@ -216,7 +216,7 @@ static bool judge(const chooser *c)
     tsr_outcome *outcome = c->outcome;
     const tsr_model *chosen = outcome->tried.at[outcome->chosen].model,
                     *unhealed = outcome->tried.at[outcome->unhealed].model;
-    tsr_evaluation job = {chosen, c->of->original, .sequences = c->of->held_out};
+    tsr_evaluation job = {chosen, c->of->source, .sequences = c->of->held_out};
     if (!evaluate(c, "judging", job, &outcome->result))
         return false;
     if (unhealed == chosen)

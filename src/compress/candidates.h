@@ -17,6 +17,7 @@ typedef struct {
     bool heals;
     bool may_guard_cheaply; /* if tsr_guard_can_be_cheap */
     tsr_sequences validation;
+    const tsr_model *source; /* to judge against: the original before it was cast to be cut */
 } tsr_candidates;
 
 typedef struct {

@@ -240,8 +240,10 @@ static bool list_stages(tsr_scope *sc, const tsr_network *net, const tsr_calibra
     const tsr_splits *splits = &setup->splits;
     tsr_sequences judged =
         splits->validation.count > splits->held_out.count ? splits->validation : splits->held_out;
+    const tsr_model *result = workload->judged ? workload->judged : cut->model;
     return !judged.count ||
-           add_evaluation(sc, stages, (tsr_evaluation){cut->model, model, NULL, judged, resources});
+           add_evaluation(sc, stages,
+                          (tsr_evaluation){result, setup->source, NULL, judged, resources});
 }
 
 /* Raises the setup's to the host's memory at the peak. */

@@ -16,11 +16,13 @@ typedef struct {
     const tsr_compress_spec *spec; /* NULL if the model is only scored */
     bool may_guard_cheaply;        /* as in tsr_candidates; it then spares one of the cuts */
     bool gathers_imatrix;
+    const tsr_model *judged;         /* in the cut's place, or NULL */
     const tsr_matrix_groups *probed; /* whose harms are measured, or NULL */
 } tsr_workload;
 
 typedef struct {
     const tsr_model *model;
+    const tsr_model *source; /* that a cut is judged against: the model as `eval` would read it */
     tsr_engine_options engine;
     tsr_splits splits;
     tsr_calibration calibration; /* its resources must be open */

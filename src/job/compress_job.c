@@ -12,6 +12,7 @@
 #include "job/job.h"
 #include "job/outcome.h"
 #include "job/replies.h"
+#include "layout/gguf/gguf.h"
 #include "layout/gguf/mix.h"
 #include "layout/open.h"
 #include "layout/preview.h"
@@ -73,36 +74,39 @@ void tsr_compress_job_note(tsr_scope *sc, tsr_compress_job *c, const char *optio
                  *value ? tsr_format(sc, "%s %s", option, tsr_shell_word(sc, value)) : option);
 }
 
-/* Quantised blocks count as they are stored, or `decoded`, as weights that replace them will be. */
-static uint64_t weight_bytes(tsr_scope *sc, const tsr_model *model, bool decoded)
+/* Quantised blocks count as decoded, as weights that replace them will be. */
+static uint64_t working_bytes(tsr_scope *sc, const tsr_model *model)
 {
-    tsr_model *stored = tsr_model_copy(sc, model);
-    tsr_model_omit_tied_head(sc, stored);
-    uint64_t bytes = 0;
-    TSR_EACH(const tsr_entry, entry, &stored->tensors) {
-        const tsr_tensor *t = entry->tensor;
-        bool is_decoded = decoded && !tsr_tensor_has_parts(t);
-        bytes = tsr_add(bytes, is_decoded ? tsr_tensor_bytes(t) : tsr_tensor_stored_bytes(t));
-    }
-    return bytes;
+    return tsr_type_plan_bytes(sc, &(tsr_type_plan){0}, model);
+}
+
+static bool cast_as_asked(tsr_scope *sc, tsr_compress_job *c)
+{
+    return tsr_model_cast(sc, c->model, tsr_dtype_parse(c->write.dtype));
 }
 
 /* Casting comes first, so that the model that is evaluated is the one that is written. */
 static bool make_replaceable(tsr_scope *sc, tsr_compress_job *c)
 {
-    tsr_dtype dtype = c->write.dtype ? tsr_dtype_parse(c->write.dtype) : TSR_NO_DTYPE;
-    if (tsr_dtype_is_wide_float(dtype))
-        return tsr_model_cast(sc, c->model, dtype);
+    tsr_model *model = c->model;
+    if (c->quantizer) {
+        if (tsr_source_quantization(model) || tsr_model_has_codes(model))
+            tsr_warn_of_requantising(sc, model);
+        return tsr_model_dequantize(
+            sc, model, c->layout == &tsr_gguf_layout ? TSR_F32 : tsr_model_float_dtype(model));
+    }
+    if (c->write.dtype)
+        return cast_as_asked(sc, c);
     bool quantized = false;
-    TSR_EACH(const tsr_entry, entry, &c->model->tensors)
-        quantized |= tsr_equal(tsr_model_identify(c->model, entry->name).suffix, "weight") &&
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        quantized |= tsr_equal(tsr_model_identify(model, entry->name).suffix, "weight") &&
                      (tsr_is_codes(entry) || !tsr_dtype_is_wide_float(entry->tensor->dtype));
-    if (quantized && !c->write.dtype)
-        tsr_warn(sc, "dequantized", c->model->path,
+    if (quantized)
+        tsr_warn(sc, "dequantized", model->path,
                  "quantised weights cannot be changed in place, so the result is in bf16, and "
                  "larger" TSR_FIX
                  "quantise it again with --dtype; `drop --no-heal` changes no weight");
-    return !quantized || tsr_model_cast(sc, c->model, TSR_BF16);
+    return !quantized || tsr_model_cast(sc, model, TSR_BF16);
 }
 
 bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weights)
@@ -114,16 +118,18 @@ bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weig
     if (!tsr_model_is_runnable(sc, c->model) ||
         !tsr_model_dedup_weights(sc, c->model, c->write.dry_run))
         return false;
+    c->setup.source = tsr_model_copy(sc, c->model);
     tsr_data_list_inputs(sc, &c->setup.engine, &c->model->inputs);
     TSR_PUSH(sc, &c->command,
              tsr_format(sc, "tonsor %s %s OUT", c->name, tsr_shell_word(sc, c->source)));
     tsr_json_set_count(sc, c->result, "parameters_before", tsr_model_parameters(sc, c->model));
-    tsr_json_set_count(sc, c->result, "weight_bytes_before", weight_bytes(sc, c->model, false));
+    tsr_json_set_count(sc, c->result, "weight_bytes_before", tsr_model_weight_bytes(sc, c->model));
     if (c->imatrix_path)
         TSR_PUSH(sc, &c->model->inputs, c->imatrix_path);
     if (!tsr_compress_job_choose_quantizer(sc, c, changes_weights || c->heals))
         return false;
-    return !(changes_weights || c->heals || c->quantizer) || make_replaceable(sc, c);
+    c->replaces_weights = changes_weights || c->heals || c->quantizer;
+    return !c->replaces_weights || make_replaceable(sc, c);
 }
 
 bool tsr_compress_job_find_zeros(tsr_scope *sc, tsr_compress_job *c)
@@ -182,6 +188,9 @@ bool tsr_compress_job_preflight_update(tsr_scope *sc, tsr_compress_job *c, tsr_m
 bool tsr_compress_job_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_model *shape_only,
                                 tsr_json *report)
 {
+    c->output_dims = shape_only->dims;
+    if (!c->replaces_weights && !tsr_save_foresee(sc, &c->output, shape_only, &c->foreseen))
+        return false;
     const tsr_model *unsaved = c->quantizer && c->bits == 0 ? tsr_model_copy(sc, shape_only) : NULL;
     if (unsaved && !tsr_compress_job_blank_integers(sc, c, shape_only))
         return false;
@@ -192,8 +201,7 @@ bool tsr_compress_job_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_model *s
         return false;
     if (!c->work_folder && !tsr_compress_job_claim(sc, c))
         return false;
-    return c->write.dry_run ||
-           tsr_compress_job_check_space(sc, c, weight_bytes(sc, c->model, true));
+    return c->write.dry_run || tsr_compress_job_check_space(sc, c, working_bytes(sc, c->model));
 }
 
 void tsr_compress_job_note_count(tsr_scope *sc, tsr_compress_job *c, const char *option,
@@ -272,6 +280,7 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     choose_precision(sc, c);
     workload.spec = &c->spec;
     workload.may_guard_cheaply = c->may_guard_cheaply;
+    workload.judged = c->foreseen.model;
     workload.cuts += 1;
     workload.healings += c->heals;
     workload.sampling_steps = tsr_replies_steps(sc, c->model);
@@ -289,23 +298,37 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
 
 /* ---- The cut -------------------------------------------------------------------------------- */
 
+/* Saving would otherwise multiply weights that have been rounded and judged. */
+static bool fit_query_scale(tsr_scope *sc, tsr_compress_job *c)
+{
+    if (c->layout != &tsr_gguf_layout || !c->replaces_weights)
+        return true;
+    return tsr_gguf_fit_query_scale(sc, c->model, &c->output_dims) &&
+           (c->quantizer || !c->write.dtype || cast_as_asked(sc, c));
+}
+
 tsr_model *tsr_compress_job_make(tsr_scope *sc, tsr_compress_job *c)
 {
     warn_of_lost_zeros(sc, c);
-    if (c->quantizer && !tsr_compress_job_settle_types(sc, c))
+    if (!fit_query_scale(sc, c))
         return NULL;
-    tsr_candidates candidates = {c->model,
-                                 &c->spec,
+    if (c->quantizer)
+        tsr_compress_job_settle_types(sc, c);
+    const tsr_compress_spec no_cut = {0};
+    tsr_candidates candidates = {c->replaces_weights ? c->model : c->foreseen.model,
+                                 c->replaces_weights ? &c->spec : &no_cut,
                                  &c->setup.calibration,
                                  c->setup.splits.held_out,
                                  c->heals,
                                  c->may_guard_cheaply,
-                                 c->setup.splits.validation};
+                                 c->setup.splits.validation,
+                                 c->setup.source};
     tsr_outcome outcome;
     if (!tsr_choose_candidate(sc, &candidates, &outcome))
         return NULL;
     c->judging_seconds = outcome.evaluation_seconds;
-    tsr_model *model = outcome.tried.at[outcome.chosen].model;
+    tsr_model *model =
+        c->replaces_weights ? outcome.tried.at[outcome.chosen].model : tsr_model_copy(sc, c->model);
     return tsr_outcome_describe(sc, &candidates, &outcome, c->result) ? model : NULL;
 }
 
@@ -318,7 +341,7 @@ static bool add_replies(tsr_scope *sc, tsr_compress_job *c, const tsr_model *mod
     tsr_resources resources = c->setup.calibration.resources;
     resources.memory_bytes = c->setup.memory_bytes;
     double start = tsr_seconds();
-    bool ok = tsr_replies_describe(sc, c->model, model, resources, report);
+    bool ok = tsr_replies_describe(sc, c->setup.source, model, resources, report);
     c->judging_seconds += tsr_seconds() - start;
     return ok;
 }
@@ -344,12 +367,15 @@ static bool write_outputs(tsr_scope *sc, tsr_compress_job *c, tsr_model *model, 
 bool tsr_compress_job_save(tsr_scope *sc, tsr_compress_job *c, tsr_model *model, tsr_model *update,
                            tsr_json *report)
 {
+    tsr_saved saved;
+    if (!tsr_save_foresee(sc, &c->output, model, &saved))
+        return false;
     tsr_json_set_count(sc, c->result, "parameters", tsr_model_parameters(sc, model));
-    tsr_json_set_count(sc, c->result, "weight_bytes", weight_bytes(sc, model, false));
     if (c->quantizer)
         tsr_compress_job_describe_types(sc, c, model);
+    tsr_compress_job_describe_size(sc, c, model, saved.weight_bytes);
     merge(sc, report, c->result);
-    if (!add_replies(sc, c, model, report))
+    if (!add_replies(sc, c, saved.model, report))
         return false;
 
     /* The record has no times, so that the same command gives the same bytes. */

@@ -25,23 +25,28 @@ typedef struct {
     tsr_calibration_options options;
     tsr_calibration_setup setup;
     const tsr_layout *layout;  /* the output's */
-    tsr_model *model;          /* the original */
+    tsr_model *model;          /* the original, in the types that the cut works in */
     const char *choices_path;  /* a file that says what to cut, or NULL */
     bool heals;                /* the job's default, until it is opened */
     const char *sparse_matrix; /* one of the original's, if it has any and they were looked for */
     const char *zeros_pattern; /* of those, or NULL */
     tsr_compress_spec spec;
+    tsr_dims output_dims;   /* by the last preflight */
     bool may_guard_cheaply; /* as in tsr_candidates */
     tsr_strings command;    /* words that would make this cut again */
     tsr_json *result;       /* what goes into both the report and the record */
     double judging_seconds;
+
+    /* A cut that replaces no weight leaves any casting and rounding to the save. It is judged by
+     * what that makes of the model of its last preflight. */
+    bool replaces_weights;
+    tsr_saved foreseen;
 
     /* For an output that is quantised. */
     const tsr_quantizer
         *quantizer;           /* the job's or, once it is opened, the one that suits the cut */
     const char *imatrix_path; /* or NULL */
     tsr_type_plan types;      /* by the output's names; a job may change it after a preflight */
-    tsr_dims output_dims;
     double bits; /* for each of the original's weights, if the job plans the types itself; or 0 */
 
     tsr_saving output, update; /* the second has a stage only if the changed tensors are wanted */
@@ -79,7 +84,8 @@ void tsr_compress_job_note_count(tsr_scope *sc, tsr_compress_job *c, const char 
 bool tsr_compress_job_preflight_update(tsr_scope *sc, tsr_compress_job *c, tsr_model *shape_only,
                                        const char *path);
 
-/* Uses the shape-only model up. In a dry run, the report gets its plan. */
+/* Uses the shape-only model up, which must have the result's values too unless weights are to be
+ * replaced. In a dry run, the report gets its plan. */
 bool tsr_compress_job_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_model *shape_only,
                                 tsr_json *report);
 
@@ -115,9 +121,12 @@ bool tsr_compress_job_plan_types(tsr_scope *sc, tsr_compress_job *c, const tsr_m
 void tsr_compress_job_use_imatrix(tsr_scope *sc, tsr_compress_job *c, const tsr_imatrix *imatrix,
                                   const tsr_model *model);
 
-/* Once the cut is chosen: puts the types in c->spec, and gives c->model any change that saving
- * would otherwise make to weights that are quantised by then. */
-bool tsr_compress_job_settle_types(tsr_scope *sc, tsr_compress_job *c);
+/* Once the cut is chosen: puts the types in c->spec. */
+void tsr_compress_job_settle_types(tsr_scope *sc, tsr_compress_job *c);
+
+/* Puts a size of the result's weights in c->result and, if they are quantised, their bits. */
+void tsr_compress_job_describe_size(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model,
+                                    uint64_t bytes);
 
 /* Puts the types, and the size that they give a model of the output's shape, in c->result. */
 void tsr_compress_job_describe_types(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model);

@@ -8,6 +8,7 @@
 #include "layout/gguf/gguf.h"
 #include "layout/gguf/importance.h"
 #include "layout/gguf/mix.h"
+#include "quant/packed/to_blocks.h"
 #include "quant/repack.h"
 
 static tsr_dtype codes_of(const char *type)
@@ -35,9 +36,23 @@ static bool has_codes_already(const tsr_model *model, tsr_dtype codes)
     return false;
 }
 
-/* A cut that changes no weight leaves codes of the right kind as they are. */
+static bool repacks_as_blocks(tsr_scope *sc, const tsr_model *model, tsr_dtype codes)
+{
+    tsr_scope *muted = tsr_scope_muted(sc);
+    tsr_model *copy = tsr_model_copy(muted, model);
+    bool does = tsr_model_repack_as_blocks(muted, copy, codes) && !tsr_model_has_codes(copy);
+    tsr_scope_free(muted);
+    return does;
+}
+
+/* A cut that changes no weight leaves codes of the right kind as they are, or repacks them. */
 static bool keeps_codes(tsr_scope *sc, const tsr_compress_job *c, tsr_dtype codes)
 {
+    const tsr_mix *mix = tsr_mix_named(c->write.dtype);
+    if (mix && mix == tsr_mix_named(tsr_gguf_file_type(c->model)))
+        return true; /* though every row may be too short for the mix's own type */
+    if (mix && tsr_model_has_codes(c->model))
+        return repacks_as_blocks(sc, c->model, codes);
     return has_codes_already(c->model, codes) &&
            (codes != TSR_U8 || !tsr_scheme_would_round(sc, c->model, &c->write));
 }
@@ -169,7 +184,6 @@ bool tsr_compress_job_plan_types(tsr_scope *sc, tsr_compress_job *c, const tsr_m
             return false;
         tsr_compress_job_use_imatrix(sc, c, imatrix, shape_only);
     }
-    c->output_dims = shape_only->dims;
     c->spec.quantizer = c->quantizer;
     tsr_compress_job_describe_types(sc, c, shape_only);
     return check_zeros(sc, c);
@@ -184,13 +198,12 @@ static void settle_group_size(tsr_compress_job *c)
             c->output.options.group_size = (int64_t)planned->type.scheme.group_size;
 }
 
-bool tsr_compress_job_settle_types(tsr_scope *sc, tsr_compress_job *c)
+void tsr_compress_job_settle_types(tsr_scope *sc, tsr_compress_job *c)
 {
     settle_group_size(c);
     c->spec.types = c->output_dims.layers < c->model->dims.layers
                         ? tsr_type_plan_renumber(sc, &c->types, c->model, c->spec.dropped)
                         : c->types;
-    return c->layout != &tsr_gguf_layout || tsr_gguf_fit_query_scale(sc, c->model, &c->output_dims);
 }
 
 /* ---- For the report ------------------------------------------------------------------------- */
@@ -217,8 +230,16 @@ void tsr_compress_job_describe_types(tsr_scope *sc, tsr_compress_job *c, const t
             tsr_json_set_count(sc, result, "group_size", type->scheme.group_size);
     }
     tsr_json_set(sc, result, "quantized", counts);
-    uint64_t bytes = tsr_type_plan_bytes(sc, &c->types, model);
+    tsr_compress_job_describe_size(sc, c, model, tsr_type_plan_bytes(sc, &c->types, model));
+}
+
+void tsr_compress_job_describe_size(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model,
+                                    uint64_t bytes)
+{
+    tsr_json *result = c->result;
     tsr_json_set_count(sc, result, "weight_bytes", bytes);
+    if (!c->quantizer)
+        return;
     /* Padding takes room, and is no weight. */
     uint64_t weights = c->bits > 0 ? tsr_json_get_count(result, "parameters_before", 0)
                                    : tsr_model_parameters(sc, model);

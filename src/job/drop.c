@@ -368,8 +368,13 @@ static void note_options(tsr_scope *sc, tsr_compress_job *job, const tsr_drop_op
 static bool preflight(tsr_scope *sc, tsr_compress_job *job, cut c, bool compact, tsr_json *report)
 {
     tsr_model *shape_only = tsr_model_copy(sc, job->model);
-    return apply(sc, shape_only, c, compact) &&
-           tsr_compress_job_preflight(sc, job, shape_only, report);
+    if (!apply(sc, shape_only, c, compact))
+        return false;
+    /* If an earlier drop's sublayers come back as zeros, they must do so before there are codes. */
+    if (job->quantizer && !tsr_dropped_loader(shape_only) &&
+        !tsr_model_zero_dropped(sc, job->model))
+        return false;
+    return tsr_compress_job_preflight(sc, job, shape_only, report);
 }
 
 static bool drop_and_measure(tsr_scope *sc, tsr_compress_job *job, const tsr_drop_options *o, cut c,

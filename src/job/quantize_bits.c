@@ -129,6 +129,18 @@ bool tsr_bits_choose_scheme(tsr_scope *sc, tsr_compress_job *c)
 
 /* ---- GGUF: before the measuring ------------------------------------------------------------- */
 
+/* Of the biases of zeros that llama.cpp's form of the model has, and the model lacks. */
+static uint64_t added_bytes(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_scope *muted = tsr_scope_muted(sc);
+    tsr_model *recast = tsr_model_copy(muted, model);
+    uint64_t before = tsr_model_parameters(muted, model), after = before;
+    if (tsr_architecture_of(model->family) && tsr_gguf_recast(muted, recast))
+        after = tsr_max(before, tsr_model_parameters(muted, recast));
+    tsr_scope_free(muted);
+    return (after - before) * sizeof(float);
+}
+
 /* Dropped sublayers are zeros in a GGUF file, and take as much room as any. */
 static bool open_budget(tsr_scope *sc, tsr_compress_job *c, uint64_t parameters, tsr_bits *bits)
 {
@@ -137,9 +149,12 @@ static bool open_budget(tsr_scope *sc, tsr_compress_job *c, uint64_t parameters,
         !tsr_type_budget_open(sc, c->model, &c->types, c->sparse_matrix, &bits->budget))
         return false;
     bits->plan = c->types;
-    bits->bytes = bytes_of(c->bits, parameters);
-    return check_range(sc, c, bits_of(bits->budget.least_bytes, parameters),
-                       bits_of(bits->budget.most_bytes, parameters));
+    uint64_t added = added_bytes(sc, c->model);
+    if (!check_range(sc, c, bits_of(bits->budget.least_bytes + added, parameters),
+                     bits_of(bits->budget.most_bytes + added, parameters)))
+        return false;
+    bits->bytes = bytes_of(c->bits, parameters) - added;
+    return true;
 }
 
 bool tsr_bits_check_headers(tsr_scope *sc, const tsr_compress_job *c, const tsr_model *model)
@@ -173,7 +188,6 @@ static tsr_allocation allocate(tsr_scope *sc, tsr_compress_job *c, const tsr_bit
     return allocation;
 }
 
-/* Saving would put zeros in floats in the place of whatever the config lists as dropped. */
 static void round_as_planned(tsr_scope *sc, const tsr_compress_job *c, tsr_model *model,
                              bool only_dropped)
 {
@@ -186,8 +200,6 @@ static void round_as_planned(tsr_scope *sc, const tsr_compress_job *c, tsr_model
                             ? tsr_weight_rounded(sc, type, model, entry)
                             : tsr_tensor_dequantize(sc, entry->tensor, type->dtype, entry->name);
     }
-    tsr_json_remove(model->config, tsr_drop_key(TSR_GROUP_ATTN));
-    tsr_json_remove(model->config, tsr_drop_key(TSR_GROUP_DENSE));
 }
 
 /* In the fewest digits that give the same number. */
@@ -200,7 +212,9 @@ static const char *number_text(tsr_scope *sc, double value)
 bool tsr_bits_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits, tsr_workload *workload,
                         tsr_json *report)
 {
-    if (!tsr_compress_job_find_zeros(sc, c) || !open_budget(sc, c, parameters_of(c), bits))
+    if (!tsr_compress_job_find_zeros(sc, c) ||
+        !tsr_gguf_fit_query_scale(sc, c->model, &c->model->dims) ||
+        !open_budget(sc, c, parameters_of(c), bits))
         return false;
     c->write.dtype = c->write.imatrix = NULL;
     c->output.options = c->write;

@@ -173,15 +173,68 @@ bool tsr_save_precheck(tsr_scope *sc, const char *source, const char *destinatio
            tsr_destination_check_existing(sc, stage, NULL, NULL, false, &(bool){false});
 }
 
-/* ---- The dtype ------------------------------------------------------------------------------ */
+/* ---- The weights ---------------------------------------------------------------------------- */
 
-static bool retype(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
-                   const tsr_write_options *options)
+/* Makes the model one that the layout holds, in the types that are asked for. */
+static bool conform(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
+                    const tsr_write_options *options, bool sample_only)
 {
+    if (tsr_gguf_origin(model) && layout != &tsr_gguf_layout &&
+        !tsr_gguf_prepare_for_layout(sc, model, layout, options->dtype != NULL))
+        return false;
+    if (!layout->is_plain) {
+        if (!tsr_model_require_config(sc, model, TSR_ERROR) || !layout->accept(sc, model, options))
+            return false;
+        if (!tsr_model_dedup_weights(sc, model, sample_only))
+            return false;
+    }
     /* GGUF's tensors are made from the model's, and only then is --dtype applied to them. */
     tsr_dtype dtype = layout == &tsr_gguf_layout ? TSR_NO_DTYPE : wanted_dtype(options);
     return tsr_model_retype(sc, model,
                             &(tsr_request){dtype, options, layout->name, layout->choose});
+}
+
+/* `stored` has the model's tensors as a GGUF file has them. With none, any blocks are decoded. */
+static uint64_t weight_bytes(tsr_scope *sc, const tsr_model *model, const tsr_table *stored)
+{
+    const tsr_table *tensors = stored->count ? stored : &model->tensors;
+    const char *head = stored->count
+                           ? "output.weight"
+                           : tsr_model_name(sc, model, tsr_model_role(model, TSR_HEAD, 0));
+    uint64_t bytes = 0;
+    TSR_EACH(const tsr_entry, entry, tensors) {
+        const tsr_tensor *t = entry->tensor;
+        bool is_copy = tsr_equal(entry->name, head) && tsr_model_is_tied(model);
+        if (!is_copy && !tsr_is_one_of(entry->name, TSR_ROPE_TENSORS))
+            bytes = tsr_add(bytes, tsr_tensor_has_parts(t) ? tsr_tensor_stored_bytes(t)
+                                                           : tsr_tensor_bytes(t));
+    }
+    return bytes;
+}
+
+uint64_t tsr_model_weight_bytes(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_table stored = tsr_gguf_stored(sc, model);
+    return weight_bytes(sc, model, &stored);
+}
+
+bool tsr_save_foresee(tsr_scope *sc, const tsr_saving *saving, const tsr_model *model,
+                      tsr_saved *saved)
+{
+    const tsr_write_options *options = &saving->options;
+    const tsr_layout *layout = tsr_save_layout(sc, saving->destination, options);
+    tsr_model *copy = tsr_model_copy(sc, model);
+    if (!layout || !conform(sc, copy, layout, options, options->dry_run))
+        return false;
+    tsr_table stored = {0};
+    bool is_gguf = layout == &tsr_gguf_layout;
+    if (is_gguf && !tsr_gguf_translate(sc, copy, options, &(tsr_gguf){0}, &stored))
+        return false;
+    *saved = (tsr_saved){copy, weight_bytes(sc, copy, &stored)};
+    if (!is_gguf)
+        return true;
+    copy->tensors = (tsr_table){0};
+    return tsr_gguf_import(sc, copy, &stored);
 }
 
 /* ---- Saving --------------------------------------------------------------------------------- */
@@ -209,18 +262,8 @@ static bool plan_output(tsr_scope *sc, tsr_saving *saving, tsr_model *model, boo
     if (!options->layout && !name_implies_layout(sc, model, destination))
         return false;
     const tsr_layout *layout = tsr_save_layout(sc, destination, options);
-    if (!layout)
-        return false;
-    if (tsr_gguf_origin(model) && layout != &tsr_gguf_layout &&
-        !tsr_gguf_prepare_for_layout(sc, model, layout, options->dtype != NULL))
-        return false;
-    if (!layout->is_plain) {
-        if (!tsr_model_require_config(sc, model, TSR_ERROR) || !layout->accept(sc, model, options))
-            return false;
-        if (!tsr_model_dedup_weights(sc, model, sample_only))
-            return false;
-    }
-    if (!retype(sc, model, layout, options) || !tsr_side_files_follow(sc, model))
+    if (!layout || !conform(sc, model, layout, options, sample_only) ||
+        !tsr_side_files_follow(sc, model))
         return false;
 
     tsr_json_set_text(sc, report, "source_layout", model->layout);

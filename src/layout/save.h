@@ -47,6 +47,20 @@ typedef struct {
  * Writes nothing. */
 bool tsr_save_preflight(tsr_scope *sc, tsr_saving *saving, tsr_model *shape_only, tsr_json *report);
 
+/* What one who opened the output would find, which may have been cast, rounded or repacked. */
+typedef struct {
+    const tsr_model *model;
+    uint64_t weight_bytes;
+} tsr_saved;
+
+/* For a model of a known family, which stays as it is. Writes nothing, and reports what a save
+ * would. */
+bool tsr_save_foresee(tsr_scope *sc, const tsr_saving *saving, const tsr_model *model,
+                      tsr_saved *saved);
+
+/* Of such a model as it was opened, in the types that its files have. A tied head counts once. */
+uint64_t tsr_model_weight_bytes(tsr_scope *sc, const tsr_model *model);
+
 /* Writes the output into its stage, which is claimed until the scope ends unless it was before.
  * Neither this nor the next is for a dry run. */
 bool tsr_save_stage(tsr_scope *sc, tsr_saving *saving, tsr_model *model, tsr_json *report);

@@ -28,15 +28,46 @@ static bool match_dropped(tsr_scope *sc, tsr_model *model)
            tsr_model_zero_dropped(sc, model);
 }
 
+/* The dtype by which a tensor is listed: a weight with parts goes by its codes. */
+static tsr_dtype listed_dtype(const tsr_tensor *t)
+{
+    return tsr_tensor_has_parts(t) ? tsr_tensor_stored(t)->dtype : t->dtype;
+}
+
+/* Such a weight is compared as it would be dequantised to the other side's dtype. */
+static const tsr_tensor *comparable(tsr_scope *sc, const tsr_entry *entry, const tsr_tensor *other)
+{
+    tsr_dtype dtype = listed_dtype(other);
+    return tsr_tensor_has_parts(entry->tensor) && tsr_dtype_is_wide_float(dtype)
+               ? tsr_tensor_cast(sc, entry->tensor, dtype, entry->name)
+               : entry->tensor;
+}
+
+static bool has_values(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_scope *muted = tsr_scope_muted(sc);
+    bool has = !tsr_has_quantized_tensors(model) || tsr_model_require_values(muted, model, "");
+    tsr_scope_free(muted);
+    return has;
+}
+
+/* Repeating a weight's rows may leave it without its parts, so it is made comparable first. */
 static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *more)
 {
     const tsr_dims *f = &fewer->dims, *m = &more->dims;
     if (!f->kv_heads || f->kv_heads >= m->kv_heads || m->kv_heads % f->kv_heads ||
-        f->heads != m->heads || tsr_has_quantized_tensors(fewer))
+        f->heads != m->heads || !has_values(sc, fewer))
         return;
     tsr_note(sc, "kv-heads", fewer->path,
              "its %" PRIu64 " KV heads are repeated to be compared with the other's %" PRIu64,
              f->kv_heads, m->kv_heads);
+    TSR_EACH(tsr_entry, entry, &fewer->tensors) {
+        tsr_tensor_id id = tsr_model_identify(fewer, entry->name);
+        const tsr_tensor *other =
+            id.spec && id.spec->axes[0] == TSR_AXIS_KV ? tsr_model_get(sc, more, id) : NULL;
+        if (other)
+            entry->tensor = comparable(sc, entry, other);
+    }
     tsr_model_set_kv_heads(sc, fewer, m->kv_heads);
 }
 
@@ -155,21 +186,6 @@ typedef struct {
     tsr_strings retyped;
 } pairs;
 
-/* The dtype by which a tensor is listed: a weight with parts goes by its codes. */
-static tsr_dtype listed_dtype(const tsr_tensor *t)
-{
-    return tsr_tensor_has_parts(t) ? tsr_tensor_stored(t)->dtype : t->dtype;
-}
-
-/* Such a weight is compared as it would be dequantised to the other side's dtype. */
-static const tsr_tensor *comparable(tsr_scope *sc, const tsr_entry *entry, const tsr_entry *other)
-{
-    tsr_dtype dtype = listed_dtype(other->tensor);
-    return tsr_tensor_has_parts(entry->tensor) && tsr_dtype_is_wide_float(dtype)
-               ? tsr_tensor_cast(sc, entry->tensor, dtype, entry->name)
-               : entry->tensor;
-}
-
 static void pair_up(tsr_scope *sc, const side *a, pairs *p, tsr_comparison *result)
 {
     TSR_EACH(const tsr_entry, entry, &a->model->tensors) {
@@ -177,7 +193,8 @@ static void pair_up(tsr_scope *sc, const side *a, pairs *p, tsr_comparison *resu
         if (!other)
             continue;
         result->compared++;
-        const tsr_tensor *x = comparable(sc, entry, other), *y = comparable(sc, other, entry);
+        const tsr_tensor *x = comparable(sc, entry, other->tensor),
+                         *y = comparable(sc, other, entry->tensor);
         if (tsr_tensor_is_opaque(x) && tsr_tensor_stored(x)->dtype == tsr_tensor_stored(y)->dtype) {
             x = tsr_tensor_stored(x); /* equal blocks are equal values, whatever those are */
             y = tsr_tensor_stored(y);

@@ -119,6 +119,21 @@ static void restore_group(tsr_scope *sc, tsr_model *model, tsr_group group, uint
     }
 }
 
+static bool comes_from_zeros(const tsr_tensor *t)
+{
+    bool does = t->input_count || tsr_tensor_is_zeros(t);
+    for (size_t i = 0; does && i < t->input_count; i++)
+        does = comes_from_zeros(t->inputs[i]);
+    return does;
+}
+
+/* A matrix of zeros that has been put into blocks keeps their type. */
+static const tsr_tensor *zeroed(tsr_scope *sc, const tsr_tensor *t)
+{
+    bool is_zeroed = t->shape.rank >= 2 && !tsr_tensor_has_parts(t) && comes_from_zeros(t);
+    return is_zeroed ? t : tsr_tensor_zeros_like(sc, t);
+}
+
 bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model)
 {
     if (!tsr_model_has_dropped(model))
@@ -129,7 +144,7 @@ bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model)
         tsr_tensor_id id = tsr_model_identify(model, entry->name);
         if (tsr_is_one_of(id.suffix, "weight bias") &&
             tsr_model_is_dropped(model, id.group, id.layer))
-            entry->tensor = tsr_tensor_zeros_like(sc, entry->tensor);
+            entry->tensor = zeroed(sc, entry->tensor);
     }
 
     size_t present = model->tensors.count;

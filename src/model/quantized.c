@@ -247,3 +247,10 @@ bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char 
                     "start from the unquantised model",
                     purpose, scheme, packed->name);
 }
+
+void tsr_warn_of_requantising(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_warn(sc, "lossy", model->path,
+             "these weights are quantised already, and quantising them again adds a second "
+             "error to the first" TSR_FIX "start from the model in 16 bits, if you can");
+}

@@ -52,4 +52,6 @@ bool tsr_model_is_packed(const tsr_model *model);
  * decode, or their parts have not been collapsed. `purpose` completes "cannot ...". */
 bool tsr_model_require_values(tsr_scope *sc, const tsr_model *model, const char *purpose);
 
+void tsr_warn_of_requantising(tsr_scope *sc, const tsr_model *model);
+
 #endif

@@ -182,8 +182,6 @@ tsr_dtype *tsr_gguf_types(tsr_scope *sc, const tsr_model *model, const tsr_write
 /* For the layout: only blocks may stay quantised. */
 tsr_choose_fn tsr_gguf_choose;
 
-void tsr_gguf_warn_of_requantising(tsr_scope *sc, const tsr_model *model);
-
 /* Gives the exported tensors their types, and sets the keys that say how they were chosen. */
 bool tsr_gguf_apply_types(tsr_scope *sc, const tsr_model *model, const tsr_write_options *options,
                           tsr_table *stored, tsr_gguf *keys);
@@ -202,5 +200,10 @@ bool tsr_gguf_fit_query_scale(tsr_scope *sc, tsr_model *model, const tsr_dims *w
 
 /* Makes the model one that llama.cpp computes, without changing what that is; or fails. */
 bool tsr_gguf_recast(tsr_scope *sc, tsr_model *model);
+
+/* Recasts a model that the layout has accepted, and gives the file's tensors in their types, with
+ * the keys that describe those. */
+bool tsr_gguf_translate(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,
+                        tsr_gguf *keys, tsr_table *stored);
 
 #endif

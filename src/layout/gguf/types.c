@@ -165,13 +165,6 @@ static const tsr_tensor *typed(typing *y, const tsr_entry *entry)
         tsr_blocks_encode(y->sc, t, c.given, importance_of(y, entry->name, c.given), entry->name));
 }
 
-void tsr_gguf_warn_of_requantising(tsr_scope *sc, const tsr_model *model)
-{
-    tsr_warn(sc, "lossy", model->path,
-             "these weights are quantised already, and quantising them again adds a second "
-             "error to the first" TSR_FIX "start from the model in 16 bits, if you can");
-}
-
 static void tell(const typing *y)
 {
     tsr_scope *sc = y->sc;
@@ -190,7 +183,7 @@ static void tell(const typing *y)
                  "imatrix: %s" TSR_FIX "start from the model in 16 bits",
                  tsr_join_some(sc, &y->kept));
     if (y->requantised)
-        tsr_gguf_warn_of_requantising(sc, y->model);
+        tsr_warn_of_requantising(sc, y->model);
     if (y->decoded)
         tsr_warn(sc, "dequantized", NULL,
                  "the quantised matrices that have changed are written in f32" TSR_FIX

@@ -30,7 +30,7 @@ static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *opt
         !tsr_model_repack_as_blocks(sc, model, mix ? mix->dtype : TSR_NO_DTYPE))
         return false;
     if (mix && tsr_model_has_codes(model))
-        tsr_gguf_warn_of_requantising(sc, model);
+        tsr_warn_of_requantising(sc, model);
     if (options->dtype && !tsr_model_dequantize(sc, model, TSR_F32))
         return false;
     /* llama.cpp wants a head even where it only embeds, and will take the embedding for one. */
@@ -91,7 +91,7 @@ static void embed_config(tsr_scope *sc, tsr_model *model, tsr_gguf *keys)
     tsr_gguf_set_text(sc, keys, TSR_GGUF_CONFIG, tsr_json_dump(sc, model->config, 0));
 }
 
-static bool translate(tsr_scope *sc, tsr_model *model, tsr_gguf *keys, tsr_table *stored)
+static bool translate_family(tsr_scope *sc, tsr_model *model, tsr_gguf *keys, tsr_table *stored)
 {
     if (!tsr_gguf_recast(sc, model))
         return false;
@@ -102,15 +102,22 @@ static bool translate(tsr_scope *sc, tsr_model *model, tsr_gguf *keys, tsr_table
     return tsr_gguf_export(sc, model, stored);
 }
 
+bool tsr_gguf_translate(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,
+                        tsr_gguf *keys, tsr_table *stored)
+{
+    *stored = model->family ? (tsr_table){0} : model->tensors;
+    if (model->family ? !translate_family(sc, model, keys, stored)
+                      : !tsr_gguf_plain_keys(sc, model, keys))
+        return false;
+    return tsr_gguf_apply_types(sc, model, options, stored, keys);
+}
+
 static bool plan_model(tsr_scope *sc, tsr_model *model, const tsr_write_options *options,
                        tsr_plan *plan)
 {
     tsr_gguf fresh = {0};
-    tsr_table stored = model->family ? (tsr_table){0} : model->tensors;
-    if (model->family ? !translate(sc, model, &fresh, &stored)
-                      : !tsr_gguf_plain_keys(sc, model, &fresh))
-        return false;
-    if (!tsr_gguf_apply_types(sc, model, options, &stored, &fresh))
+    tsr_table stored;
+    if (!tsr_gguf_translate(sc, model, options, &fresh, &stored))
         return false;
 
     tsr_gguf keys = merged_keys(sc, model, &fresh, &stored);

@@ -28,11 +28,12 @@ def run(tonsor, text, tmp_path):
 
     def cut(model, words, name="out"):
         command, *flags = words.split()
-        is_gguf = any(re.match(r"i?q\d", flag.lower()) for flag in flags)
+        is_gguf = any(re.match(r"i?q\d|gguf", flag.lower()) for flag in flags)
         out = tmp_path / (f"{name}.gguf" if is_gguf else name)
         report = tonsor.json(command, model, out, *flags, *text.flags, "--no-sync", "--threads", 1)
         divergence = text.divergence(tonsor, out, model)
-        assert report["kl_divergence"] == pytest.approx(divergence, rel=1e-3, abs=1e-7)
+        assert report["kl_divergence"] == pytest.approx(divergence, rel=2e-5, abs=1e-7)
+        assert report["weight_bytes"] == tonsor.json("inspect", out)["bytes"]
         return report
 
     return cut

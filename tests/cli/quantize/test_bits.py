@@ -8,7 +8,7 @@ import pytest
 
 from harness.faults import send
 from harness.llama import Llama, read_config
-from harness.program import findings, snapshot
+from harness.program import codes, findings, snapshot
 from harness.quantize import BLOCKS
 from harness.tensors import Tensor
 from harness.text import write_byte_tokenizer
@@ -59,6 +59,7 @@ def test_the_budget_is_spent_and_kept(fit, source, family, method):
     bits = 8.5 if family == "gpt2" else 6.5  # whose positions stay in f32
     report = fit(source(family, **settings), bits, *method.split())
     assert report["bits_per_weight"] > 0.99 * bits
+    assert "dequantized" not in codes(report, "warning")
     assert len(report["budget"]["shares"]) > 1
     assert "padded_ffn" not in report["budget"]  # from 96 channels, it would not pay
     assert sum(report["budget"]["shares"].values()) == pytest.approx(1)
@@ -170,10 +171,18 @@ def test_a_sparse_model_gets_only_types_that_hold_zero(tonsor, fit, source, tmp_
     assert "iq4_nl" not in fit(sparse, 5.2, "--method", "rtn", "--force")["budget"]["shares"]
 
 
-def test_dropped_sublayers_get_the_fewest_bits(tonsor, fit, source, tmp_path):
-    tonsor("drop", source(), (dropped := tmp_path / "dropped"), "--mlp", 1, "--compact")
-    types = types_of(fit(dropped, 7.5, "--method", "rtn"))
-    assert all("q4" in kind for name, kind in types.items() if ".1.mlp." in name)
+@pytest.mark.parametrize(("family", "bits"), [("llama", 7.5), ("gpt2", 10)])
+def test_dropped_sublayers_get_the_fewest_bits(tonsor, fit, source, tmp_path, family, bits):
+    tonsor("drop", source(family), (dropped := tmp_path / "dropped"), "--mlp", 1, "--compact")
+    report = fit(dropped, bits, "--method", "rtn")
+    assert all("q4" in kind for name, kind in types_of(report).items() if ".1.mlp." in name)
+    tonsor("convert", report["destination"], (back := tmp_path / "back"))
+    assert read_config(back)["drop_mlp_list"] == [1]
+
+
+def test_biases_that_only_the_file_has_are_in_the_budget(fit, source):
+    report = fit(source("qwen2", head_dim=8, sliding_window=128), 7.5, "--method", "rtn")
+    assert "the Llama that computes the same" in said(report, "recast")
 
 
 def test_a_source_keeps_the_type_that_costs_it_nothing(tonsor, fit, source, tmp_path):

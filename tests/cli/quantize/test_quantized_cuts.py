@@ -1,7 +1,11 @@
 """Cuts whose output is quantised, and quantising models that were cut."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+from harness.doctor import finding
 from harness.llama import read_weights
 from harness.program import codes
 
@@ -90,19 +94,73 @@ def test_a_model_with_dropped_sublayers(tonsor, run, source, tmp_path, way, flag
     assert report["kl_divergence"] < 2 * dense["kl_divergence"]
 
 
-def test_a_drop_that_changes_no_weight_keeps_the_codes(tonsor, run, source, tmp_path):
-    first = run(source(), "quantize --type q4_0", "first")["destination"]
-    judged = run(first, "drop --blocks 1 --dtype q4_0")["destination"]
-    tonsor("drop", first, (blind := tmp_path / "blind.gguf"), "--blocks", 1, "--dtype", "q4_0")
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k_m"])  # the second has only its fall-back types
+def test_a_drop_that_changes_no_weight_keeps_the_codes(tonsor, run, source, tmp_path, kind):
+    first = run(source(), f"quantize --type {kind}", "first")["destination"]
+    judged = run(first, f"drop --blocks 1 --dtype {kind}")["destination"]
+    tonsor("drop", first, (blind := tmp_path / "blind.gguf"), "--blocks", 1, "--dtype", kind)
     tonsor("diff", blind, judged)
 
 
-def test_a_drop_to_fewer_bits_is_judged_in_them(tonsor, source, text, tmp_path):
-    """The cut sees a packed source in bf16, and `eval` does not, so they agree only roughly."""
-    packed, out = tmp_path / "packed", tmp_path / "out"
-    tonsor("convert", source(), packed, "--dtype", "w4a16")
-    report = tonsor.json("drop", packed, out, "--blocks", 1, "--dtype", "w2a16", *text.flags)
-    assert report["kl_divergence"] == pytest.approx(text.divergence(tonsor, out, packed), rel=0.05)
+@pytest.fixture
+def made(tonsor, source, tmp_path):
+    """A source that another command has written."""
+
+    def of(words, family="llama", **settings):
+        command, *flags = words.split()
+        path = tmp_path / ("made.gguf" if re.search(r"\bq\d", words) else "made")
+        tonsor(command, source(family, **settings), path, *flags, "--no-sync")
+        return path
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("family", "first", "words"),
+    [
+        ("llama", "convert", "drop --blocks 1 --dtype bf16"),
+        ("llama", "convert", "prune --sparsity 0.5 --method magnitude --dtype bf16"),
+        ("llama", "convert --dtype w4a16", "drop --blocks 1 --dtype w2a16"),
+        ("llama", "convert --dtype w4a16", "drop --blocks 1 --to gguf"),
+        ("llama", "convert --dtype fp8", "drop --count 1"),
+        ("llama", "convert --dtype q8_0", "drop --blocks 1"),
+        ("llama", "drop --attn 1 --compact", "drop --mlp 0 --dtype w4a16"),
+        ("llama", "drop --attn 1 --compact", "drop --blocks 2 --dtype q4_0"),
+        ("llama", "drop --attn 1 --compact", "quantize --type q4_0 --method rtn"),
+        ("gpt2", "convert --dtype q4_0", "drop --mlp 1 --dtype q4_0"),
+        ("gemma2", "convert", "prune --sparsity 0.5 --method magnitude --to gguf --dtype bf16"),
+    ],
+)
+def test_the_figures_are_of_both_files_as_they_are(tonsor, run, made, family, first, words):
+    model = made(first, family)
+    assert run(model, words)["weight_bytes_before"] == tonsor.json("inspect", model)["bytes"]
+
+
+def test_a_drop_that_changes_the_mix_is_judged_in_the_new_one(run, made):
+    report = run(made("convert --dtype q4_0"), "drop --blocks 0 --dtype q4_0 --pure")
+    assert "lossy" in codes(report, "warning")
+
+
+def test_a_drop_repacks_integers_as_blocks(run, made):
+    report = run(made("convert --dtype w4a16 --format gptq"), "drop --blocks 1 --dtype q4_0")
+    assert "repacked" in codes(report, "note")
+    assert "lossy" not in codes(report, "warning")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("w4a16", "w4a16 --method rtn"), ("fp8", "q4_0"), ("q4_0", "q4_0"), ("q4_0", "w4a16")],
+)
+def test_quantising_twice_is_warned_of(run, made, kind, flags):
+    report = run(made(f"convert --dtype {kind}"), f"quantize --type {flags}")
+    finding(report, "warning", "lossy", "quantised already")
+
+
+def test_what_is_not_quantised_again_is_not_rounded(run, made):
+    model = made("convert --dtype w4a16 --format gptq")
+    report = run(model, "quantize --type w8a16 --method rtn")
+    before, after = (read_weights(path) for path in (model, Path(report["destination"])))
+    assert before["model.norm.weight"] == after["model.norm.weight"]
 
 
 def test_a_format_alone_is_for_integers_that_stay(tonsor, run, source, text, tmp_path):
@@ -119,20 +177,15 @@ def test_matrices_that_no_group_fits_stay_in_floats(run, source):
     assert "lossy" not in codes(run(source(), "shear --ffn 72 --dtype w4a16"), "warning")
 
 
-@pytest.mark.parametrize(
-    ("first", "name", "kind"),
-    [("drop --attn 1 --compact", "compact", "q4_0"), ("convert --dtype q4_0", "q.gguf", "w4a16")],
-)
-def test_the_size_is_the_files(tonsor, run, source, tmp_path, first, name, kind):
-    command, *flags = first.split()
-    tonsor(command, source(), tmp_path / name, *flags)
-    report = run(tmp_path / name, f"quantize --type {kind} --method rtn")
-    stored = tonsor.json("inspect", report["destination"])["dtypes"]
-    assert report["weight_bytes"] == sum(stored.values())
-
-
 def test_an_update_has_the_quantised_values(tonsor, run, source, tmp_path):
     update = tmp_path / "update.pt"
     report = run(source(), f"prune --sparsity 0.5 --dtype w4a16 --save-update {update}")
     tonsor("patch", source(), tmp_path / "patched", "--update", update)
     tonsor("diff", tmp_path / "patched", report["destination"], "--logits")
+
+
+@pytest.mark.parametrize("kind", ["w4a16", "w4a16 --format gptq", "fp8"])
+def test_repeated_kv_heads_are_no_difference_from_packed_ones(tonsor, made, tmp_path, kind):
+    packed = made(f"convert --dtype {kind}", "mistral", sliding_window=None)
+    tonsor("convert", packed, (repeated := tmp_path / "repeated.pt"), "--to", "composer")
+    assert "kv-heads" in codes(tonsor.json("diff", packed, repeated), "note")
