@@ -8,51 +8,17 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/team.h"
+#include "eval/evaluator.h"
 
 enum { GROUP_BATCHES = 32 };
 
-/* The model or its base. */
-typedef struct {
-    const tsr_network *net;
-    tsr_engine *engine;
-    tsr_hidden_states hidden;
-    tsr_matrix logits;        /* of one batch, and one part of the head */
-    tsr_logit_stats *padding; /* [most_tokens], of the logits that the other side lacks; or NULL */
-} side;
-
-typedef struct {
-    tsr_scope *sc;
-    const tsr_evaluation *job;
-    bool is_full; /* as for tsr_evaluate_in_full */
-    tsr_backend *backend;
-    tsr_eval_result *result;
-    tsr_sequences own; /* this rank's */
-    side sides[2];
-    size_t side_count;
-    size_t layers; /* of the deeper model */
-    size_t vocab;  /* that both have */
-
-    tsr_sequences group;
-    tsr_batches batches;
-    size_t most_tokens;     /* of any group */
-    tsr_logit_stats *stats; /* [most_tokens] */
-    uint32_t *targets;      /* [most_tokens] */
-    tsr_error *errors;      /* [batch rows] */
-    float *overlaps;        /* [batch rows] */
-
-    /* Each group is units of work: the embedding, the blocks, and the parts of the head. */
-    tsr_step *step;  /* this rank's own */
-    uint64_t unit;   /* the next, counting those of earlier groups */
-    uint64_t passes; /* of a token through a block or the head, not yet counted as progress */
-} evaluator;
-
-static tsr_runner runner_of(const evaluator *ev, const side *s)
+static tsr_runner runner_of(const tsr_evaluator *ev, const tsr_eval_side *s)
 {
     return (tsr_runner){s->engine, &s->hidden, ev->batches};
 }
 
 /* Progress counts whole tokens' worth of work. */
-static bool count_pass(evaluator *ev)
+static bool count_pass(tsr_evaluator *ev)
 {
     ev->passes += tsr_sequences_tokens(ev->group);
     uint64_t whole = ev->passes / (ev->layers + 1);
@@ -62,7 +28,7 @@ static bool count_pass(evaluator *ev)
 
 /* ---- Blocks --------------------------------------------------------------------------------- */
 
-static bool measure_hidden_error(const evaluator *ev, float *worst)
+static bool measure_hidden_error(const tsr_evaluator *ev, float *worst)
 {
     size_t hidden = ev->sides[0].net->arch->hidden;
     TSR_EACH(const tsr_batch, batch, &ev->batches) {
@@ -79,7 +45,7 @@ static bool measure_hidden_error(const evaluator *ev, float *worst)
     return true;
 }
 
-static void apply_final_norm(const evaluator *ev, const side *s)
+static void apply_final_norm(const tsr_evaluator *ev, const tsr_eval_side *s)
 {
     TSR_EACH(const tsr_batch, batch, &ev->batches) {
         tsr_engine_final_norm(s->engine, tsr_hidden_states_get(&s->hidden, batch));
@@ -88,10 +54,10 @@ static void apply_final_norm(const evaluator *ev, const side *s)
 }
 
 /* To where `depth` blocks have been passed: through the embedding for 0, and else one block. */
-static bool run_to_depth(const evaluator *ev, size_t depth)
+static bool run_to_depth(const tsr_evaluator *ev, size_t depth)
 {
-    const side *end = ev->sides + ev->side_count;
-    for (const side *s = ev->sides; s < end; s++) {
+    const tsr_eval_side *end = ev->sides + ev->side_count;
+    for (const tsr_eval_side *s = ev->sides; s < end; s++) {
         bool ok = true;
         if (depth == 0)
             ok = tsr_run_embedding(runner_of(ev, s), ev->group.tokens);
@@ -105,167 +71,34 @@ static bool run_to_depth(const evaluator *ev, size_t depth)
     if (depth < result->hidden_error_count &&
         !measure_hidden_error(ev, &result->hidden_errors[depth]))
         return false;
-    for (const side *s = ev->sides; s < end; s++)
+    for (const tsr_eval_side *s = ev->sides; s < end; s++)
         if (depth == s->net->arch->layer_count)
             apply_final_norm(ev, s);
     return tsr_backend_ok(ev->backend);
 }
 
-/* ---- Logits --------------------------------------------------------------------------------- */
-
-/* Returns a part's logits for the tokens that both sides have. */
-static tsr_matrix logits_of(const evaluator *ev, const side *s, size_t part, const tsr_batch *batch)
-{
-    tsr_matrix all =
-        tsr_engine_logits(s->engine, part, s->logits, tsr_hidden_states_get(&s->hidden, batch));
-    return tsr_matrix_columns(all, 0,
-                              tsr_min(all.columns, ev->vocab - part * ev->backend->head_rows));
-}
-
-static tsr_batch batch_from(const evaluator *ev, size_t first)
-{
-    return (tsr_batch){tsr_min(ev->backend->batch_rows, tsr_sequences_tokens(ev->group) - first),
-                       .first = first};
-}
-
-static tsr_logit_part part_of(const evaluator *ev, size_t part, const tsr_batch *batch)
-{
-    tsr_logit_part logits = {logits_of(ev, &ev->sides[0], part, batch),
-                             .first_token = part * ev->backend->head_rows,
-                             .targets = ev->targets + batch->first};
-    if (ev->side_count == 2)
-        logits.base_logits = logits_of(ev, &ev->sides[1], part, batch);
-    return logits;
-}
-
-static size_t head_parts(const evaluator *ev)
-{
-    return tsr_ceil_div(ev->vocab, ev->backend->head_rows);
-}
-
-static bool run_head_part(const evaluator *ev, size_t part)
-{
-    if (part == 0)
-        memset(ev->stats, 0, tsr_sequences_tokens(ev->group) * sizeof *ev->stats);
-    for (tsr_batch b = batch_from(ev, 0); b.rows; b = batch_from(ev, b.first + b.rows)) {
-        tsr_logit_part logits = part_of(ev, part, &b);
-        if (!tsr_logit_stats_add(ev->backend, ev->stats + b.first, &logits))
-            return false;
-    }
-    return true;
-}
-
-static bool run_padding(const evaluator *ev, const side *s)
-{
-    size_t head_rows = ev->backend->head_rows;
-    memset(s->padding, 0, tsr_sequences_tokens(ev->group) * sizeof *s->padding);
-    for (size_t token = ev->vocab; token < s->net->arch->vocab;) {
-        size_t part = token / head_rows, skipped = token % head_rows;
-        for (tsr_batch b = batch_from(ev, 0); b.rows; b = batch_from(ev, b.first + b.rows)) {
-            tsr_matrix all = tsr_engine_logits(s->engine, part, s->logits,
-                                               tsr_hidden_states_get(&s->hidden, &b));
-            tsr_logit_part logits = {tsr_matrix_columns(all, skipped, all.columns - skipped),
-                                     .first_token = token - ev->vocab,
-                                     .targets = ev->targets + b.first};
-            if (!tsr_logit_stats_add(ev->backend, s->padding + b.first, &logits))
-                return false;
-        }
-        token = (part + 1) * head_rows;
-    }
-    return true;
-}
-
-/* Probabilities are known only once the whole head has been through, so it goes through again. */
-static bool add_acceptance(const evaluator *ev)
-{
-    for (size_t part = 0; part < head_parts(ev); part++) {
-        size_t sequence = 0;
-        for (tsr_batch b = batch_from(ev, 0); b.rows; b = batch_from(ev, b.first + b.rows)) {
-            tsr_logit_part logits = part_of(ev, part, &b);
-            if (!tsr_softmax_overlaps(ev->backend, ev->overlaps, ev->stats + b.first, &logits))
-                return false;
-            for (size_t row = 0; row < b.rows; row++) {
-                bool is_last = b.first + row + 1 == tsr_sequence_start(ev->group, sequence + 1);
-                ev->result->acceptance += is_last ? 0 : ev->overlaps[row];
-                sequence += is_last;
-            }
-        }
-    }
-    return true;
-}
-
-static double log_partition(const tsr_logit_stats *stats, size_t model)
-{
-    return stats->of[model].max + log(stats->of[model].sum);
-}
-
-double tsr_logit_stats_divergence(const tsr_logit_stats *stats)
-{
-    return stats->divergence / stats->of[1].sum - log_partition(stats, 1) + log_partition(stats, 0);
-}
-
-static double loss_of(const evaluator *ev, size_t model, size_t token)
-{
-    const tsr_logit_stats *stats = &ev->stats[token], *padding = ev->sides[model].padding;
-    double total = log_partition(stats, model);
-    if (padding) {
-        double rest = log_partition(&padding[token], 0);
-        total = fmax(total, rest) + log1p(exp(-fabs(total - rest)));
-    }
-    return total - stats->of[model].target;
-}
-
-static void add_prediction(const evaluator *ev, size_t token)
-{
-    tsr_eval_result *result = ev->result;
-    const tsr_logit_stats *stats = &ev->stats[token];
-    result->loss += loss_of(ev, 0, token);
-    if (ev->side_count == 1)
-        return;
-    result->base_loss += loss_of(ev, 1, token);
-    result->divergence += tsr_logit_stats_divergence(stats);
-    result->agreement += stats->of[0].argmax == stats->of[1].argmax;
-}
-
-static bool add_group(const evaluator *ev)
-{
-    for (const side *s = ev->sides; s < ev->sides + ev->side_count; s++)
-        if (s->padding && !run_padding(ev, s))
-            return false;
-    tsr_error *worst = &ev->result->logits;
-    for (size_t i = 0, token = 0; i < ev->group.count; i++) {
-        for (size_t left = tsr_sequence_length(ev->group, i); left--; token++) {
-            worst->max_abs_diff = fmaxf(worst->max_abs_diff, ev->stats[token].error.max_abs_diff);
-            worst->max_abs = fmaxf(worst->max_abs, ev->stats[token].error.max_abs);
-            if (left)
-                add_prediction(ev, token);
-        }
-    }
-    return !ev->is_full || ev->side_count == 1 || add_acceptance(ev);
-}
-
 /* ---- Groups --------------------------------------------------------------------------------- */
 
-static size_t group_size(const evaluator *ev)
+static size_t group_size(const tsr_evaluator *ev)
 {
     return tsr_ceil_div(GROUP_BATCHES * ev->backend->batch_rows, ev->own.length);
 }
 
-static size_t units_of_group(const evaluator *ev)
+static size_t units_of_group(const tsr_evaluator *ev)
 {
-    return 1 + ev->layers + head_parts(ev);
+    return 1 + ev->layers + tsr_evaluator_head_parts(ev);
 }
 
-static bool run_unit(const evaluator *ev, size_t unit)
+static bool run_unit(const tsr_evaluator *ev, size_t unit)
 {
     if (unit <= ev->layers)
         return run_to_depth(ev, unit);
-    if (!run_head_part(ev, unit - ev->layers - 1))
+    if (!tsr_evaluator_run_head_part(ev, unit - ev->layers - 1))
         return false;
-    return unit + 1 < units_of_group(ev) || add_group(ev);
+    return unit + 1 < units_of_group(ev) || tsr_evaluator_add_group(ev);
 }
 
-static bool run_group(evaluator *ev)
+static bool run_group(tsr_evaluator *ev)
 {
     size_t tokens = tsr_sequences_tokens(ev->group);
     for (size_t i = 0; i + 1 < tokens; i++) /* a sequence's last has one that is not counted */
@@ -284,7 +117,7 @@ static bool run_group(evaluator *ev)
 }
 
 /* Ranks meet after each group, so that none works on for long after another has failed. */
-static bool run_groups(evaluator *ev)
+static bool run_groups(tsr_evaluator *ev)
 {
     size_t longest_share = tsr_ceil_div(ev->job->sequences.count, tsr_team_size(ev->sc));
     tsr_scope *tmp = tsr_scope_child(ev->sc);
@@ -316,17 +149,17 @@ static bool take_means(tsr_scope *sc, tsr_sequences all, tsr_eval_result *result
 
 /* ---- Setting up ----------------------------------------------------------------------------- */
 
-static bool describe(tsr_scope *sc, const tsr_evaluation *job, bool is_full, evaluator *ev)
+static bool describe(tsr_scope *sc, const tsr_evaluation *job, bool is_full, tsr_evaluator *ev)
 {
     const tsr_model *model = job->model, *base = job->base ? job->base : model;
-    *ev = (evaluator){.sc = sc,
-                      .job = job,
-                      .is_full = is_full,
-                      .backend = job->resources.backend,
-                      .own = tsr_sequences_share(sc, job->sequences),
-                      .side_count = job->base ? 2 : 1,
-                      .layers = tsr_max(model->dims.layers, base->dims.layers),
-                      .vocab = tsr_min(model->dims.vocab, base->dims.vocab)};
+    *ev = (tsr_evaluator){.sc = sc,
+                          .job = job,
+                          .is_full = is_full,
+                          .backend = job->resources.backend,
+                          .own = tsr_sequences_share(sc, job->sequences),
+                          .side_count = job->base ? 2 : 1,
+                          .layers = tsr_max(model->dims.layers, base->dims.layers),
+                          .vocab = tsr_min(model->dims.vocab, base->dims.vocab)};
     for (size_t i = 0; i < ev->side_count; i++) {
         ev->sides[i].net =
             tsr_network_new(sc, i ? base : model, ev->own.length, i ? NULL : job->skipped);
@@ -341,7 +174,7 @@ static bool describe(tsr_scope *sc, const tsr_evaluation *job, bool is_full, eva
     return true;
 }
 
-static tsr_engine_plan plan_for(tsr_scope *sc, const evaluator *ev, const tsr_network *net)
+static tsr_engine_plan plan_for(tsr_scope *sc, const tsr_evaluator *ev, const tsr_network *net)
 {
     /* The host's memory is not spent to save a reading of the weights, but a device's is. */
     bool keeps = ev->backend->memory_bytes && ev->own.count > group_size(ev);
@@ -358,9 +191,9 @@ static tsr_engine_plan plan_for(tsr_scope *sc, const evaluator *ev, const tsr_ne
 
 static void allocate(tsr_allocator *a, void *arg)
 {
-    evaluator *ev = arg;
+    tsr_evaluator *ev = arg;
     size_t rows = 0;
-    for (side *s = ev->sides; s < ev->sides + ev->side_count; s++) {
+    for (tsr_eval_side *s = ev->sides; s < ev->sides + ev->side_count; s++) {
         tsr_engine_plan plan = plan_for(a->sc, ev, s->net);
         ev->most_tokens = plan.tokens;
         rows = tsr_min(plan.tokens, ev->backend->batch_rows);
@@ -382,7 +215,7 @@ static void allocate(tsr_allocator *a, void *arg)
 bool tsr_evaluation_footprint(tsr_scope *sc, const tsr_evaluation *job, tsr_footprint *footprint)
 {
     tsr_scope *tmp = tsr_scope_child(sc);
-    evaluator ev;
+    tsr_evaluator ev;
     bool ok = describe(tmp, job, false, &ev);
     if (ok)
         *footprint = tsr_footprint_of(tmp, job->resources, allocate, &ev);
@@ -390,7 +223,7 @@ bool tsr_evaluation_footprint(tsr_scope *sc, const tsr_evaluation *job, tsr_foot
     return ok;
 }
 
-static bool resume(evaluator *ev, tsr_work *work, const char *name)
+static bool resume(tsr_evaluator *ev, tsr_work *work, const char *name)
 {
     size_t groups = tsr_ceil_div(ev->own.count, group_size(ev));
     tsr_step *step = tsr_step_new(ev->sc, work, name, groups * units_of_group(ev), "stages");
@@ -407,7 +240,7 @@ static bool resume(evaluator *ev, tsr_work *work, const char *name)
     return tsr_step_resume(step);
 }
 
-static bool evaluate(evaluator *ev, tsr_work *work, const char *name)
+static bool evaluate(tsr_evaluator *ev, tsr_work *work, const char *name)
 {
     if (!tsr_allocate_all(ev->sc, ev->job->resources, allocate, ev))
         return false;
@@ -429,7 +262,7 @@ static bool run(tsr_scope *sc, const tsr_evaluation *job, bool is_full, tsr_work
         result->hidden_error_count = tsr_min(dims->layers, job->base->dims.layers) + 1;
 
     tsr_scope *tmp = tsr_scope_child(sc);
-    evaluator ev;
+    tsr_evaluator ev;
     bool ok = describe(tmp, job, is_full, &ev);
     ev.result = result;
     ok = ok && evaluate(&ev, work, name);

@@ -207,7 +207,7 @@ bool tsr_compress_job_open_work(tsr_scope *sc, tsr_compress_job *c)
     tsr_json_set_text(sc, facts, "kernels", kernels_of(c));
     tsr_json_set_count(sc, facts, "processes", tsr_team_size(sc));
     tsr_files inputs;
-    if (!add_options(sc, c, facts) || !add_model(sc, c->model, facts, &inputs))
+    if (!add_options(sc, c, facts) || !add_model(sc, c->setup.source, facts, &inputs))
         return false;
     tsr_work *work = c->setup.calibration.work = tsr_work_open(sc, c->work_folder, facts);
     if (!work)
