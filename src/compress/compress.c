@@ -31,6 +31,12 @@ bool tsr_compress_needs_gram(const tsr_compress_spec *spec)
            (spec->quantizer && spec->quantizer->needs_gram);
 }
 
+bool tsr_compress_is_sequential(const tsr_compress_spec *spec)
+{
+    return spec->quantizer && spec->quantizer->is_sequential && !spec->solver && !spec->heads &&
+           !spec->ffn;
+}
+
 bool tsr_compress_only_drops(const tsr_compress_spec *spec)
 {
     bool is_fine = spec->dropped || !spec->quantizer;

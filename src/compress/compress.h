@@ -64,6 +64,9 @@ bool tsr_compress_needs_data(const tsr_compress_spec *spec);
 /* Whether it needs their Gram matrices. */
 bool tsr_compress_needs_gram(const tsr_compress_spec *spec);
 
+/* Whether, unhealed, it rounds each linear layer on what those before it give once rounded. */
+bool tsr_compress_is_sequential(const tsr_compress_spec *spec);
+
 /* Whether it takes whole sublayers and nothing else, so that all other tensors keep their form, but
  * for being rounded finely. */
 bool tsr_compress_only_drops(const tsr_compress_spec *spec);

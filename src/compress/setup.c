@@ -129,7 +129,8 @@ static double operations(tsr_scope *sc, const tsr_network *net, const tsr_calibr
     c.weights /= (double)tsr_team_size(sc);
     bool has_gram = tsr_compress_needs_gram(spec);
     double solving = solving_operations(spec, c),
-           watching = tsr_compress_needs_data(spec) ? 1.75 * c.blocks : 0, cuts = workload->cuts,
+           passes = tsr_compress_is_sequential(spec) ? 1 : 1.75,
+           watching = tsr_compress_needs_data(spec) ? passes * c.blocks : 0, cuts = workload->cuts,
            cutting = tokens * (watching + (has_gram ? c.grams : 0)) + solving,
            healing = tokens * (2 * c.blocks + c.grams + c.crosses) + solving +
                      (spec->ffn ? 4 : 1) * (c.factors + 3 * c.products);

@@ -16,28 +16,16 @@
 
 /* ---- Setting up ----------------------------------------------------------------------------- */
 
-static size_t out_proj_inputs(const tsr_branch *branch)
-{
-    return tsr_linear_param(branch, tsr_branch_out_proj(branch))->inputs;
-}
-
 void tsr_heal_allocate(tsr_allocator *a, tsr_layerwise *w)
 {
     size_t tokens = tsr_sequences_tokens(w->windows),
-           rows = tsr_min(tokens, a->backend->batch_rows), widest = 0;
+           rows = tsr_min(tokens, a->backend->batch_rows);
     w->token_weights = tsr_allocate_host(a, tokens, sizeof *w->token_weights);
     w->row_weights = tsr_allocate_host(a, rows, sizeof *w->row_weights);
     w->row_squares = tsr_allocate_host(a, rows, sizeof *w->row_squares);
     w->targets = tsr_allocate_matrix(a, rows, w->net->arch->hidden);
     w->basis = tsr_allocate_matrix(a, w->spec->hidden, w->original->arch->hidden);
     tsr_allocator_count_host(a, tokens * sizeof *w->windows.tokens); /* augmented */
-
-    /* With these at hand, a sublayer need not be run again to get past its new output projection.
-     */
-    TSR_EACH(const tsr_sublayer, s, &w->net->sublayers)
-        if (tsr_sublayer_is_dense(s))
-            widest = tsr_max(widest, out_proj_inputs(s->branches.at));
-    w->saved_inputs = tsr_allocate_optional(a, tsr_matrix_bytes(tokens, widest));
 }
 
 /* Every token attends to its window's first, so a fit that neglects those few can spoil all. */
@@ -177,17 +165,15 @@ static bool refit_all_but_out_projs(tsr_layerwise *w, const tsr_sublayer *s, boo
 /* Sets *saved_inputs if it has kept them. */
 static bool refit_out_projs(tsr_layerwise *w, const tsr_sublayer *s, tsr_matrix *saved_inputs)
 {
-    bool is_dense = tsr_sublayer_is_dense(s);
-    if (!is_dense && !tsr_run_branches(w->cut, s)) /* for the sum of their outputs */
+    if (!tsr_sublayer_is_dense(s) &&
+        !tsr_run_branches(w->cut, s)) /* for the sum of their outputs */
         return false;
     TSR_EACH(const tsr_branch, branch, &s->branches) {
         observer o = {w, s, branch, .linear = tsr_branch_out_proj(branch)};
         tsr_linear_job job = tsr_linear_job_for(w, s, branch, o.linear);
         if (!job.part_count)
             continue;
-        if (is_dense)
-            o.saved_inputs = *saved_inputs = tsr_matrix_at(
-                w->saved_inputs, tsr_sequences_tokens(w->windows), out_proj_inputs(branch));
+        o.saved_inputs = *saved_inputs = tsr_layerwise_saved_inputs(w, s);
         if (!refit_linear(&o, &job))
             return false;
     }
@@ -205,12 +191,8 @@ bool tsr_heal_sublayer(tsr_layerwise *w, const tsr_sublayer *s, size_t next, boo
     if (!tsr_run_sublayers(w->reference, s->index, reached) ||
         !refit_out_projs(w, s, &saved_inputs))
         return false;
-    if (!tsr_run_sublayers(w->reference, reached, next))
-        return false;
-
-    bool ok = saved_inputs.address ? tsr_run_from_input(w->cut, s, saved_inputs)
-                                   : tsr_run_sublayer(w->cut, s);
-    return ok && tsr_run_sublayers(w->cut, s->index + 1, next);
+    return tsr_run_sublayers(w->reference, reached, next) &&
+           tsr_layerwise_advance(w, s, next, saved_inputs);
 }
 
 bool tsr_heal_head(tsr_layerwise *w)

@@ -4,7 +4,7 @@
  *
  * A second set of hidden states goes beside the cut model's, as a reference. For healing it is the
  * original model's, all the way. For the published methods it starts afresh from the cut model's at
- * each block, and goes through that block while it is whole.
+ * each block, and goes through that block while it is whole. GPTQ does without.
  *
  * The model keeps its shape until the end: an input that goes is first a row of zeros. Likewise a
  * matrix that is quantised is first the values of its codes, in f32. */
@@ -30,13 +30,13 @@ typedef struct {
     tsr_hidden_states cut_hidden, reference_hidden;
     tsr_workspace work; /* for moments and solvers */
     tsr_solve_context solving;
+    tsr_address saved_inputs; /* of an output projection, for every token; or 0 */
 
     /* For healing. */
     float *token_weights;             /* [tokens] */
     float *row_weights, *row_squares; /* [batch rows] */
     tsr_matrix targets;               /* [batch rows, hidden] */
     tsr_matrix basis;                 /* the rotation's */
-    tsr_address saved_inputs;         /* of an output projection, for every token; or 0 */
 
     tsr_step *step; /* counts blocks; its log has the new weights */
     tsr_kept kept;
@@ -112,6 +112,23 @@ bool tsr_fold(tsr_scope *sc, tsr_layerwise *w, const tsr_linear_job *job, float 
  * on, and their bias, by the factors that were left for them. */
 bool tsr_fold_into_outputs(tsr_scope *sc, tsr_layerwise *w, const tsr_linear_job *job,
                            tsr_weight_ref part, tsr_matrix weights, tsr_workspace work);
+
+/* ---- Past a sublayer (saved_inputs.c) ------------------------------------------------------- */
+
+void tsr_layerwise_allocate_saved_inputs(tsr_allocator *a, tsr_layerwise *w);
+
+/* Room for its output projection's inputs. It has no address unless the sublayer is dense and the
+ * memory could be spared. */
+tsr_matrix tsr_layerwise_saved_inputs(const tsr_layerwise *w, const tsr_sublayer *s);
+
+/* Takes the cut model's hidden states from the sublayer to `next`, the next that stays. */
+bool tsr_layerwise_advance(const tsr_layerwise *w, const tsr_sublayer *s, size_t next,
+                           tsr_matrix saved_inputs);
+
+/* ---- GPTQ's order (sequential.c) ------------------------------------------------------------ */
+
+/* For a cut that tsr_compress_is_sequential. It goes on to `next`, unless that is the end. */
+bool tsr_round_sublayer_in_turn(tsr_layerwise *w, const tsr_sublayer *s, size_t next);
 
 /* ---- Healing (heal.c, augment.c) ------------------------------------------------------------ */
 

@@ -98,11 +98,15 @@ static void allocate(tsr_allocator *a, void *arg)
     w->cut.engine = allocate_engine(a, w, w->net, false);
     w->reference = (tsr_runner){w->cut.engine, &w->reference_hidden, batches};
     tsr_hidden_states_allocate(a, &w->cut_hidden, tokens, w->net->width);
-    tsr_hidden_states_allocate(a, &w->reference_hidden, tokens, reference->width);
+    bool is_sequential = !w->heals && tsr_compress_is_sequential(w->spec);
+    if (!is_sequential)
+        tsr_hidden_states_allocate(a, &w->reference_hidden, tokens, reference->width);
     if (w->heals) {
         w->reference.engine = allocate_engine(a, w, reference, reference->arch->post_norms);
         tsr_heal_allocate(a, w);
     }
+    if (w->heals || is_sequential)
+        tsr_layerwise_allocate_saved_inputs(a, w);
 }
 
 tsr_footprint tsr_compress_footprint(tsr_scope *sc, const tsr_network *original,
@@ -167,6 +171,8 @@ static bool cut_sublayer(tsr_layerwise *w, const tsr_sublayer *s, size_t next, b
 {
     if (!runs_model(w))
         return cut_branches(w, s, false);
+    if (tsr_compress_is_sequential(w->spec))
+        return tsr_round_sublayer_in_turn(w, s, next);
     const tsr_sublayer *following = w->net->sublayers.at + next;
     bool goes_on = next < w->net->sublayers.count && following->layer == s->layer &&
                    tsr_layerwise_cuts(w, following);

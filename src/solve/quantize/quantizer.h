@@ -23,7 +23,8 @@ typedef struct {
 typedef struct {
     const char *name;
     bool needs_gram, needs_magnitudes;
-    bool by_range; /* as in tsr_fit, unless the inputs' importances are given */
+    bool by_range;      /* as in tsr_fit, unless the inputs' importances are given */
+    bool is_sequential; /* it wants a matrix's inputs as those before it in the block leave them */
 
     /* For one that feeds each rounding error back into the inputs that are still to come: sets
      * what is added to the Gram matrix's diagonal. */

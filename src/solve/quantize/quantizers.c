@@ -28,6 +28,7 @@ const tsr_quantizer tsr_quantizer_rtn = {.name = "rtn", .by_range = true},
 const tsr_quantizer tsr_quantizer_gptq = {.name = "gptq",
                                           .needs_gram = true,
                                           .by_range = true,
+                                          .is_sequential = true,
                                           .damp = tsr_damp_by_mean,
                                           .fits_first = true,
                                           .products = 0.5};

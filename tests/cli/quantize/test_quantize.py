@@ -72,6 +72,13 @@ def test_rescaled_norms_cancel_at_fewer_bits(run, source, family):
     assert rescaled["kl_divergence"] < 1.5 * rounded["kl_divergence"]
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gpt_neox", "mixtral"])
+def test_gptq_beats_rounding_whatever_lies_between_the_matrices(run, source, family):
+    rounded = run(source(family), "quantize --type w3a16 --method rtn", "rounded")
+    best = run(source(family), "quantize --type w3a16 --method gptq")
+    assert best["kl_divergence"] < rounded["kl_divergence"]
+
+
 @pytest.mark.parametrize(("method", "changes"), [("rtn", False), ("gptq", False), ("awq", True)])
 def test_which_methods_change_the_norms(run, source, tmp_path, method, changes):
     report = run(source(), f"quantize --type w4a16 --method {method}")
@@ -170,6 +177,7 @@ def test_a_weight_that_no_scale_can_hold_is_refused(tonsor, text, tmp_path, valu
     [
         ("llama", "quantize --type w3a16_asym --pure", "healing"),
         ("qwen3", "quantize --type q4_0 --to gguf --method awq", "cutting"),
+        ("gpt_neox", "quantize --type q4_0 --to gguf --method gptq", "cutting"),
         ("mixtral", "quantize --type q4_0 --to gguf --method imatrix", "gathering"),
         ("llama", "shear --ffn 64 --dtype w4a16", "healing"),
     ],
