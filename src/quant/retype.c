@@ -121,14 +121,17 @@ static bool try_to_keep(tsr_scope *sc, tsr_model *model, tsr_request request, bo
 
     uint64_t *shares = TSR_ARRAY(sc, uint64_t, model->tensors.count);
     bool must_rescale = false;
+
+    /* Codes that a cut has made have no config yet, and loaders would take them for values. */
+    bool is_undescribed = request.dtype && model->family && !tsr_quantizer_settings(model);
     request.dtype = TSR_NO_DTYPE;
     for (size_t i = 0; *kept && i < model->tensors.count; i++) {
         const tsr_entry *entry = &model->tensors.at[i];
         tsr_choice choice = request.choose(model, &request, entry);
         bool wants_codes = tsr_encoding_for(choice.dtype) != NULL;
         *kept = choice.may_keep || wants_codes == tsr_is_codes(entry);
-        shares[i] = choice.shares;
-        must_rescale |= choice.shares != 0;
+        shares[i] = tsr_max(choice.shares, is_undescribed);
+        must_rescale |= shares[i] != 0;
     }
     if (!*kept || !must_rescale)
         return true;

@@ -8,6 +8,7 @@ import pytest
 from harness.llama import CONFIG, Llama, read_config, read_weights, shapes
 from harness.packed import KEYS, SIZES, fixture, integers, llama_with, rows_of
 from harness.program import codes, snapshot
+from harness.quantize import Text
 from harness.tensors import write_sparse_safetensors
 from harness.text import write_byte_tokenizer
 
@@ -212,6 +213,14 @@ def test_fp8_as_compressed_tensors(tonsor, folder, tmp_path, out):
     tonsor("convert", folder, tmp_path / "fbgemm", "--dtype", "fp8")
     assert settings_of(out)["format"] == "float-quantized"
     assert read_weights(out) == read_weights(tmp_path / "fbgemm")
+
+
+@pytest.mark.parametrize("form", [None, "compressed-tensors"])
+def test_a_cut_in_fp8_has_its_config(tonsor, folder, tmp_path, out, form):
+    flags = ["--format", form] if form else []
+    tonsor("convert", folder, tmp_path / "rounded", "--dtype", "fp8", *flags)
+    tonsor("quantize", folder, out, "--type", "fp8", *flags, *Text(tmp_path).flags)
+    assert settings_of(out) == settings_of(tmp_path / "rounded")
 
 
 def test_memory_does_not_grow_with_a_matrix(tonsor, tmp_path, out):
