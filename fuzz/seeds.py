@@ -14,7 +14,7 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
-from harness import packed, tasks, trainers
+from harness import mlx, packed, tasks, trainers
 from harness.gguf import Gguf, blocks, imatrix_of, old_imatrix, small_llama
 from harness.llama import Llama
 from harness.megatron import Megatron
@@ -257,6 +257,14 @@ def hf_folder():
 def packed_folders():
     for case in packed.CASES:
         yield folder_of(packed.fixture(case).save)
+
+    def save_mixture(folder):
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 4, "head_dim": 2}
+        mlx.save_mixture("mixtral", folder, **sizes, num_hidden_layers=1, num_local_experts=2)
+        (folder / "tokenizer.json").unlink()
+        return folder
+
+    yield folder_of(save_mixture)
 
 
 def meta_folder():

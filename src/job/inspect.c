@@ -7,6 +7,7 @@
 #include "layout/naming.h"
 #include "layout/open.h"
 #include "layout/tokens/chat_template.h"
+#include "quant/packed/mlx_experts.h"
 #include "tokenizer/characters.h"
 
 typedef struct {
@@ -50,9 +51,16 @@ static void describe_quantization(tsr_scope *sc, const tsr_model *model, tsr_jso
     tsr_json_set_text(sc, report, "file_type", mix);
 }
 
+static tsr_table stored_tensors(tsr_scope *sc, const tsr_model *model)
+{
+    if (tsr_gguf_origin(model))
+        return tsr_gguf_stored(sc, model);
+    return tsr_mlx_was_stacked(model) ? tsr_mlx_stacked(sc, model) : model->tensors;
+}
+
 static void describe_storage(tsr_scope *sc, const tsr_model *model, tsr_json *report)
 {
-    tsr_table tensors = tsr_gguf_origin(model) ? tsr_gguf_stored(sc, model) : model->tensors;
+    tsr_table tensors = stored_tensors(sc, model);
     const size_t *originals = tsr_table_originals(sc, &tensors);
     uint64_t bytes[TSR_DTYPE_COUNT] = {0}, total = 0;
     for (size_t i = 0; i < tensors.count; i++) {
@@ -86,8 +94,7 @@ static void describe_storage(tsr_scope *sc, const tsr_model *model, tsr_json *re
 
 static tsr_json *list_tensors(tsr_scope *sc, const tsr_model *model)
 {
-    tsr_table stored =
-        tsr_gguf_origin(model) ? tsr_gguf_stored(sc, model) : tsr_model_as_stored(sc, model);
+    tsr_table stored = model->naming ? tsr_model_as_stored(sc, model) : stored_tensors(sc, model);
     tsr_json *list = tsr_json_array(sc);
     TSR_EACH(const tsr_entry, entry, &stored) {
         tsr_json *json = tsr_json_push(sc, list, tsr_json_object(sc));

@@ -10,6 +10,7 @@
 #include "layout/tokens/tokenizer.h"
 #include "model/all_zero.h"
 #include "model/dropped.h"
+#include "quant/packed/mlx_experts.h"
 
 /* ---- Hints ---------------------------------------------------------------------------------- */
 
@@ -209,7 +210,7 @@ static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_o
         return false;
     if (!tsr_token_ids_set(sc, model, hints.settings) || !honour_kv_setting(sc, model, &hints))
         return false;
-    bool ok = adopt_quantizer(sc, model) && check(sc, model);
+    bool ok = adopt_quantizer(sc, model) && tsr_mlx_unstack(sc, model) && check(sc, model);
     if (ok && tsr_model_has_dropped(model) && tsr_dropped_loader(model) &&
         !tsr_table_get(&model->files, TSR_LOADER_FILE))
         tsr_warn(sc, "custom-code", model->path,

@@ -23,9 +23,9 @@ JOBS = [
 OTHER_BITS = [f"convert --dtype {kind}" for kind in ("w2a16", "w3a16", "w3a16_asym", "w8a16")]
 
 
-def save(family, folder, dtype):
+def save(family, folder, dtype, **more):
     """With small weights, which do not blow up a kernel's rounding errors."""
-    settings = judge.FAMILIES[family] | SIZES | OWN_SIZES.get(family, {})
+    settings = judge.FAMILIES[family] | SIZES | OWN_SIZES.get(family, {}) | more
     model = judge.random_model(family, **settings)
     for weight in model.parameters():
         weight.data *= 0.4 if weight.ndim > 1 else 1

@@ -81,8 +81,11 @@ def decodes(tonsor, tmp_path, keeps_fixtures):
 # ---- GPTQ and AWQ
 
 
-def products_with_identity(folder, config):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+def loaded_with(folder, config):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
+def products_with_identity(model):
     packed = {name: m for name, m in model.named_modules() if hasattr(m, "qweight")}
     assert len(packed) == 7
     return {
@@ -98,6 +101,7 @@ GPTQ = {
     "gptq-2": {"bits": 2, "sym": False, "group_size": 16},
     "gptq-8": {"bits": 8, "sym": False, "group_size": -1, "act_group_aware": False},
     "gptq-v2": {"bits": 4, "sym": False, "format": "gptq_v2"},
+    "gptq-dynamic": {"bits": 4, "dynamic": {r".*\.k_proj": {"bits": 8, "group_size": 16}}},
 }
 
 
@@ -107,8 +111,22 @@ def test_gptqmodel(decodes, base, out, case):
     model = gptqmodel.GPTQModel.load(str(base), gptqmodel.QuantizeConfig(**settings))
     model.quantize([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in TOKENS])
     model.save(str(out))
-    config = transformers.GPTQConfig(settings["bits"], backend="torch")
-    decodes(case, out, products_with_identity(out, config))
+    if "dynamic" in settings:  # which transformers does not follow
+        model = gptqmodel.GPTQModel.load(str(out), device="cpu", backend="torch", dtype=torch.half)
+        decodes(None, out, products_with_identity(model.model))
+    else:
+        config = transformers.GPTQConfig(settings["bits"], backend="torch")
+        decodes(case, out, products_with_identity(loaded_with(out, config)))
+
+
+def test_desc_act_is_repacked(tonsor, old, out):
+    tonsor("convert", old / "ct-actorder", out, "--format", "gptq")
+    assert read_config(out)["quantization_config"]["desc_act"]
+    wanted = safetensors.torch.load_file(old / "ct-actorder.safetensors")
+    found = products_with_identity(loaded_with(out, transformers.GPTQConfig(4, backend="torch")))
+    torch.testing.assert_close(
+        {k: t.bfloat16() for k, t in found.items()}, wanted, rtol=2**-7, atol=0
+    )
 
 
 def test_awq(decodes, base, out):
@@ -127,7 +145,7 @@ def test_awq(decodes, base, out):
     model.config.quantization_config = transformers.AwqConfig(4, 32).to_dict()
     model.save_pretrained(out)
     config = transformers.AwqConfig(backend="torch_awq")
-    decodes("awq", out, products_with_identity(out, config))
+    decodes("awq", out, products_with_identity(loaded_with(out, config)))
 
 
 # ---- compressed-tensors
@@ -158,6 +176,24 @@ def test_compressed_tensors(decodes, base, out, case):
     # It rounds NVFP4's scale to bf16 before it multiplies.
     rtol = 2**-7 if "nvfp4" in case else 0
     decodes(case, out, compress.compress(base, out, *CURRENT[case]), rtol)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *(GROUPS | {"num_bits": bits} for bits in (1, 2, 6, 7)),
+        {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [16, 32]},
+        "MXFP8A16",
+    ],
+    ids=str,
+)
+def test_compressed_tensors_without_fixtures(decodes, base, out, scheme):
+    decodes(None, out, compress.compress(base, out, scheme))
+
+
+def test_compressed_tensors_that_are_not_decoded(tonsor, base, tmp_path, out):
+    compress.compress(base, out, "MXFP6A16")
+    tonsor.refuses("convert", out, tmp_path / "no", "--dtype", "f16", code="quantized", says="fp6")
 
 
 @pytest.fixture(scope="session")
@@ -253,25 +289,79 @@ def test_mlx(decodes, base, out, case):
     decodes(case if case not in ("mlx-2", "mlx-4", "mlx-8") else None, out, values)
 
 
+def mlx_logits(folder):
+    model = mlx_lm.load(str(folder))[0]
+    return torch.tensor(model(mx.array(judge.TOKENS)).tolist())
+
+
+def one_stack_apart(name, _):
+    return {"bits": 6, "group_size": 32} if ".1." in name and "mlp.down_proj" in name else True
+
+
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": judge.EXPERTS | {"num_experts": 4, "moe_intermediate_size": 192, "head_dim": 16},
+}
+MLX_MIXTURES = {
+    "floats": {},
+    "4": {"quantize": True},
+    "mixed": {"quantize": True, "quant_predicate": one_stack_apart},
+}
+
+
+@pytest.mark.parametrize("case", MLX_MIXTURES)
+@pytest.mark.parametrize("family", MIXTURES)
+def test_mlx_mixtures(tonsor, tmp_path, out, family, case):
+    """Floats go to both loaders, and codes back to mlx-lm."""
+    source, dense, cut = tmp_path / "in", tmp_path / "dense", tmp_path / "cut"
+    settings = SIZES | MIXTURES[family] | {"num_hidden_layers": 3, "eos_token_id": 256}
+    judge.random_model(family, **settings).save_pretrained(source)
+    config = read_config(source)  # mlx-lm knows only the keys that published models have
+    config |= config.pop("rope_parameters") | {"num_experts": 4}
+    (source / "config.json").write_text(json.dumps(config))
+    mlx_lm.convert(str(write_byte_tokenizer(source)), str(out), **MLX_MIXTURES[case])
+    assert not codes(tonsor.json("doctor", out, "--deep"), "warning")
+    for flags in ([], ["--blocks", 0], ["--mlp", 1]):
+        tonsor("drop" if flags else "convert", out, cut, *flags, "--force")
+        tonsor("convert", cut, dense, "--dtype", "f32", "--force")
+        wanted = mlx_logits(cut if flags else out)
+        for found in (judge.logits(dense), mlx_logits(dense), mlx_logits(cut)):
+            torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-4)
+
+
 # ---- ModelOpt and gpt-oss
 
 
-@pytest.mark.parametrize("kind", ["NVFP4", "FP8"])
-def test_modelopt(tonsor, decodes, base, out, kind):
+def with_modelopt(base, out, kind):
     model = judge.load(base)
-    config = getattr(quantization, f"{kind}_DEFAULT_CFG")
+    config = getattr(quantization, f"{kind}_CFG")
     quantization.quantize(model, config, lambda model: model(TOKENS[0]))
     export.export_hf_checkpoint(model, export_dir=out)
+
+
+@pytest.mark.parametrize("kind", ["INT8_SMOOTHQUANT", "INT8_WEIGHT_ONLY", "MXFP8_DEFAULT"])
+def test_modelopt_that_is_not_decoded(tonsor, base, tmp_path, out, kind):
+    with_modelopt(base, out, kind)
+    says = read_config(out)["quantization_config"]["quant_algo"]
+    tonsor.refuses("convert", out, tmp_path / "no", "--dtype", "f16", code="quantized", says=says)
+
+
+MODELOPT = {"NVFP4_DEFAULT": "modelopt-nvfp4", "FP8_DEFAULT": "modelopt-fp8"}
+
+
+@pytest.mark.parametrize("kind", [*MODELOPT, "W4A16_NVFP4", "FP8_PER_CHANNEL_PER_TOKEN"])
+def test_modelopt(decodes, base, out, kind):
+    with_modelopt(base, out, kind)
     stored, values = judge.weights(out), {}
     for name in (name for name in stored if f"{name}_scale" in stored):
         weight, scale = stored[name], stored[f"{name}_scale"]
-        if kind == "FP8":
-            values[name] = (weight.float() * scale).half()
+        if "FP8" in kind:
+            values[name] = (weight.float() * scale.reshape(-1, 1)).half()
             continue
         packed = NVFP4QTensor(torch.Size([len(weight), 2 * weight.shape[1]]), torch.half, weight)
         scales = {"scale": scale, "double_scale": stored[f"{name}_scale_2"]}
         values[name] = packed.dequantize(**scales, block_sizes={-1: 16})
-    decodes(f"modelopt-{kind.lower()}", out, values)
+    decodes(MODELOPT.get(kind), out, values)
 
     # Its older exports have the settings only in hf_quant_config.json.
     config = {key: value for key, value in read_config(out).items() if key != "quantization_config"}
@@ -294,6 +384,6 @@ def test_gpt_oss(decodes, out):
         stored[f"{name}_scales"] = torch.randint(118, 126, shape, **random).byte()
     safetensors.torch.save_file(stored, out / "model.safetensors", {"format": "pt"})
     config = transformers.Mxfp4Config(dequantize=True)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=config)
+    loaded = loaded_with(out, config)
     values = {name: loaded.state_dict()[name] for name in names}
     decodes("gpt-oss", out, values, module="model.layers.0.mlp.experts.down_proj")

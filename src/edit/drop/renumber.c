@@ -236,7 +236,7 @@ static const struct {
      "*_layer_period moe_every_n_layers "
      "moe_layer_freq full_attention_interval global_attn_every_n_layers",
      period, false, false},
-    {"quantization_config compression_config", module_names, false, false},
+    {"quantization_config compression_config quantization", module_names, false, false},
     {"scale_attn_by_inverse_layer_idx", only_in_place, false, false},
     {"*layer_norm* *layernorm* *layerdrop* *layer_scale* *_layer_offset *_token_id *_tokens "
      "architectures",
@@ -389,7 +389,8 @@ bool tsr_config_drop_blocks(tsr_scope *sc, tsr_model *model, const tsr_stack *st
               follow_file(&r, &model->files, "quant_config.json");
     if (stack->config != model->config)
         ok &= follow(&r, model->config, "quantization_config", described) &&
-              follow(&r, model->config, "compression_config", described);
+              follow(&r, model->config, "compression_config", described) &&
+              follow(&r, model->config, "quantization", described);
     const tsr_json *before = tsr_json_copy(sc, stack->config);
     TSR_EACH_MEMBER(member, before)
         ok &= follow(&r, stack->config, member.key, described);

@@ -13,6 +13,7 @@
 #include "layout/shards.h"
 #include "layout/side_files/side_files.h"
 #include "layout/tokens/tokenizer.h"
+#include "quant/packed/mlx_experts.h"
 
 #define DEFAULT_SHARD_BYTES 5000000000
 
@@ -274,9 +275,12 @@ static bool plan_model(tsr_scope *sc, tsr_model *model, const tsr_write_options 
     if (!tsr_tokenizer_for_hf(sc, model, options) || !tsr_side_files_store_config(sc, model))
         return false;
 
+    /* mlx-lm stacks floats as it loads them, but not every family's codes. */
+    bool is_mlx = tsr_equal(tsr_model_quantization(model), "mlx");
+    tsr_table tensors = is_mlx ? tsr_mlx_stacked(sc, model) : model->tensors;
     size_t count;
     const tsr_table *shards =
-        split(sc, &model->tensors, f,
+        split(sc, &tensors, f,
               options->max_shard_bytes ? options->max_shard_bytes : DEFAULT_SHARD_BYTES, &count);
     const char *whole = tsr_format(sc, "%s.%s", f->stem, f->extension);
     for (size_t i = 0; i < count; i++) {

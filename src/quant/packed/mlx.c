@@ -5,6 +5,8 @@
  *     biases  [out, n], in the affine mode, whose values are scale * code + bias */
 #include "quant/packed/formats.h"
 
+#include "quant/packed/mlx_experts.h"
+
 typedef struct {
     const char *name;
     unsigned bits;       /* 0: any */
@@ -24,12 +26,14 @@ static const mode *mode_named(const char *name)
     return NULL;
 }
 
-/* A module may have settings of its own, under its name. */
+/* A module may have settings of its own, under its name, which for an expert is its stack's. */
 static const tsr_json *settings_of(const tsr_parts *p)
 {
     const tsr_json *all = tsr_quantizer_settings(p->model);
+    const char *stack = tsr_mlx_stack_name(p->sc, p->model, p->name),
+               *name = stack ? stack : p->name;
     const tsr_json *own =
-        tsr_json_get(all, tsr_substring(p->sc, p->name, strlen(p->name) - strlen(".weight")));
+        tsr_json_get(all, tsr_substring(p->sc, name, strlen(name) - strlen(".weight")));
     return tsr_json_has(own, "bits") ? own : all;
 }
 
