@@ -2,6 +2,7 @@
 #include "backend/ops.h"
 
 #include <assert.h>
+#include <math.h>
 
 #include "base/checked.h"
 #include "tensor/verify.h"
@@ -164,14 +165,18 @@ void tsr_apply_rope(tsr_backend *be, tsr_matrix x, size_t head_dim, tsr_matrix t
     RUN(be, x, rope, x, head_dim, table, segments);
 }
 
-void tsr_attend(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args)
+static bool fits_attention(tsr_matrix out, const tsr_attention_args *args)
 {
     const tsr_attention_spec *spec = args->spec;
-    assert(args->queries.columns == spec->heads * spec->qk_dim &&
+    return args->queries.columns == spec->heads * spec->qk_dim &&
            args->keys.columns == spec->kv_heads * spec->qk_dim &&
            args->values.columns == spec->kv_heads * spec->v_dim &&
-           out.columns == spec->heads * spec->v_dim);
-    assert(segments_cover(args->segments, out.rows));
+           out.columns == spec->heads * spec->v_dim && segments_cover(args->segments, out.rows);
+}
+
+void tsr_attend(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args)
+{
+    assert(fits_attention(out, args));
     TSR_EACH(const tsr_segment, segment, &args->segments)
         assert(segment->position + segment->rows <= segment->capacity);
     RUN(be, out, attend, out, args);
@@ -306,4 +311,95 @@ void tsr_obs_update(tsr_backend *be, const tsr_obs_block *block)
     assert(!grid->scales.address || (!block->group && same_shape(block->w, grid->scales) &&
                                      same_shape(block->w, grid->offsets)));
     RUN(be, block->w, obs_update, block);
+}
+
+/* ---- Training ------------------------------------------------------------------------------- */
+
+static bool is_row_of(tsr_matrix m, size_t columns)
+{
+    return m.rows == 1 && m.columns == columns;
+}
+
+void tsr_weight_set(tsr_backend *be, const tsr_weight *w, tsr_matrix values, tsr_matrix bias)
+{
+    assert(w->inputs ? values.rows == w->outputs && values.columns == w->inputs
+                     : is_row_of(values, w->outputs));
+    assert(!w->bias || is_row_of(bias, w->outputs));
+    RUN(be, values, weight_set, w, values, bias);
+}
+
+void tsr_norm_backward(tsr_backend *be, tsr_matrix d_x, const tsr_norm_gradients *args)
+{
+    size_t width = args->gain->outputs;
+    assert(same_shape(d_x, args->x) && same_shape(d_x, args->d_out) && d_x.columns % width == 0);
+    assert(!args->d_gain.address || is_row_of(args->d_gain, width));
+    assert(!args->d_bias.address || is_row_of(args->d_bias, width));
+    RUN(be, d_x, norm_backward, d_x, args);
+}
+
+void tsr_activate_backward(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_matrix d_out,
+                           tsr_activation f)
+{
+    assert(same_shape(x, d_out) && (!up.address || same_shape(x, up)));
+    RUN(be, x, activate_backward, &(tsr_activation_gradients){x, up, d_out, f});
+}
+
+void tsr_attend_backward(tsr_backend *be, const tsr_attention_gradients *gradients,
+                         const tsr_attention_args *args)
+{
+    assert(fits_attention(gradients->out, args) && same_shape(gradients->d_out, gradients->out));
+    assert(same_shape(gradients->d_queries, args->queries) &&
+           same_shape(gradients->d_keys, args->keys) &&
+           same_shape(gradients->d_values, args->values));
+    TSR_EACH(const tsr_segment, segment, &args->segments)
+        assert(segment->position == 0);
+    RUN(be, gradients->out, attend_backward, gradients, args);
+}
+
+void tsr_logits_backward(tsr_backend *be, const tsr_logit_part *part, const tsr_logit_loss *loss)
+{
+    assert(!part->base_logits.address || same_shape(part->logits, part->base_logits));
+    RUN(be, part->logits, logits_backward, part, loss);
+}
+
+void tsr_add_rows(tsr_backend *be, const tsr_row_sums *sums)
+{
+    assert(sums->to.columns == sums->from.columns);
+    for (size_t i = 0; i < sums->count; i++)
+        assert(sums->to_rows[i] < sums->to.rows && sums->from_rows[i] < sums->from.rows);
+    RUN(be, tsr_matrix_rows(sums->to, 0, sums->count), add_rows, sums);
+}
+
+static bool has_one_for_each_group(tsr_matrix m, tsr_matrix x, size_t group)
+{
+    return group && m.rows == x.rows && m.columns == tsr_ceil_div(x.columns, group);
+}
+
+void tsr_group_dots(tsr_backend *be, tsr_matrix dots, tsr_matrix a, tsr_matrix b, size_t group)
+{
+    assert(same_shape(a, b) && has_one_for_each_group(dots, a, group));
+    RUN(be, a, group_dots, &(tsr_group_args){dots, a, b, group});
+}
+
+void tsr_scale_groups(tsr_backend *be, tsr_matrix out, tsr_matrix x, tsr_matrix scales,
+                      size_t group)
+{
+    assert(same_shape(out, x) && has_one_for_each_group(scales, x, group));
+    RUN(be, x, scale_groups, &(tsr_group_args){out, x, scales, group});
+}
+
+void tsr_adamw(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw_step *step)
+{
+    assert(same_shape(state->values, state->gradient) && same_shape(state->values, state->first) &&
+           same_shape(state->values, state->second) && step->step > 0);
+    double steps = (double)step->step, rate = step->rate;
+    tsr_adamw_factors factors = {.gradient_scale = step->gradient_scale,
+                                 .beta1 = step->beta1,
+                                 .beta2 = step->beta2,
+                                 .decay = (float)(1 - rate * step->weight_decay),
+                                 .rate = (float)(rate / (1 - pow(step->beta1, steps))),
+                                 .root_scale = (float)(1 / sqrt(1 - pow(step->beta2, steps))),
+                                 .epsilon = step->epsilon,
+                                 .keeps_zeros = step->keeps_zeros};
+    RUN(be, state->values, adamw, state, &factors);
 }

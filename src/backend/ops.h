@@ -1,10 +1,11 @@
-/* What a back end implements. backend.h says what each operation means, and backend.c checks the
- * shapes and passes over empty work before it calls one. A function that returns false has reported
- * why. A back end's own struct begins with a tsr_backend. */
+/* What a back end implements. backend.h and training.h say what each means, and backend.c checks
+ * the shapes and passes over empty work before it calls one. A function that returns false has
+ * reported why. A back end's own struct begins with a tsr_backend. */
 #ifndef TSR_BACKEND_OPS_H
 #define TSR_BACKEND_OPS_H
 
-#include "backend/backend.h"
+#include "backend/adamw.h"
+#include "backend/training.h"
 
 /* to[to_rows[i]] = from[from_rows[i]] for i below `count`. Rows that are NULL count up from 0. */
 typedef struct {
@@ -24,6 +25,17 @@ typedef struct {
     tsr_matrix out, mask, x;
     tsr_affine masked, unmasked;
 } tsr_where_args;
+
+typedef struct {
+    tsr_matrix x, up, d_out;
+    tsr_activation f;
+} tsr_activation_gradients;
+
+/* For tsr_scale_groups, `a` is x and `b` has the scales. */
+typedef struct {
+    tsr_matrix out, a, b;
+    size_t group;
+} tsr_group_args;
 
 typedef struct tsr_backend_ops {
     tsr_overhead (*overhead)(const tsr_backend *be, size_t longest);
@@ -70,6 +82,18 @@ typedef struct tsr_backend_ops {
     bool (*eigenvectors)(tsr_backend *be, tsr_matrix m, bool *converged);
     bool (*select)(tsr_backend *be, tsr_matrix scores, tsr_selection selection);
     bool (*obs_update)(tsr_backend *be, const tsr_obs_block *block);
+
+    bool (*weight_set)(tsr_backend *be, const tsr_weight *w, tsr_matrix values, tsr_matrix bias);
+    bool (*norm_backward)(tsr_backend *be, tsr_matrix d_x, const tsr_norm_gradients *args);
+    bool (*activate_backward)(tsr_backend *be, const tsr_activation_gradients *args);
+    bool (*attend_backward)(tsr_backend *be, const tsr_attention_gradients *gradients,
+                            const tsr_attention_args *args);
+    bool (*logits_backward)(tsr_backend *be, const tsr_logit_part *part,
+                            const tsr_logit_loss *loss);
+    bool (*add_rows)(tsr_backend *be, const tsr_row_sums *sums);
+    bool (*group_dots)(tsr_backend *be, const tsr_group_args *args);
+    bool (*scale_groups)(tsr_backend *be, const tsr_group_args *args);
+    bool (*adamw)(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw_factors *factors);
 } tsr_backend_ops;
 
 #endif

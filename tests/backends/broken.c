@@ -278,6 +278,101 @@ static bool misses_the_lowest_level(tsr_backend *be, const tsr_obs_block *block)
     return sound->obs_update(be, &changed);
 }
 
+/* ---- Training ------------------------------------------------------------------------------- */
+
+static bool repeats_the_first_row(tsr_backend *be, const tsr_weight *w, tsr_matrix values,
+                                  tsr_matrix bias)
+{
+    values.stride = 0;
+    return sound->weight_set(be, w, values, bias);
+}
+
+static bool takes_no_mean(tsr_backend *be, tsr_matrix d_x, const tsr_norm_gradients *args)
+{
+    tsr_norm_gradients changed = *args;
+    changed.spec = &(tsr_norm_spec){.kind = TSR_RMS_NORM, .epsilon = args->spec->epsilon};
+    return sound->norm_backward(be, d_x, &changed);
+}
+
+static bool sets_d_gain(tsr_backend *be, tsr_matrix d_x, const tsr_norm_gradients *args)
+{
+    return (!args->d_gain.address || sound->clear(be, args->d_gain)) &&
+           sound->norm_backward(be, d_x, args);
+}
+
+static bool derives_the_other_gelu(tsr_backend *be, const tsr_activation_gradients *args)
+{
+    tsr_activation_gradients changed = *args;
+    changed.f = args->f == TSR_GELU && !args->up.address ? TSR_GELU_TANH : args->f;
+    return sound->activate_backward(be, &changed);
+}
+
+static bool attend_backward_as(tsr_backend *be, const tsr_attention_gradients *gradients,
+                               tsr_attention_args args, size_t window, float cap)
+{
+    tsr_attention_spec spec = *args.spec;
+    spec.window = window;
+    spec.cap = cap;
+    args.spec = &spec;
+    return sound->attend_backward(be, gradients, &args);
+}
+
+static bool has_no_window(tsr_backend *be, const tsr_attention_gradients *gradients,
+                          const tsr_attention_args *args)
+{
+    return attend_backward_as(be, gradients, *args, 0, args->spec->cap);
+}
+
+static bool caps_a_little_higher(tsr_backend *be, const tsr_attention_gradients *gradients,
+                                 const tsr_attention_args *args)
+{
+    return attend_backward_as(be, gradients, *args, args->spec->window, 1.01F * args->spec->cap);
+}
+
+static bool forgets_the_cap(tsr_backend *be, const tsr_logit_part *part, const tsr_logit_loss *loss)
+{
+    return sound->logits_backward(be, part, &(tsr_logit_loss){loss->stats, loss->weights, 0});
+}
+
+static bool starts_at_token_0(tsr_backend *be, const tsr_logit_part *part,
+                              const tsr_logit_loss *loss)
+{
+    tsr_logit_part changed = *part;
+    changed.first_token = 0;
+    return sound->logits_backward(be, &changed, loss);
+}
+
+static bool misses_the_last_sum(tsr_backend *be, const tsr_row_sums *sums)
+{
+    tsr_row_sums fewer = *sums;
+    fewer.count--;
+    return sound->add_rows(be, &fewer);
+}
+
+static tsr_group_args whole_groups(tsr_group_args args)
+{
+    args.a.columns -= args.a.columns > args.group ? args.a.columns % args.group : 0;
+    return args;
+}
+
+static bool skips_a_short_group(tsr_backend *be, const tsr_group_args *args)
+{
+    return sound->group_dots(be, (tsr_group_args[]){whole_groups(*args)});
+}
+
+static bool leaves_a_short_group(tsr_backend *be, const tsr_group_args *args)
+{
+    return sound->scale_groups(be, (tsr_group_args[]){whole_groups(*args)});
+}
+
+static bool moves_zeros(tsr_backend *be, const tsr_adamw_state *state,
+                        const tsr_adamw_factors *factors)
+{
+    tsr_adamw_factors changed = *factors;
+    changed.keeps_zeros = false;
+    return sound->adamw(be, state, &changed);
+}
+
 /* The conditional has the compiler check the function's type. */
 /* clang-format off */
 #define MISTAKE(operation, function)                               \
@@ -324,6 +419,18 @@ const mistake mistakes[] = {
     MISTAKE(select, counts_from_1),
     MISTAKE(obs_update, ignores_zeros_in_groups),
     MISTAKE(obs_update, misses_the_lowest_level),
+    MISTAKE(weight_set, repeats_the_first_row),
+    MISTAKE(norm_backward, takes_no_mean),
+    MISTAKE(norm_backward, sets_d_gain),
+    MISTAKE(activate_backward, derives_the_other_gelu),
+    MISTAKE(attend_backward, has_no_window),
+    MISTAKE(attend_backward, caps_a_little_higher),
+    MISTAKE(logits_backward, forgets_the_cap),
+    MISTAKE(logits_backward, starts_at_token_0),
+    MISTAKE(add_rows, misses_the_last_sum),
+    MISTAKE(group_dots, skips_a_short_group),
+    MISTAKE(scale_groups, leaves_a_short_group),
+    MISTAKE(adamw, moves_zeros),
     {0},
 };
 

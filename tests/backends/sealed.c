@@ -95,6 +95,23 @@ static tsr_weight weight(const tsr_backend *be, const tsr_weight *w)
     return copy;
 }
 
+static tsr_attention_args attention_view(const tsr_backend *be, const tsr_attention_args *args)
+{
+    tsr_attention_args copy = *args;
+    copy.queries = view(be, args->queries);
+    copy.keys = view(be, args->keys);
+    copy.values = view(be, args->values);
+    return copy;
+}
+
+static tsr_logit_part part_view(const tsr_backend *be, const tsr_logit_part *part)
+{
+    tsr_logit_part copy = *part;
+    copy.logits = view(be, part->logits);
+    copy.base_logits = view(be, part->base_logits);
+    return copy;
+}
+
 /* Lasts until the next is made. */
 static void *copy_of(tsr_backend *be, const void *items, size_t count, size_t item_bytes)
 {
@@ -197,10 +214,7 @@ static bool attend(tsr_backend *be, tsr_matrix out, const tsr_attention_args *ar
     tsr_segment *segments = copy_of(be, args->segments.at, args->segments.count, sizeof *segments);
     for (tsr_segment *s = segments; s < segments + args->segments.count; s++)
         s->cache = unseal(be, s->cache, kv_cache_bytes(be, args->spec, s->capacity));
-    tsr_attention_args copy = *args;
-    copy.queries = view(be, args->queries);
-    copy.keys = view(be, args->keys);
-    copy.values = view(be, args->values);
+    tsr_attention_args copy = attention_view(be, args);
     copy.segments.at = segments;
     return CALL(be, attend, view(be, out), &copy);
 }
@@ -223,18 +237,14 @@ static bool route(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
 
 static bool logit_stats(tsr_backend *be, tsr_logit_stats *stats, const tsr_logit_part *part)
 {
-    tsr_logit_part copy = *part;
-    copy.logits = view(be, part->logits);
-    copy.base_logits = view(be, part->base_logits);
+    tsr_logit_part copy = part_view(be, part);
     return CALL(be, logit_stats, stats, &copy);
 }
 
 static bool overlaps(tsr_backend *be, float *sums, const tsr_logit_stats *stats,
                      const tsr_logit_part *part)
 {
-    tsr_logit_part copy = *part;
-    copy.logits = view(be, part->logits);
-    copy.base_logits = view(be, part->base_logits);
+    tsr_logit_part copy = part_view(be, part);
     return CALL(be, overlaps, sums, stats, &copy);
 }
 
@@ -322,14 +332,119 @@ static bool obs_update(tsr_backend *be, const tsr_obs_block *block)
     return CALL(be, obs_update, &copy);
 }
 
+static bool weight_set(tsr_backend *be, const tsr_weight *w, tsr_matrix values, tsr_matrix bias)
+{
+    tsr_weight copy = weight(be, w);
+    return CALL(be, weight_set, &copy, view(be, values), view(be, bias));
+}
+
+static bool norm_backward(tsr_backend *be, tsr_matrix d_x, const tsr_norm_gradients *args)
+{
+    tsr_weight gain = weight(be, args->gain);
+    tsr_norm_gradients copy = {view(be, args->x),      view(be, args->d_out), args->spec, &gain,
+                               view(be, args->d_gain), view(be, args->d_bias)};
+    return CALL(be, norm_backward, view(be, d_x), &copy);
+}
+
+static bool activate_backward(tsr_backend *be, const tsr_activation_gradients *args)
+{
+    tsr_activation_gradients copy = {view(be, args->x), view(be, args->up), view(be, args->d_out),
+                                     args->f};
+    return CALL(be, activate_backward, &copy);
+}
+
+static bool attend_backward(tsr_backend *be, const tsr_attention_gradients *g,
+                            const tsr_attention_args *args)
+{
+    tsr_attention_gradients gradients = {view(be, g->out), view(be, g->d_out),
+                                         view(be, g->d_queries), view(be, g->d_keys),
+                                         view(be, g->d_values)};
+    tsr_attention_args copy = attention_view(be, args);
+    return CALL(be, attend_backward, &gradients, &copy);
+}
+
+static bool logits_backward(tsr_backend *be, const tsr_logit_part *part, const tsr_logit_loss *loss)
+{
+    tsr_logit_part copy = part_view(be, part);
+    return CALL(be, logits_backward, &copy, loss);
+}
+
+static bool add_rows(tsr_backend *be, const tsr_row_sums *sums)
+{
+    tsr_row_sums copy = *sums;
+    copy.to = view(be, sums->to);
+    copy.from = view(be, sums->from);
+    return CALL(be, add_rows, &copy);
+}
+
+static tsr_group_args groups_view(const tsr_backend *be, const tsr_group_args *args)
+{
+    return (tsr_group_args){view(be, args->out), view(be, args->a), view(be, args->b), args->group};
+}
+
+static bool group_dots(tsr_backend *be, const tsr_group_args *args)
+{
+    tsr_group_args copy = groups_view(be, args);
+    return CALL(be, group_dots, &copy);
+}
+
+static bool scale_groups(tsr_backend *be, const tsr_group_args *args)
+{
+    tsr_group_args copy = groups_view(be, args);
+    return CALL(be, scale_groups, &copy);
+}
+
+static bool adamw(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw_factors *factors)
+{
+    tsr_adamw_state copy = {view(be, state->values), view(be, state->gradient),
+                            view(be, state->first), view(be, state->second)};
+    return CALL(be, adamw, &copy, factors);
+}
+
 /* Without designators, so that the compiler misses an operation that is added. */
 static const tsr_backend_ops ops = {
-    overhead,     weight_bytes,  kv_cache_bytes, sync_cpu,    alloc,     upload,
-    download,     load,          clear,          copy_rows,   transpose, mirror,
-    linear,       norm,          rope,           attend,      activate,  soft_cap,
-    route,        logit_stats,   overlaps,       sample,      combine,   where,
-    row_dots,     row_errors,    column_dots,    weight_rows, gemm,      inverse_cholesky,
-    eigenvectors, select_lowest, obs_update,
+    overhead,
+    weight_bytes,
+    kv_cache_bytes,
+    sync_cpu,
+    alloc,
+    upload,
+    download,
+    load,
+    clear,
+    copy_rows,
+    transpose,
+    mirror,
+    linear,
+    norm,
+    rope,
+    attend,
+    activate,
+    soft_cap,
+    route,
+    logit_stats,
+    overlaps,
+    sample,
+    combine,
+    where,
+    row_dots,
+    row_errors,
+    column_dots,
+    weight_rows,
+    gemm,
+    inverse_cholesky,
+    eigenvectors,
+    select_lowest,
+    obs_update,
+    weight_set,
+    norm_backward,
+    activate_backward,
+    attend_backward,
+    logits_backward,
+    add_rows,
+    group_dots,
+    scale_groups,
+    adamw,
 };
 
 tsr_backend *sealed_open(tsr_scope *sc, uint64_t memory_bytes)

@@ -1,4 +1,4 @@
-/* The forward pass's kernels: each vector set against the scalar one, at every ragged size.
+/* The back end's kernels: each vector set against the scalar one, at every ragged size.
  *
  * This needs neither cmocka nor the rest of the library, so `make test-neon` can build it with a
  * bare cross compiler. */
@@ -91,6 +91,42 @@ static void check_reductions(const inputs *in)
            &(float){scalar->exponentiate(scratch, in->x, top, count)}, 1, 0, 1e-6F);
 }
 
+/* Of finite values. The conformance suite holds each of their outputs to f64. */
+static void check_training(const inputs *in)
+{
+    size_t count = in->count;
+    float first[ROOM] = {0}, second[ROOM] = {0};
+    for (tsr_activation f = TSR_SILU; f <= TSR_RELU; f++)
+        COMPARE(2e-6F, 0, activate_backward, out, NULL, in->y, f, count);
+    COMPARE(2e-6F, 0, softmax_difference, out, (tsr_softmax){1, 0.7F}, in->y, (tsr_softmax){1, 2},
+            3, count);
+    COMPARE(4e-6F, 0, norm_backward,
+            &(tsr_norm_run){out, first, second, in->y, out, in->z, 0.1F, 1.3F, true, count});
+    tsr_adamw_factors step = {0.6F, 0.9F, 0.99F, 0.98F, 0.1F, 1.2F, 1e-3F, .keeps_zeros = true};
+    COMPARE(0, 0, adamw, out, in->y, memcpy(first, in->z, sizeof first),
+            memset(second, 0, sizeof second), &step, count);
+}
+
+static void check_column_softmax(float cap)
+{
+    enum { ROWS = 7, VALUES = ROWS * TSR_PANEL };
+    float scores[2][VALUES], d[2][VALUES];
+    tsr_column_softmax softmax;
+    fill(scores[0], VALUES, 4);
+    fill(d[0], VALUES, 1);
+    fill(softmax.mean, TSR_PANEL, 1);
+    scores[0][RAGGED] = -INFINITY;
+    memcpy(scores[1], scores[0], sizeof *scores);
+    memcpy(d[1], d[0], sizeof *d);
+    for (size_t i = 0; i < 2; i++) {
+        const tsr_math *math = i ? scalar : &set;
+        math->softmax_of_columns(&softmax, scores[i], ROWS);
+        math->softmax_backward(&softmax, scores[i], d[i], cap, ROWS);
+    }
+    expect("softmax_of_columns", scores[0], scores[1], VALUES, 0, 1e-6F);
+    expect("softmax_backward", d[0], d[1], VALUES, 0, 2e-6F);
+}
+
 static void check_vectors(size_t count, float scale, float oddity)
 {
     inputs in = {.count = count, .scale = scale};
@@ -102,6 +138,8 @@ static void check_vectors(size_t count, float scale, float oddity)
     in.x[count] = NAN; /* which nothing may read */
     check_elementwise(&in);
     check_reductions(&in);
+    if (scale <= 1 && oddity == 0)
+        check_training(&in);
 }
 
 enum {
@@ -143,6 +181,20 @@ static void check_kernel(const char *name, tsr_gemm_fn *kernel, tsr_tile_args ar
     expect(name, alone, found, OUTPUTS, 0, 0);
 }
 
+static void check_transposed(tsr_tile_args args, const float *wanted)
+{
+    static float transposed[DEEP][MOST_ROWS];
+    float found[OUTPUTS];
+    for (size_t row = 0; row < args.rows; row++)
+        for (size_t k = 0; k < args.depth; k++)
+            transposed[k][row] = ((const float *)args.x)[row * X_STRIDE + k];
+    args.out = memcpy(found, args.out, sizeof found);
+    args.x = transposed;
+    args.x_stride = MOST_ROWS;
+    set.gemm_transposed(&args);
+    expect("gemm_transposed, against gemm_f32", found, wanted, OUTPUTS, 0, 0);
+}
+
 static void check_product(size_t rows, size_t depth, bool accumulate, float oddity)
 {
     static float x[MOST_ROWS * X_STRIDE], panel[DEEP * TSR_PANEL], next[(DEEP + 1) * TSR_PANEL];
@@ -161,6 +213,7 @@ static void check_product(size_t rows, size_t depth, bool accumulate, float oddi
     reference.out = memcpy(wanted, before, sizeof before);
     scalar->gemm_f32(&reference);
     check_kernel("gemm_f32", set.gemm_f32, args, wanted, found);
+    check_transposed(args, found);
     set.widen_panel(next, panel_pairs, depth);
     expect("widen_panel", next, panel, depth * TSR_PANEL, 0, 0);
     args.panel = panel_pairs;
@@ -179,6 +232,8 @@ static void check_set(void)
 {
     static const float oddities[] = {0, NAN, INFINITY, -INFINITY},
                        scales[] = {1e-3F, 1, 8, 100, 1e6F};
+    check_column_softmax(0);
+    check_column_softmax(5);
     for (size_t odd = 0; odd < sizeof oddities / sizeof *oddities; odd++) {
         for (size_t count = 0; count <= RAGGED; count++)
             for (size_t i = 0; i < sizeof scales / sizeof *scales; i++)

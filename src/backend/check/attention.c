@@ -1,4 +1,4 @@
-/* Cases for attention and its KV caches.
+/* Cases for attention, its KV caches and its backward pass.
  *
  * Two sequences are fed in four batches: a start, a continuation in which they change places, one
  * token of each, and other tokens from further back, as in a prefix tree. In bf16, queries, keys
@@ -60,14 +60,22 @@ static tsr_matrix exact_input(tsr_case *t, const attention *a, const char *name,
     return m;
 }
 
-/* `seen` is the rows of the positions that the token sees, its own last. */
-static void expect_head(tsr_case *t, const attention *a, size_t head, const size_t *seen,
-                        size_t count)
+static void add_inputs(tsr_case *t, attention *a)
+{
+    a->queries = exact_input(t, a, "queries", a->spec.heads * a->spec.qk_dim);
+    a->keys = exact_input(t, a, "keys", a->spec.kv_heads * a->spec.qk_dim);
+    a->values = exact_input(t, a, "values", a->spec.kv_heads * a->spec.v_dim);
+}
+
+/* `seen` is the rows of the positions that the token sees, its own last. Sets their capped scores
+ * and their probabilities, and returns the relative tolerance of a sum that is weighted by those.
+ */
+static double weigh(tsr_case *t, const attention *a, size_t head, const size_t *seen, size_t count,
+                    double *scores, double *weights)
 {
     const tsr_attention_spec *spec = &a->spec;
-    size_t row = seen[count - 1], kv_head = head / (spec->heads / spec->kv_heads);
-    const float *query = tsr_case_at(t, a->queries, row, head * spec->qk_dim);
-    double *scores = tsr_scratch(t->sc, count * sizeof *scores);
+    size_t kv_head = head / (spec->heads / spec->kv_heads);
+    const float *query = tsr_case_at(t, a->queries, seen[count - 1], head * spec->qk_dim);
     double highest = -INFINITY, score_magnitude = 0, total = 0;
     for (size_t i = 0; i < count; i++) {
         const float *key = tsr_case_at(t, a->keys, seen[i], kv_head * spec->qk_dim);
@@ -81,33 +89,48 @@ static void expect_head(tsr_case *t, const attention *a, size_t head, const size
         highest = fmax(highest, scores[i]);
         score_magnitude = fmax(score_magnitude, magnitude);
     }
-    for (size_t i = 0; i < count; i++) {
-        scores[i] = exp(scores[i] - highest);
-        total += scores[i];
-    }
+    for (size_t i = 0; i < count; i++)
+        total += weights[i] = exp(scores[i] - highest);
+    for (size_t i = 0; i < count; i++)
+        weights[i] /= total;
 
-    /* An error in a score is a relative one in its probability. Rounding to bf16 may move both a
-     * probability and the total by 2^-8. */
-    double tolerance = tsr_sum_tolerance(spec->qk_dim) * score_magnitude + tsr_sum_tolerance(count);
+    /* An error in a score is a relative one in its probability. */
+    return tsr_sum_tolerance(spec->qk_dim) * score_magnitude + tsr_sum_tolerance(count);
+}
+
+static void expect_head(tsr_case *t, const attention *a, size_t head, const size_t *seen,
+                        size_t count)
+{
+    const tsr_attention_spec *spec = &a->spec;
+    size_t row = seen[count - 1], kv_head = head / (spec->heads / spec->kv_heads);
+    double *scores = tsr_scratch(t->sc, 2 * count * sizeof *scores), *weights = scores + count;
+    double tolerance = weigh(t, a, head, seen, count, scores, weights);
+
+    /* Rounding to bf16 may move both a probability and the total by 2^-8. */
     if (a->precision == TSR_PRECISION_BF16)
         tolerance += 0x1p-7;
     for (size_t c = 0; c < spec->v_dim; c++) {
         double sum = 0, magnitude = 0;
         for (size_t i = 0; i < count; i++) {
             double term =
-                scores[i] * tsr_case_get(t, a->values, seen[i], kv_head * spec->v_dim + c);
+                weights[i] * tsr_case_get(t, a->values, seen[i], kv_head * spec->v_dim + c);
             sum += term;
             magnitude += fabs(term);
         }
-        tsr_case_expect(t, a->out, row, head * spec->v_dim + c, sum / total,
-                        tolerance * magnitude / total + FLT_EPSILON);
+        tsr_case_expect(t, a->out, row, head * spec->v_dim + c, sum,
+                        tolerance * magnitude + FLT_EPSILON);
     }
     tsr_scratch_release(t->sc, scores);
 }
 
+static size_t count_seen(const attention *a, size_t position)
+{
+    return a->spec.window ? tsr_min(a->spec.window, position + 1) : position + 1;
+}
+
 static void expect_token(tsr_case *t, const attention *a, const size_t *rows, size_t position)
 {
-    size_t count = a->spec.window ? tsr_min(a->spec.window, position + 1) : position + 1;
+    size_t count = count_seen(a, position);
     for (size_t head = 0; head < a->spec.heads; head++)
         expect_head(t, a, head, rows + position + 1 - count, count);
 }
@@ -146,9 +169,7 @@ static void check_attend(tsr_case *t)
     const size_t tokens[BATCHES][SEQUENCES] = {
         {start, 1}, {longer - start - 1, shorter - 2}, {1, 1}, {1, 2}};
     a.out = tsr_case_output(t, "out", longer + shorter + 3, a.spec.heads * a.spec.v_dim);
-    a.queries = exact_input(t, &a, "queries", a.spec.heads * a.spec.qk_dim);
-    a.keys = exact_input(t, &a, "keys", a.spec.kv_heads * a.spec.qk_dim);
-    a.values = exact_input(t, &a, "values", a.spec.kv_heads * a.spec.v_dim);
+    add_inputs(t, &a);
 
     /* One cache ends up full, and one has room to spare. */
     const size_t capacities[SEQUENCES] = {longer, shorter + 5};
@@ -189,5 +210,113 @@ static void check_kv_cache_bytes(tsr_case *t)
 const tsr_check tsr_attention_checks[] = {
     {"attend", check_attend, 2 * TSR_COUNT(kinds), sizes},
     {"kv_cache_bytes", check_kv_cache_bytes, 2, sizes},
+    {0},
+};
+
+/* ---- The backward pass ---------------------------------------------------------------------- */
+
+static const tsr_case_size backward_sizes[] = {
+    {6, 10, 6}, {1, 1, 1}, {33, 5, 65}, {66, 64, 64}, {9, 80, 130}, {150, 4, 3}, {5, 270, 17}, {0},
+};
+
+/* One head's channels of one row. */
+static tsr_matrix head_of(tsr_matrix m, size_t row, size_t head, size_t dim)
+{
+    return tsr_matrix_part(m, row, 1, head * dim, dim);
+}
+
+/* sum += factor * x, where the factor may be off by `error`. */
+static void expect_multiple(tsr_case *t, tsr_matrix sum, double factor, double error, tsr_matrix x)
+{
+    const float *values = tsr_case_at(t, x, 0, 0);
+    for (size_t c = 0; c < sum.columns; c++)
+        tsr_case_expect_more(t, sum, 0, c, factor * values[c], error * fabsf(values[c]));
+}
+
+/* Sets the head's output, which is an input here, and adds its terms to the gradients. */
+static void expect_gradients(tsr_case *t, const attention *a, const tsr_attention_gradients *g,
+                             size_t head, const size_t *seen, size_t count)
+{
+    const tsr_attention_spec *spec = &a->spec;
+    size_t row = seen[count - 1], kv_head = head / (spec->heads / spec->kv_heads),
+           qk_dim = spec->qk_dim, v_dim = spec->v_dim;
+    double *scores = tsr_scratch(t->sc, 4 * count * sizeof *scores), *weights = scores + count,
+           *d_weights = weights + count, *magnitudes = d_weights + count;
+    double tolerance = weigh(t, a, head, seen, count, scores, weights) + tsr_sum_tolerance(v_dim) +
+                       tsr_sum_tolerance(t->size.rows * spec->heads),
+           rounding = a->precision == TSR_PRECISION_BF16 ? 0x1p-8 : 0, mean = 0, mean_magnitude = 0;
+
+    tsr_matrix d_out = head_of(g->d_out, row, head, v_dim);
+    memset(d_weights, 0, 2 * count * sizeof *d_weights);
+    for (size_t c = 0; c < v_dim; c++) {
+        double out = 0, d = tsr_case_get(t, d_out, 0, c);
+        for (size_t i = 0; i < count; i++) {
+            double value = tsr_case_get(t, a->values, seen[i], kv_head * v_dim + c);
+            out += weights[i] * value;
+            d_weights[i] += d * value;
+            magnitudes[i] += fabs(d * value);
+            mean_magnitude += weights[i] * fabs(d * value);
+        }
+        *tsr_case_at(t, a->out, row, head * v_dim + c) = (float)out;
+        mean += d * out;
+    }
+    for (size_t i = 0; i < count; i++) {
+        double slope = spec->cap > 0 ? 1 - pow(scores[i] / spec->cap, 2) : 1,
+               d_score = spec->scale * slope * weights[i] * (d_weights[i] - mean),
+               error = tolerance * spec->scale * weights[i] * (magnitudes[i] + mean_magnitude) +
+                       rounding * fabs(d_score);
+        expect_multiple(t, head_of(g->d_queries, row, head, qk_dim), d_score, error,
+                        head_of(a->keys, seen[i], kv_head, qk_dim));
+        expect_multiple(t, head_of(g->d_keys, seen[i], kv_head, qk_dim), d_score, error,
+                        head_of(a->queries, row, head, qk_dim));
+        expect_multiple(t, head_of(g->d_values, seen[i], kv_head, v_dim), weights[i],
+                        (tolerance + rounding) * weights[i], d_out);
+    }
+    tsr_scratch_release(t->sc, scores);
+}
+
+/* Its first tolerance is for probabilities so small that they are taken as 0. */
+static tsr_matrix empty_gradient(tsr_case *t, const char *name, tsr_matrix of)
+{
+    tsr_matrix m = tsr_case_output(t, name, of.rows, of.columns);
+    TSR_EACH_ENTRY(r, c, m)
+        tsr_case_expect(t, m, r, c, 0, 1e-14);
+    return m;
+}
+
+static void check_attend_backward(tsr_case *t)
+{
+    attention a = {0};
+    describe(t, &a);
+    const size_t lengths[] = {t->size.rows / 4 + 2, t->size.rows / 4 + 2, t->size.rows, 1};
+    tsr_segment *segments = tsr_case_lend(t, TSR_COUNT(lengths), sizeof *segments);
+    size_t rows = 0;
+    for (size_t i = 0; i < TSR_COUNT(lengths); rows += lengths[i++])
+        segments[i] = (tsr_segment){.first_row = rows, .rows = lengths[i]};
+    a.out = tsr_case_output(t, "out", rows, a.spec.heads * a.spec.v_dim);
+    add_inputs(t, &a);
+    tsr_attention_gradients g = {a.out, .d_out = exact_input(t, &a, "d_out", a.out.columns)};
+    g.d_queries = empty_gradient(t, "d_queries", a.queries);
+    g.d_keys = empty_gradient(t, "d_keys", a.keys);
+    g.d_values = empty_gradient(t, "d_values", a.values);
+
+    size_t *all = TSR_ARRAY(t->sc, size_t, rows);
+    for (const tsr_segment *s = segments; s < segments + TSR_COUNT(lengths); s++) {
+        for (size_t position = 0; position < s->rows; position++) {
+            size_t row = s->first_row + position, count = count_seen(&a, position);
+            all[row] = row;
+            for (size_t head = 0; head < a.spec.heads; head++)
+                expect_gradients(t, &a, &g, head, all + row + 1 - count, count);
+        }
+    }
+    tsr_case_upload(t);
+    tsr_attend_backward(
+        t->be, &g,
+        &(tsr_attention_args){
+            a.queries, a.keys, a.values, &a.spec, {segments, TSR_COUNT(lengths)}, a.precision});
+}
+
+const tsr_check tsr_attention_backward_checks[] = {
+    {"attend_backward", check_attend_backward, 2 * TSR_COUNT(kinds), backward_sizes},
     {0},
 };

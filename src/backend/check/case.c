@@ -84,6 +84,15 @@ tsr_matrix tsr_case_input(tsr_case *t, const char *name, size_t rows, size_t col
     return tsr_case_in_place(t, name, rows, columns);
 }
 
+tsr_matrix tsr_case_matrix_of(tsr_case *t, const char *name, const float *values, size_t rows,
+                              size_t columns)
+{
+    tsr_matrix m = tsr_case_output(t, name, rows, columns);
+    TSR_EACH_ENTRY(r, c, m)
+        *tsr_case_at(t, m, r, c) = values[r * columns + c];
+    return m;
+}
+
 tsr_address tsr_case_buffer(tsr_case *t, const char *name, uint64_t bytes)
 {
     size_t floats = bytes / sizeof(float);
@@ -190,6 +199,14 @@ void tsr_case_expect(tsr_case *t, tsr_matrix m, size_t row, size_t column, doubl
     size_t offset = tsr_case_offset(t, m, row, column);
     t->arena.expected[offset] = value;
     t->arena.tolerances[offset] = isfinite(value) ? (float)tolerance : 0;
+}
+
+void tsr_case_expect_more(tsr_case *t, tsr_matrix m, size_t row, size_t column, double term,
+                          double tolerance)
+{
+    size_t offset = tsr_case_offset(t, m, row, column);
+    t->arena.expected[offset] += term;
+    t->arena.tolerances[offset] += (float)tolerance;
 }
 
 void tsr_case_expect_anything(tsr_case *t, tsr_matrix m)

@@ -9,7 +9,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "backend/backend.h"
+#include "backend/training.h"
 #include "base/checked.h"
 #include "base/str.h"
 #include "tensor/tensor.h"
@@ -75,8 +75,9 @@ typedef struct {
 } tsr_check;
 
 extern const tsr_check tsr_memory_checks[], tsr_product_checks[], tsr_layer_checks[],
-    tsr_attention_checks[], tsr_logit_checks[], tsr_element_checks[], tsr_factor_checks[],
-    tsr_pruning_checks[];
+    tsr_norm_backward_checks[], tsr_attention_checks[], tsr_attention_backward_checks[],
+    tsr_logit_checks[], tsr_element_checks[], tsr_factor_checks[], tsr_pruning_checks[],
+    tsr_training_checks[];
 
 /* Ragged sizes for operations on one matrix. */
 extern const tsr_case_size tsr_matrix_sizes[];
@@ -98,6 +99,10 @@ float tsr_case_random(tsr_case *t, float low, float high);
 tsr_matrix tsr_case_output(tsr_case *t, const char *name, size_t rows, size_t columns);
 tsr_matrix tsr_case_input(tsr_case *t, const char *name, size_t rows, size_t columns);
 tsr_matrix tsr_case_in_place(tsr_case *t, const char *name, size_t rows, size_t columns);
+
+/* An input with these values, whose rows have no gaps between them. */
+tsr_matrix tsr_case_matrix_of(tsr_case *t, const char *name, const float *values, size_t rows,
+                              size_t columns);
 
 /* Aligned, and full of what is NaN in any float type. The back end may do as it likes with it. */
 tsr_address tsr_case_buffer(tsr_case *t, const char *name, uint64_t bytes);
@@ -161,6 +166,11 @@ static inline double tsr_sum_tolerance(size_t terms)
 /* Of an entry. NaN matches only NaN, and infinity only itself. */
 void tsr_case_expect(tsr_case *t, tsr_matrix m, size_t row, size_t column, double value,
                      double tolerance);
+
+/* Adds a term, and its own tolerance, to what is expected of an entry. */
+void tsr_case_expect_more(tsr_case *t, tsr_matrix m, size_t row, size_t column, double term,
+                          double tolerance);
+
 void tsr_case_expect_anything(tsr_case *t, tsr_matrix m);
 
 /* Likewise of name[index], which has come to the host. */

@@ -8,8 +8,10 @@ enum { SHORT_ARENA_FLOATS = 1 << 16, FULL_ARENA_FLOATS = 1 << 20 };
 enum { SMALL_PART_BYTES = 64 << 10 };
 
 static const tsr_check *const lists[] = {
-    tsr_memory_checks, tsr_product_checks, tsr_layer_checks,  tsr_attention_checks,
-    tsr_logit_checks,  tsr_element_checks, tsr_factor_checks, tsr_pruning_checks,
+    tsr_memory_checks,        tsr_product_checks,  tsr_layer_checks,
+    tsr_attention_checks,     tsr_logit_checks,    tsr_element_checks,
+    tsr_factor_checks,        tsr_pruning_checks,  tsr_attention_backward_checks,
+    tsr_norm_backward_checks, tsr_training_checks,
 };
 
 typedef struct {
@@ -95,6 +97,8 @@ static void run_in_small_parts(const suite *s)
     run_list(s, tsr_memory_checks);
     run_list(s, tsr_product_checks);
     run_list(s, tsr_factor_checks);
+    run_list(s, tsr_attention_backward_checks);
+    run_list(s, tsr_norm_backward_checks);
     s->be->part_bytes = part_bytes;
 }
 

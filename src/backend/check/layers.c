@@ -8,51 +8,158 @@ static const tsr_case_size head_sizes[] = {
 
 /* ---- Norms ---------------------------------------------------------------------------------- */
 
+/* A run is normed to (x - mean) * scale. The mean's rounding errors grow with `mean_magnitude`. */
+typedef struct {
+    double mean, mean_magnitude, scale;
+} spread;
+
+static spread spread_of(const float *x, size_t length, const tsr_norm_spec *spec)
+{
+    spread s = {0};
+    double count = (double)length, variance = 0;
+    for (size_t c = 0; c < length && spec->kind == TSR_LAYER_NORM; c++) {
+        s.mean += x[c] / count;
+        s.mean_magnitude += fabsf(x[c]) / count;
+    }
+    for (size_t c = 0; c < length; c++)
+        variance += pow(x[c] - s.mean, 2) / count;
+    s.scale = 1 / sqrt(variance + spec->epsilon);
+    return s;
+}
+
 static void expect_norm(tsr_case *t, tsr_matrix out, tsr_matrix x, const tsr_norm_spec *spec,
                         tsr_weight_values gain)
 {
-    double count = (double)x.columns;
     for (size_t r = 0; r < x.rows; r++) {
-        double mean = 0, mean_magnitude = 0, variance = 0;
-        for (size_t c = 0; c < x.columns && spec->kind == TSR_LAYER_NORM; c++) {
-            mean += tsr_case_get(t, x, r, c) / count;
-            mean_magnitude += fabs(tsr_case_get(t, x, r, c)) / count;
-        }
-        for (size_t c = 0; c < x.columns; c++)
-            variance += pow(tsr_case_get(t, x, r, c) - mean, 2) / count;
+        spread s = spread_of(tsr_case_at(t, x, r, 0), x.columns, spec);
         for (size_t c = 0; c < x.columns; c++) {
             double value = tsr_case_get(t, x, r, c), bias = gain.bias[c];
-            double scale = gain.values[c] / sqrt(variance + spec->epsilon);
-            double magnitude = (fabs(value) + mean_magnitude) * fabs(scale) + fabs(bias);
-            tsr_case_expect(t, out, r, c, (value - mean) * scale + bias,
+            double scale = gain.values[c] * s.scale;
+            double magnitude = (fabs(value) + s.mean_magnitude) * fabs(scale) + fabs(bias);
+            tsr_case_expect(t, out, r, c, (value - s.mean) * scale + bias,
                             tsr_sum_tolerance(x.columns) * magnitude);
         }
     }
 }
 
+/* A norm's operands. Its output may take the place of `input`. */
+typedef struct {
+    tsr_norm_spec spec;
+    tsr_matrix input, out;
+    tsr_weight gain;
+    tsr_weight_values stored;
+} norm;
+
+static norm make_norm(tsr_case *t, const char *input, const char *output)
+{
+    bool is_in_place = t->variant & 1, has_bias = t->variant & 2, is_centered = t->variant & 4;
+    norm n = {.spec = {is_centered ? TSR_LAYER_NORM : TSR_RMS_NORM, 1e-5F, .gain_offset = 1},
+              .gain = {.outputs = t->size.columns}};
+    t->options = tsr_format(t->sc, "%s%s%s", is_centered ? "LayerNorm" : "RMSNorm",
+                            has_bias ? ", with a bias" : "", is_in_place ? ", in place" : "");
+    size_t rows = t->size.rows, columns = t->size.columns * t->size.depth;
+    n.input = (is_in_place ? tsr_case_in_place : tsr_case_input)(t, input, rows, columns);
+    n.out = is_in_place ? n.input : tsr_case_output(t, output, rows, columns);
+    n.stored = tsr_case_weight(t, &n.gain, TSR_F32, has_bias);
+    n.gain.address = tsr_case_buffer(t, "gain", tsr_weight_bytes(t->be, &n.gain));
+    return n;
+}
+
+/* In one row epsilon counts, and in one the mean dwarfs the deviations. */
+static void add_hard_rows(tsr_case *t, tsr_matrix x, float mean)
+{
+    if (x.rows > 2) {
+        tsr_case_fill(t, tsr_matrix_rows(x, 1, 1), -0.003F, 0.003F);
+        tsr_case_fill(t, tsr_matrix_rows(x, 2, 1), mean - 1, mean + 1);
+    }
+}
+
+static void run_norm(tsr_case *t, const norm *n)
+{
+    tsr_norm(t->be, n->out, n->input, &n->spec, &n->gain);
+    for (size_t first = 0, run = n->gain.outputs; first < n->out.columns; first += run)
+        expect_norm(t, tsr_matrix_columns(n->out, first, run),
+                    tsr_matrix_columns(n->input, first, run), &n->spec, n->stored);
+}
+
 static void check_norm(tsr_case *t)
 {
-    bool is_in_place = t->variant & 1, has_bias = t->variant & 2;
-    tsr_norm_spec spec = {t->variant & 4 ? TSR_LAYER_NORM : TSR_RMS_NORM, 1e-5F, .gain_offset = 1};
-    t->options = tsr_format(t->sc, "%s%s%s", spec.kind == TSR_RMS_NORM ? "RMSNorm" : "LayerNorm",
-                            has_bias ? ", with a bias" : "", is_in_place ? ", in place" : "");
-    size_t rows = t->size.rows, run = t->size.columns, columns = run * t->size.depth;
-    tsr_matrix x = (is_in_place ? tsr_case_in_place : tsr_case_input)(t, "x", rows, columns);
-    tsr_matrix out = is_in_place ? x : tsr_case_output(t, "out", rows, columns);
-    if (rows > 2) {
-        /* In one row epsilon counts, and in one the mean dwarfs the deviations. */
-        tsr_case_fill(t, tsr_matrix_rows(x, 1, 1), -0.003F, 0.003F);
-        tsr_case_fill(t, tsr_matrix_rows(x, 2, 1), 999, 1001);
-    }
-    tsr_weight gain = {.outputs = run};
-    tsr_weight_values stored = tsr_case_weight(t, &gain, TSR_F32, has_bias);
-    tsr_address buffer = tsr_case_buffer(t, "gain", tsr_weight_bytes(t->be, &gain));
+    norm n = make_norm(t, "x", "out");
+    add_hard_rows(t, n.input, 1000);
     tsr_case_upload(t);
-    tsr_weights_load(t->be, &gain, 1, buffer);
-    tsr_norm(t->be, out, x, &spec, &gain);
-    for (size_t first = 0; first < columns; first += run)
-        expect_norm(t, tsr_matrix_columns(out, first, run), tsr_matrix_columns(x, first, run),
-                    &spec, stored);
+    tsr_weights_load(t->be, &n.gain, 1, n.gain.address);
+    run_norm(t, &n);
+}
+
+static void check_gain_set(tsr_case *t)
+{
+    norm n = make_norm(t, "x", "out");
+    tsr_matrix values = tsr_case_matrix_of(t, "values", n.stored.values, 1, n.gain.outputs);
+    tsr_matrix bias = tsr_case_matrix_of(t, "bias", n.stored.bias, 1, n.gain.outputs);
+    tsr_case_upload(t);
+    tsr_weight_set(t->be, &n.gain, values, n.gain.bias ? bias : (tsr_matrix){0});
+    run_norm(t, &n);
+}
+
+/* Of the run of one row that starts at `first`. */
+static void expect_norm_gradients(tsr_case *t, const norm *n, const tsr_norm_gradients *args,
+                                  size_t r, size_t first)
+{
+    size_t run = n->gain.outputs;
+    const float *x = tsr_case_at(t, args->x, r, first), *d_out = tsr_case_at(t, n->input, r, first);
+    spread s = spread_of(x, run, &n->spec);
+    double tolerance = tsr_sum_tolerance(run),
+           sum_tolerance = tolerance + tsr_sum_tolerance(t->size.rows * t->size.depth);
+    double shift = 0, slope = 0, shift_magnitude = 0, slope_magnitude = 0;
+    for (size_t c = 0; c < run; c++) {
+        double share = (double)d_out[c] * n->stored.values[c] / (double)run;
+        shift += n->spec.kind == TSR_LAYER_NORM ? share : 0;
+        slope += share * (x[c] - s.mean) * s.scale;
+        shift_magnitude += fabs(share);
+        slope_magnitude += fabs(share) * (fabsf(x[c]) + s.mean_magnitude) * s.scale;
+    }
+    for (size_t c = 0; c < run; c++) {
+        double normed = (x[c] - s.mean) * s.scale,
+               size = (fabsf(x[c]) + s.mean_magnitude) * s.scale,
+               d_normed = (double)d_out[c] * n->stored.values[c];
+        double magnitude =
+            fabs(d_normed) + shift_magnitude + fabs(normed) * slope_magnitude + size * fabs(slope);
+        tsr_case_expect(t, n->out, r, first + c, (d_normed - shift - normed * slope) * s.scale,
+                        tolerance * magnitude * s.scale);
+        if (args->d_gain.address)
+            tsr_case_expect_more(t, args->d_gain, 0, c, d_out[c] * normed,
+                                 sum_tolerance * fabsf(d_out[c]) * size);
+        if (args->d_bias.address)
+            tsr_case_expect_more(t, args->d_bias, 0, c, d_out[c], sum_tolerance * fabsf(d_out[c]));
+    }
+}
+
+/* A row that is added to, if it is wanted. */
+static tsr_matrix running_sums(tsr_case *t, const char *name, bool is_wanted)
+{
+    tsr_matrix sums = is_wanted ? tsr_case_in_place(t, name, 1, t->size.columns) : (tsr_matrix){0};
+    TSR_EACH_ENTRY(r, c, sums)
+        tsr_case_expect(t, sums, r, c, tsr_case_get(t, sums, r, c),
+                        tsr_sum_tolerance(t->size.rows));
+    return sums;
+}
+
+static void check_norm_backward(tsr_case *t)
+{
+    norm n = make_norm(t, "d_out", "d_x");
+    tsr_norm_gradients args = {.x = tsr_case_input(t, "x", n.out.rows, n.out.columns),
+                               .d_out = n.input,
+                               .spec = &n.spec,
+                               .gain = &n.gain};
+    add_hard_rows(t, args.x, 30);
+    args.d_gain = running_sums(t, "d_gain", t->variant % 3 != 1);
+    args.d_bias = running_sums(t, "d_bias", n.gain.bias != NULL);
+    tsr_case_upload(t);
+    tsr_weights_load(t->be, &n.gain, 1, n.gain.address);
+    tsr_norm_backward(t->be, n.out, &args);
+    for (size_t r = 0; r < n.out.rows; r++)
+        for (size_t first = 0; first < n.out.columns; first += n.gain.outputs)
+            expect_norm_gradients(t, &n, &args, r, first);
 }
 
 /* ---- RoPE ----------------------------------------------------------------------------------- */
@@ -117,24 +224,59 @@ static double activation(tsr_activation f, double x)
     return x < 0 ? 0 : x;
 }
 
-/* Each function is x times something from 0 to 1, and the tolerance is of that. */
-static void check_activate(tsr_case *t)
+static tsr_activation choose_activation(tsr_case *t, bool is_gated)
 {
     static const char *const names[] = {[TSR_SILU] = "SiLU",
                                         [TSR_GELU] = "GELU",
                                         [TSR_GELU_TANH] = "tanh GELU",
                                         [TSR_RELU] = "ReLU"};
-    tsr_activation f = (tsr_activation)(t->variant / 2);
+    t->options = tsr_format(t->sc, "%s%s", names[t->variant / 2], is_gated ? ", gated" : "");
+    return (tsr_activation)(t->variant / 2);
+}
+
+/* Each function is x times something from 0 to 1, and the tolerance is of that. */
+static void check_activate(tsr_case *t)
+{
     tsr_matrix x = wide_values(t, 6), up = {0};
     if (t->variant & 1)
         up = tsr_case_input(t, "up", x.rows, x.columns);
-    t->options = tsr_format(t->sc, "%s%s", names[f], up.address ? ", gated" : "");
+    tsr_activation f = choose_activation(t, up.address);
     tsr_case_upload(t);
     tsr_activate(t->be, x, up, f);
     TSR_EACH_ENTRY(r, c, x) {
         double value = tsr_case_get(t, x, r, c), gate = up.address ? tsr_case_get(t, up, r, c) : 1;
         tsr_case_expect(t, x, r, c, activation(f, value) * gate,
                         tsr_sum_tolerance(0) * fabs(value * gate));
+    }
+}
+
+/* By differences, so that no derivative is written twice. At 0, ReLU's is 0 as in PyTorch. */
+static double activation_slope(tsr_activation f, double x)
+{
+    const double step = 0x1p-16;
+    if (f == TSR_RELU && !isnan(x))
+        return x > 0;
+    return (activation(f, x + step) - activation(f, x - step)) / (2 * step);
+}
+
+static void check_activate_backward(tsr_case *t)
+{
+    tsr_matrix x = wide_values(t, 6), up = {0};
+    tsr_matrix d_out = tsr_case_input(t, "d_out", x.rows, x.columns);
+    if (t->variant & 1)
+        up = tsr_case_in_place(t, "up", x.rows, x.columns);
+    tsr_activation f = choose_activation(t, up.address);
+    tsr_case_upload(t);
+    tsr_activate_backward(t->be, x, up, d_out, f);
+    TSR_EACH_ENTRY(r, c, x) {
+        double value = tsr_case_get(t, x, r, c), d = tsr_case_get(t, d_out, r, c);
+        if (up.address) {
+            tsr_case_expect(t, up, r, c, d * activation(f, value),
+                            tsr_sum_tolerance(0) * fabs(d * value));
+            d *= tsr_case_get(t, up, r, c);
+        }
+        tsr_case_expect(t, x, r, c, d * activation_slope(f, value),
+                        2 * tsr_sum_tolerance(0) * fabs(d));
     }
 }
 
@@ -155,5 +297,17 @@ const tsr_check tsr_layer_checks[] = {
     {"rope", check_rope, 4, head_sizes},
     {"activate", check_activate, 8, tsr_matrix_sizes},
     {"soft_cap", check_soft_cap, 2, tsr_matrix_sizes},
+    {"weight_set", check_gain_set, 4, head_sizes},
+    {"activate_backward", check_activate_backward, 8, tsr_matrix_sizes},
+    {0},
+};
+
+/* The last has more runs than a small part holds. */
+static const tsr_case_size backward_sizes[] = {
+    {5, 22, 3}, {1, 2, 1}, {65, 130, 1}, {4, 256, 7}, {3, 4099, 1}, {67, 3, 62}, {0},
+};
+
+const tsr_check tsr_norm_backward_checks[] = {
+    {"norm_backward", check_norm_backward, 8, backward_sizes},
     {0},
 };

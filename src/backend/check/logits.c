@@ -1,4 +1,4 @@
-/* Cases for what is made of a softmax: routes, statistics of logits, and sampled tokens. */
+/* Cases for what is made of a softmax: routes, statistics, gradients and sampled tokens. */
 #include "backend/check/case.h"
 
 /* Rows, experts and top_k. */
@@ -113,6 +113,16 @@ static void compare_divergence(tsr_case *t, const tsr_logit_stats *stats, size_t
     tsr_case_compare(t, "max_abs", row, stats->error.max_abs, max_abs, 0);
 }
 
+static tsr_logit_part part_of(const tsr_case *t, tsr_logit_part whole, size_t first)
+{
+    size_t count = tsr_min(t->size.depth, whole.logits.columns - first);
+    whole.logits = tsr_matrix_columns(whole.logits, first, count);
+    if (whole.base_logits.address)
+        whole.base_logits = tsr_matrix_columns(whole.base_logits, first, count);
+    whole.first_token = first;
+    return whole;
+}
+
 /* Logits far below 0 show whether empty stats are taken for a maximum of 0. */
 static void check_logit_stats(tsr_case *t)
 {
@@ -133,11 +143,8 @@ static void check_logit_stats(tsr_case *t)
     tsr_logit_stats *stats = TSR_ARRAY(t->sc, tsr_logit_stats, rows);
     tsr_case_upload(t);
     for (size_t first = 0; first < vocab; first += t->size.depth) {
-        size_t count = tsr_min(t->size.depth, vocab - first);
-        tsr_logit_part part = {tsr_matrix_columns(logits, first, count), .first_token = first,
-                               .targets = targets};
-        if (has_base)
-            part.base_logits = tsr_matrix_columns(base, first, count);
+        tsr_logit_part part = part_of(
+            t, (tsr_logit_part){logits, has_base ? base : (tsr_matrix){0}, 0, targets}, first);
         tsr_logit_stats_add(t->be, stats, &part);
         tsr_case_expect_anything(t, part.logits);
         tsr_case_expect_anything(t, part.base_logits);
@@ -150,6 +157,12 @@ static void check_logit_stats(tsr_case *t)
             compare_divergence(t, &stats[r], r, ours, theirs, of_base);
         }
     }
+}
+
+static tsr_logit_stats stats_of(const softmax s[2])
+{
+    return (tsr_logit_stats){.of = {{.max = (float)s[0].max, .sum = s[0].sum},
+                                    {.max = (float)s[1].max, .sum = s[1].sum}}};
 }
 
 /* On the last part of the vocabulary. */
@@ -167,10 +180,7 @@ static void check_overlaps(tsr_case *t)
     for (size_t r = 0; r < rows; r++) {
         const float *x[] = {tsr_case_at(t, both[0], r, 0), tsr_case_at(t, both[1], r, 0)};
         softmax s[] = {softmax_of(x[0], vocab, 1), softmax_of(x[1], vocab, 1)};
-        for (size_t m = 0; m < TSR_COUNT(s); m++) {
-            stats[r].of[m].max = (float)s[m].max;
-            stats[r].of[m].sum = s[m].sum;
-        }
+        stats[r] = stats_of(s);
         for (size_t c = first; c < vocab; c++)
             expected[r] +=
                 fmin(exp(x[0][c] - s[0].max) / s[0].sum, exp(x[1][c] - s[1].max) / s[1].sum);
@@ -185,6 +195,54 @@ static void check_overlaps(tsr_case *t)
     tsr_case_expect_anything(t, part.base_logits);
     for (size_t r = 0; r < rows; r++)
         tsr_case_compare(t, "overlap", r, overlaps[r], expected[r], tolerance * expected[r]);
+}
+
+/* ---- The loss's gradient -------------------------------------------------------------------- */
+
+/* Of a row of the whole vocabulary, whose stats it returns. */
+static tsr_logit_stats expect_gradient(tsr_case *t, const tsr_logit_part *whole,
+                                       const tsr_logit_loss *loss, size_t r)
+{
+    size_t vocab = whole->logits.columns;
+    const float *x = tsr_case_at(t, whole->logits, r, 0),
+                *base =
+                    whole->base_logits.address ? tsr_case_at(t, whole->base_logits, r, 0) : NULL;
+    softmax s[] = {softmax_of(x, vocab, 1), base ? softmax_of(base, vocab, 1) : (softmax){0}};
+    for (size_t c = 0; c < vocab; c++) {
+        double p = exp(x[c] - s[0].max) / s[0].sum, weight = loss->weights[r],
+               wanted = base ? exp(base[c] - s[1].max) / s[1].sum : c == whole->targets[r],
+               slope = loss->cap > 0 ? 1 - pow((double)x[c] / loss->cap, 2) : 1;
+        tsr_case_expect(t, whole->logits, r, c, weight * (p - wanted) * slope,
+                        3 * tsr_sum_tolerance(0) * weight * (p + wanted));
+    }
+    return stats_of(s);
+}
+
+static void check_logits_backward(tsr_case *t)
+{
+    size_t rows = t->size.rows, vocab = t->size.columns;
+    bool has_base = t->variant & 1;
+    float low = (const float[]){-6, -300, 300}[t->variant / 2], cap = t->variant < 2 ? 7 : 0;
+    t->options =
+        tsr_format(t->sc, "logits from %g, cap %g%s", low, cap, has_base ? ", with a base" : "");
+    uint32_t *targets = tsr_case_lend(t, rows, sizeof *targets);
+    tsr_logit_stats *stats = tsr_case_lend(t, rows, sizeof *stats);
+    tsr_logit_loss loss = {stats, tsr_case_lend_random(t, rows, 0, 2), cap};
+    tsr_logit_part whole = {tsr_case_output(t, "logits", rows, vocab), .targets = targets};
+    if (has_base)
+        whole.base_logits = tsr_case_output(t, "base_logits", rows, vocab);
+    tsr_case_fill(t, whole.logits, low, low + 12);
+    tsr_case_fill(t, whole.base_logits, -low, 12 - low);
+    tsr_case_expect_anything(t, whole.base_logits);
+    for (size_t r = 0; r < rows; r++) {
+        targets[r] = (uint32_t)(r < 2 ? r * (vocab - 1) : tsr_case_index(t, vocab));
+        stats[r] = expect_gradient(t, &whole, &loss, r);
+    }
+    tsr_case_upload(t);
+    for (size_t first = 0; first < vocab; first += t->size.depth) {
+        tsr_logit_part part = part_of(t, whole, first);
+        tsr_logits_backward(t->be, &part, &loss);
+    }
 }
 
 /* ---- Sampling ------------------------------------------------------------------------------- */
@@ -244,6 +302,7 @@ const tsr_check tsr_logit_checks[] = {
     {"route", check_route, 4, router_sizes},
     {"logit_stats", check_logit_stats, 6, vocabulary_sizes},
     {"overlaps", check_overlaps, 3, vocabulary_sizes},
+    {"logits_backward", check_logits_backward, 6, vocabulary_sizes},
     {"sample", check_sample, 4, vocabulary_sizes},
     {0},
 };

@@ -162,10 +162,29 @@ static void check_load(tsr_case *t)
     forward(t, tsr_matrix_rows(out, x.rows, x.rows), x, &weights[2], last);
 }
 
+/* The values come from a second weight, so that they are exact in its type. */
+static void check_weight_set(tsr_case *t)
+{
+    tsr_weight w, other;
+    make_matrix(t, &w, t->variant);
+    tsr_weight_values stored = make_matrix(t, &other, t->variant);
+    t->options = matrix_text(t, &w);
+    tsr_matrix values = tsr_case_matrix_of(t, "values", stored.values, w.outputs, w.inputs);
+    tsr_matrix bias =
+        w.bias ? tsr_case_matrix_of(t, "bias", stored.bias, 1, w.outputs) : (tsr_matrix){0};
+    tsr_matrix out = tsr_case_output(t, "out", tsr_min(t->size.rows, 3), w.outputs);
+    tsr_matrix x = tsr_case_input(t, "x", out.rows, w.inputs);
+    w.address = tsr_case_buffer(t, "weight", tsr_weight_bytes(t->be, &w));
+    tsr_case_upload(t);
+    tsr_weight_set(t->be, &w, values, bias);
+    forward(t, out, x, &w, stored);
+}
+
 const tsr_check tsr_product_checks[] = {
     {"gemm", check_gemm, 32, sizes},
     {"linear", check_linear, WEIGHT_VARIANTS, sizes},
     {"weight_bytes", check_weight_bytes, WEIGHT_VARIANTS, sizes},
     {"load", check_load, 1, sizes},
+    {"weight_set", check_weight_set, WEIGHT_VARIANTS, sizes},
     {0},
 };

@@ -74,18 +74,14 @@ typedef struct {
     float max[QUERY_ROWS], total[QUERY_ROWS];
 } tile;
 
-static size_t first_visible(const tsr_attention_spec *spec, size_t position)
-{
-    return spec->window && position >= spec->window ? position + 1 - spec->window : 0;
-}
-
 /* Turns a row's scores for keys [start, end) into weights, and rescales what came before if one of
  * them is the highest yet. */
 static void softmax_row(tile *t, size_t row, size_t start, size_t end)
 {
     const tsr_math *math = t->math;
     size_t to = tsr_max(start, tsr_min(end, t->position + row + 1)) - start;
-    size_t from = tsr_min(to, tsr_max(start, first_visible(t->spec, t->position + row)) - start);
+    size_t from =
+        tsr_min(to, tsr_max(start, tsr_first_visible(t->spec, t->position + row)) - start);
     float *scores = tsr_cpu_row(t->scores, row), *sums = tsr_cpu_row(t->sums, row);
     if (t->spec->cap != 0)
         math->soft_cap(scores + from, t->spec->cap, to - from);
@@ -163,7 +159,8 @@ static bool attend_tile(tsr_scope *sc, void *arg, size_t index)
                    spec->scale, spec->qk_dim);
         t.max[row] = -INFINITY;
     }
-    size_t begin = first_visible(spec, t.position) / TSR_PANEL * TSR_PANEL, end = t.position + rows;
+    size_t begin = tsr_first_visible(spec, t.position) / TSR_PANEL * TSR_PANEL,
+           end = t.position + rows;
     for (size_t start = begin; start < end; start += KEY_TILE)
         attend_to_keys(&t, start, tsr_min(start + KEY_TILE, end), start > begin);
     for (size_t row = 0; row < rows; row++)

@@ -49,7 +49,7 @@ tsr_matrix tsr_cpu_scratch(tsr_scope *sc, size_t rows, size_t columns)
                          columns);
 }
 
-/* A GEMM's two slabs, and for each worker the rows of a weight on their way into a panel. */
+/* A GEMM's two slabs, and for each worker a panel: of a weight on its way in, or of scores. */
 static tsr_overhead overhead(const tsr_backend *be, size_t longest)
 {
     uint64_t slabs = tsr_add(tsr_matrix_bytes(TSR_SLAB_DEPTH, longest),
@@ -151,6 +151,15 @@ static const tsr_backend_ops ops = {
     .eigenvectors = tsr_cpu_eigenvectors,
     .select = tsr_cpu_select,
     .obs_update = tsr_cpu_obs_update,
+    .weight_set = tsr_cpu_weight_set,
+    .norm_backward = tsr_cpu_norm_backward,
+    .activate_backward = tsr_cpu_activate_backward,
+    .attend_backward = tsr_cpu_attend_backward,
+    .logits_backward = tsr_cpu_logits_backward,
+    .add_rows = tsr_cpu_add_rows,
+    .group_dots = tsr_cpu_group_dots,
+    .scale_groups = tsr_cpu_scale_groups,
+    .adamw = tsr_cpu_adamw,
 };
 
 tsr_backend *tsr_cpu_open(tsr_scope *sc)

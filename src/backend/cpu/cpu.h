@@ -68,6 +68,15 @@ bool tsr_cpu_for_rows(tsr_backend *be, tsr_matrix m, tsr_row_fn *visit, const vo
 /* The segment that has the row. */
 const tsr_segment *tsr_segment_of(tsr_segments segments, size_t row);
 
+static inline size_t tsr_first_visible(const tsr_attention_spec *spec, size_t position)
+{
+    return spec->window && position >= spec->window ? position + 1 - spec->window : 0;
+}
+
+/* What a norm multiplies the values by, once it has taken *mean from them. */
+float tsr_cpu_norm_scale(const tsr_math *math, const tsr_norm_spec *spec, const float *x,
+                         size_t count, float *mean);
+
 /* On this thread. */
 void tsr_cpu_copy_here(tsr_matrix to, tsr_matrix from);
 
@@ -112,6 +121,7 @@ enum { TSR_SLAB_DEPTH = 512 }; /* of the factors that tsr_cpu_gemm packs at once
 /* weights.c */
 uint64_t tsr_cpu_weight_bytes(const tsr_backend *be, const tsr_weight *w);
 bool tsr_cpu_load(tsr_backend *be, const tsr_weight *weights, size_t count);
+bool tsr_cpu_weight_set(tsr_backend *be, const tsr_weight *w, tsr_matrix values, tsr_matrix bias);
 bool tsr_cpu_linear(tsr_backend *be, tsr_matrix out, tsr_matrix x, const tsr_weight *w);
 
 /* Of a loaded weight; NULL if it has none. */
@@ -155,6 +165,20 @@ bool tsr_cpu_row_dots(tsr_backend *be, float *dots, tsr_matrix a, tsr_matrix b);
 bool tsr_cpu_column_dots(tsr_backend *be, double *dots, tsr_matrix a, tsr_matrix b,
                          const float *row_weights);
 bool tsr_cpu_weight_rows(tsr_backend *be, tsr_matrix out, const tsr_weighting *args);
+
+/* training.c */
+bool tsr_cpu_norm_backward(tsr_backend *be, tsr_matrix d_x, const tsr_norm_gradients *args);
+bool tsr_cpu_activate_backward(tsr_backend *be, const tsr_activation_gradients *args);
+bool tsr_cpu_logits_backward(tsr_backend *be, const tsr_logit_part *part,
+                             const tsr_logit_loss *loss);
+bool tsr_cpu_add_rows(tsr_backend *be, const tsr_row_sums *sums);
+bool tsr_cpu_group_dots(tsr_backend *be, const tsr_group_args *args);
+bool tsr_cpu_scale_groups(tsr_backend *be, const tsr_group_args *args);
+bool tsr_cpu_adamw(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw_factors *factors);
+
+/* attention_backward.c */
+bool tsr_cpu_attend_backward(tsr_backend *be, const tsr_attention_gradients *gradients,
+                             const tsr_attention_args *args);
 
 /* One in each of gemm.c, cholesky.c, eigen.c, select.c and obs.c */
 bool tsr_cpu_gemm(tsr_backend *be, const tsr_gemm_args *args);

@@ -10,8 +10,13 @@
 #define DEPTH_LOOP
 #endif
 
-typedef enum { F32_BY_F32, F32_BY_BF16, BF16_BY_BF16 } operand_types;
+typedef enum { F32_BY_F32, TRANSPOSED_BY_F32, F32_BY_BF16, BF16_BY_BF16 } operand_types;
 typedef vec tile_sums[TSR_TILE_HEIGHT][COLUMNS];
+
+INLINE bool has_f32_panel(operand_types types)
+{
+    return types == F32_BY_F32 || types == TRANSPOSED_BY_F32;
+}
 
 INLINE uvec load_bits(const char *at)
 {
@@ -78,7 +83,9 @@ INLINE void gemm_tile(const tsr_tile_args *args, operand_types types, size_t row
 {
     enum { WORD = sizeof(float), PANEL_ROW = TSR_PANEL * WORD };
     tile_sums sums = {0};
-    size_t x_bytes = args->x_stride * WORD, out_stride = args->out_stride, depth = args->depth;
+    size_t x_bytes = types == TRANSPOSED_BY_F32 ? WORD : args->x_stride * WORD,
+           x_step = types == TRANSPOSED_BY_F32 ? args->x_stride * WORD : WORD;
+    size_t out_stride = args->out_stride, depth = args->depth;
     const char *x = (const char *)args->x + first_row * x_bytes,
                *panel = (const char *)args->panel + column * WORD;
     float *out = args->out + first_row * out_stride + column;
@@ -89,7 +96,7 @@ INLINE void gemm_tile(const tsr_tile_args *args, operand_types types, size_t row
         for (size_t c = 0; c < COLUMNS; c++)
             __builtin_prefetch(out + r * out_stride + c * LANES, 1);
     }
-    size_t steps = types == F32_BY_F32 ? depth : (depth + (types == BF16_BY_BF16)) / 2;
+    size_t steps = has_f32_panel(types) ? depth : (depth + (types == BF16_BY_BF16)) / 2;
     DEPTH_LOOP
     for (const char *end = panel + steps * PANEL_ROW; panel < end; panel += PANEL_ROW) {
         __builtin_prefetch(ahead, 0, 2);
@@ -101,8 +108,8 @@ INLINE void gemm_tile(const tsr_tile_args *args, operand_types types, size_t row
             x += 2 * WORD;
         } else {
             add_outer_product(sums, rows, x, x_bytes, panel,
-                              types == F32_BY_F32 ? WHOLE : BOTH_OF_PAIRS);
-            x += WORD;
+                              has_f32_panel(types) ? WHOLE : BOTH_OF_PAIRS);
+            x += x_step;
         }
     }
     if (types == F32_BY_BF16 && depth % 2)
@@ -124,7 +131,7 @@ INLINE void gemm_panel(const tsr_tile_args *args, operand_types types)
     size_t tiles = (args->rows + TSR_TILE_HEIGHT - 1) / TSR_TILE_HEIGHT * (TSR_PANEL / WIDTH);
     size_t step = args->next && tiles ? TSR_PANEL * sizeof(float) / tiles : 0;
     step = step < LINE_BYTES ? step : LINE_BYTES;
-    size_t share = step * (types == F32_BY_F32 ? args->depth : args->depth / 2);
+    size_t share = step * (has_f32_panel(types) ? args->depth : args->depth / 2);
     const char *ahead = args->next ? args->next : args->panel;
     for (size_t row = 0; row < args->rows; row += TSR_TILE_HEIGHT) {
         for (size_t column = 0; column < TSR_PANEL; column += WIDTH, ahead += share) {

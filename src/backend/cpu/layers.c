@@ -9,23 +9,30 @@ typedef struct {
     const tsr_weight *gain;
 } norm_args;
 
+float tsr_cpu_norm_scale(const tsr_math *math, const tsr_norm_spec *spec, const float *x,
+                         size_t count, float *mean)
+{
+    double center = 0, width = (double)count;
+    if (spec->kind == TSR_LAYER_NORM) {
+        for (size_t i = 0; i < count; i++)
+            center += x[i];
+        center /= width;
+    }
+    double variance = math->dot(x, x, count) / width - center * center;
+    if (variance < center * center) { /* the short way has cancelled */
+        variance = 0;
+        for (size_t i = 0; i < count; i++)
+            variance += (x[i] - center) * (x[i] - center) / width;
+    }
+    *mean = (float)center;
+    return (float)(1 / sqrt(variance + spec->epsilon));
+}
+
 static void normalize(const tsr_math *math, const norm_args *args, float *out, const float *x)
 {
     size_t count = args->gain->outputs;
-    double mean = 0, width = (double)count;
-    if (args->spec->kind == TSR_LAYER_NORM) {
-        for (size_t i = 0; i < count; i++)
-            mean += x[i];
-        mean /= width;
-    }
-    double variance = math->dot(x, x, count) / width - mean * mean;
-    if (variance < mean * mean) { /* the short way has cancelled */
-        variance = 0;
-        for (size_t i = 0; i < count; i++)
-            variance += (x[i] - mean) * (x[i] - mean) / width;
-    }
-    math->normalize(out, x, (float)mean, (float)(1 / sqrt(variance + args->spec->epsilon)),
-                    tsr_cpu_floats(args->gain->address), count);
+    float mean, scale = tsr_cpu_norm_scale(math, args->spec, x, count, &mean);
+    math->normalize(out, x, mean, scale, tsr_cpu_floats(args->gain->address), count);
     if (args->gain->bias)
         math->axpby(out, 1, tsr_cpu_bias(args->gain), 1, count);
 }

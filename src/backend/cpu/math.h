@@ -5,6 +5,7 @@
 
 #include <string.h>
 
+#include "backend/adamw.h"
 #include "base/float_bits.h"
 #include "model/arch.h"
 
@@ -27,10 +28,32 @@ typedef struct {
 
 typedef void tsr_gemm_fn(const tsr_tile_args *args);
 
+/* A run of values that were normed together, as (x - mean) * scale * gain. */
+typedef struct {
+    float *d_x;             /* may be `d_out` */
+    float *d_gain, *d_bias; /* are added to */
+    const float *x, *d_out, *gain;
+    float mean, scale;
+    bool is_centered; /* so the mean is x's own, and not just 0 */
+    size_t count;
+} tsr_norm_run;
+
+/* scale * exp(x - max) */
+typedef struct {
+    float max, scale;
+} tsr_softmax;
+
+/* The same for each column of a panel. */
+typedef struct {
+    float max[TSR_PANEL], scale[TSR_PANEL];
+    float mean[TSR_PANEL]; /* of the probabilities' gradients, weighted by the probabilities */
+} tsr_column_softmax;
+
 typedef struct {
     tsr_gemm_fn *gemm_f32;
-    tsr_gemm_fn *gemm_widening; /* of x in f32 and a panel in bf16, to gemm_f32's bits */
-    tsr_gemm_fn *gemm_bf16;     /* of both in bf16 */
+    tsr_gemm_fn *gemm_transposed; /* of an x that lies as [depth, rows], to gemm_f32's bits */
+    tsr_gemm_fn *gemm_widening;   /* of x in f32 and a panel in bf16, to gemm_f32's bits */
+    tsr_gemm_fn *gemm_bf16;       /* of both in bf16 */
 
     /* A panel in bf16 as one in f32, which needs room for an even depth. */
     void (*widen_panel)(float *panel, const void *pairs, size_t depth);
@@ -56,6 +79,27 @@ typedef struct {
 
     /* x = cap * tanh(x / cap) */
     void (*soft_cap)(float *x, float cap, size_t count);
+
+    void (*norm_backward)(const tsr_norm_run *run);
+
+    /* Turns activate's inputs into their gradients. */
+    void (*activate_backward)(float *x, float *up, const float *d_out, tsr_activation f,
+                              size_t count);
+
+    /* Sets `max` and `scale` from a panel of scores. */
+    void (*softmax_of_columns)(tsr_column_softmax *softmax, const float *scores, size_t rows);
+
+    /* Turns some of those rows into probabilities, and `d` from the gradient of those into that of
+     * the scores before their cap, if it is not 0. A score of -infinity has none. */
+    void (*softmax_backward)(const tsr_column_softmax *softmax, float *scores, float *d, float cap,
+                             size_t rows);
+
+    /* x = its softmax, less the base's unless that is NULL, times the slope of x's cap if any. */
+    void (*softmax_difference)(float *x, tsr_softmax of_x, const float *base, tsr_softmax of_base,
+                               float cap, size_t count);
+
+    void (*adamw)(float *values, const float *gradient, float *first, float *second,
+                  const tsr_adamw_factors *factors, size_t count);
 } tsr_math;
 
 /* A set exists only on its own architecture. */
@@ -71,6 +115,12 @@ bool tsr_math_has_native_bf16(const tsr_math *math);
 /* GELU's tanh form has tanh(slope * (x + cubic * x^3)). */
 #define TSR_GELU_SLOPE 0.7978845608F
 #define TSR_GELU_CUBIC 0.044715F
+
+#define TSR_NORMAL_PEAK 0.3989422804F /* the normal distribution's density at 0 */
+
+/* A backward pass may take a lower probability as 0. Its products with gradients would be
+ * subnormal, and slow the GEMMs after it. */
+#define TSR_LEAST_LOG_PROBABILITY (-45.0F)
 
 /* To nearest even, in the high 16 bits. A NaN stays one. */
 static inline uint32_t tsr_bf16_bits(float x)

@@ -8,6 +8,7 @@ enum { LANES = 8, COLUMNS = 2 };
 #define TARGET __attribute__((target("avx2,fma")))
 #define FMA(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define LARGER(a, b) _mm256_max_ps(a, b)
+#define SQRT(v) _mm256_sqrt_ps(v)
 #define HALVES(op, v) op(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1))
 #define PAIRS(op, v) op(v, _mm_movehl_ps(v, v))
 #define LAST(op, v) _mm_cvtss_f32(op(v, _mm_movehdup_ps(v)))

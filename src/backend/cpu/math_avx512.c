@@ -8,6 +8,7 @@ enum { LANES = 16, COLUMNS = 4 };
 #define TARGET __attribute__((target("avx512f")))
 #define FMA(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define LARGER(a, b) _mm512_max_ps(a, b)
+#define SQRT(v) _mm512_sqrt_ps(v)
 #define SUM_OF(v) _mm512_reduce_add_ps(v)
 #define MAX_OF(v) _mm512_reduce_max_ps(v)
 #define FIRST(count) ((__mmask16)((1U << (count)) - 1))

@@ -8,6 +8,7 @@ enum { LANES = 4, COLUMNS = 4 };
 #define TARGET
 #define FMA(a, b, c) ((vec)vfmaq_f32((float32x4_t)(c), (float32x4_t)(a), (float32x4_t)(b)))
 #define LARGER(a, b) ((vec)vmaxnmq_f32((float32x4_t)(a), (float32x4_t)(b)))
+#define SQRT(v) ((vec)vsqrtq_f32((float32x4_t)(v)))
 #define SUM_OF(v) vaddvq_f32((float32x4_t)(v))
 #define MAX_OF(v) vmaxvq_f32((float32x4_t)(v))
 #define MATH tsr_math_neon

@@ -3,12 +3,18 @@
  *
  *     LARGER    of two vectors, lane by lane; the second where the first is NaN
  *     SUM_OF    a vector's lanes, and MAX_OF them, of which none is NaN
+ *     SQRT      of each lane
  *     MATH      the name of the set */
 #include "backend/cpu/gemm_vector.h"
 
 TARGET static void gemm_f32(const tsr_tile_args *args)
 {
     gemm_panel(args, F32_BY_F32);
+}
+
+TARGET static void gemm_transposed(const tsr_tile_args *args)
+{
+    gemm_panel(args, TRANSPOSED_BY_F32);
 }
 
 TARGET static void gemm_widening(const tsr_tile_args *args)
@@ -86,8 +92,8 @@ INLINE vec times_sigmoid(vec x, vec argument)
     return x / (1 + exp_of(-argument));
 }
 
-/* The normal distribution's tail by Abramowitz and Stegun's 7.1.26, good to 1e-7. */
-INLINE vec gelu_of(vec x)
+/* The normal distribution's share below x, by Abramowitz and Stegun's 7.1.26, good to 1e-7. */
+INLINE vec normal_below(vec x)
 {
     static const float terms[] = {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F, 0};
     vec z = choose(x < 0, -x, x) * (float)M_SQRT1_2;
@@ -96,7 +102,7 @@ INLINE vec gelu_of(vec x)
     for (size_t i = 0; i < sizeof terms / sizeof *terms; i++)
         series = FMA(series, t, splat(terms[i]));
     vec tail = series * exp_of(-z * z) / 2;
-    return x * choose(x < 0, tail, 1 - tail);
+    return choose(x < 0, tail, 1 - tail);
 }
 
 TARGET static void activate(float *x, const float *up, tsr_activation f, size_t count)
@@ -108,7 +114,7 @@ TARGET static void activate(float *x, const float *up, tsr_activation f, size_t 
         else if (f == TSR_GELU_TANH) /* (1 + tanh y) / 2 is the sigmoid of 2y */
             v = times_sigmoid(v, 2 * TSR_GELU_SLOPE * FMA(TSR_GELU_CUBIC * v * v, v, v));
         else
-            v = f == TSR_GELU ? gelu_of(v) : choose(v < 0, splat(0), v);
+            v = f == TSR_GELU ? v * normal_below(v) : choose(v < 0, splat(0), v);
         store(x + i, count - i, up ? v * load(up + i, count - i, 0) : v);
     }
 }
@@ -151,5 +157,24 @@ TARGET static void rope(float *x, const float *cosines, const float *sines, size
     }
 }
 
-const tsr_math MATH = {gemm_f32,     gemm_widening, gemm_bf16, widen_panel, dot,      largest,
-                       exponentiate, axpby,         normalize, rope,        activate, soft_cap};
+#include "backend/cpu/gradients_vector.h"
+
+const tsr_math MATH = {gemm_f32,
+                       gemm_transposed,
+                       gemm_widening,
+                       gemm_bf16,
+                       widen_panel,
+                       dot,
+                       largest,
+                       exponentiate,
+                       axpby,
+                       normalize,
+                       rope,
+                       activate,
+                       soft_cap,
+                       norm_backward,
+                       activate_backward,
+                       softmax_of_columns,
+                       softmax_backward,
+                       softmax_difference,
+                       adamw};

@@ -111,6 +111,38 @@ bool tsr_cpu_load(tsr_backend *be, const tsr_weight *weights, size_t count)
     return ok;
 }
 
+/* ---- Setting -------------------------------------------------------------------------------- */
+
+typedef struct {
+    const tsr_weight *weight;
+    tsr_matrix values;
+} setting;
+
+static void set_panel(tsr_scope *sc, const tsr_math *math, const void *arg, size_t first,
+                      size_t end)
+{
+    (void)math;
+    const setting *s = arg;
+    const tsr_weight *w = s->weight;
+    float *packed = tsr_cpu_floats(w->address) + first * column_words(w);
+    bool rounds = is_packed_in_bf16(w);
+    float *panel = rounds ? tsr_scratch(sc, w->inputs * sizeof(float[TSR_PANEL])) : packed;
+    tsr_panel_pack(panel, tsr_matrix_rows(s->values, first, end - first), true);
+    if (rounds) {
+        tsr_panel_round_to_bf16(packed, panel, w->inputs);
+        tsr_scratch_release(sc, panel);
+    }
+}
+
+bool tsr_cpu_weight_set(tsr_backend *be, const tsr_weight *w, tsr_matrix values, tsr_matrix bias)
+{
+    if (w->bias)
+        tsr_cpu_download(be, bias_of(w), bias);
+    if (!w->inputs)
+        return tsr_cpu_download(be, tsr_cpu_floats(w->address), values);
+    return tsr_cpu_for(be, w->outputs, TSR_PANEL, set_panel, &(setting){w, values});
+}
+
 bool tsr_cpu_linear(tsr_backend *be, tsr_matrix out, tsr_matrix x, const tsr_weight *w)
 {
     return tsr_cpu_gemm_packed(be, &(tsr_packed_gemm){.out = out,

@@ -1,6 +1,4 @@
 /* RoPE, the KV cache, and the choice of an attention kernel. */
-#include <limits.h>
-
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/ops.cuh"
 
@@ -80,7 +78,7 @@ static attention describe(gpu &g, tsr_matrix out, const tsr_attention_args *args
     a.v_dim = unsigned(spec->v_dim);
     a.key_stride = unsigned(round_up(spec->qk_dim, CACHE_GRAIN));
     a.value_stride = unsigned(round_up(spec->v_dim, CACHE_GRAIN));
-    a.window = spec->window ? int(lesser<size_t>(spec->window, INT_MAX)) : INT_MAX;
+    a.window = window_of(*spec);
     a.scale = spec->scale;
     a.cap = spec->cap;
     return a;

@@ -7,12 +7,19 @@
 #ifndef TSR_BACKEND_CUDA_ATTENTION_CUH
 #define TSR_BACKEND_CUDA_ATTENTION_CUH
 
+#include <limits.h>
+
 #include "backend/cuda/launch.cuh"
 
 namespace tsr
 {
 
 constexpr unsigned CACHE_GRAIN = 8; /* elements, so that rows can be read 16 bytes at a time */
+
+static inline int window_of(const tsr_attention_spec &spec)
+{
+    return spec.window ? int(lesser<size_t>(spec.window, INT_MAX)) : INT_MAX;
+}
 
 struct attention {
     matrix out, queries;

@@ -1,6 +1,7 @@
 /* Operations in which each output is made of an element or two. */
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ops.cuh"
+#include "backend/cuda/transpose.cuh"
 
 namespace tsr
 {
@@ -25,31 +26,6 @@ void copy_rows(gpu &g, const tsr_row_copy *copy)
         fill(g, matrix{to.at, copy->count, to.columns, to.stride}, source);
 }
 
-/* A block turns one square over in shared memory, so that it both reads and writes along rows. */
-static __global__ void transpose_kernel(matrix to, matrix from, bool below_diagonal_only)
-{
-    __shared__ float square[WARP][WARP + 1]; /* the extra column spreads each over the banks */
-    unsigned across = unsigned(ceil_div(from.columns, WARP)), x = threadIdx.x;
-    size_t top = size_t(blockIdx.x / across) * WARP, left = size_t(blockIdx.x % across) * WARP;
-    auto is_copied = [&](size_t r, size_t c) {
-        return r < from.rows && c < from.columns && (!below_diagonal_only || r < c);
-    };
-
-    for (unsigned y = threadIdx.y; y < WARP; y += blockDim.y)
-        if (is_copied(top + y, left + x))
-            square[y][x] = from(top + y, left + x);
-    __syncthreads();
-    for (unsigned y = threadIdx.y; y < WARP; y += blockDim.y)
-        if (is_copied(top + x, left + y))
-            to(left + y, top + x) = square[x][y];
-}
-
-static void launch_transpose(gpu &g, matrix to, matrix from, bool below_diagonal_only)
-{
-    unsigned squares = blocks_for(from.rows, WARP) * blocks_for(from.columns, WARP);
-    launch(g, transpose_kernel, squares, dim3(WARP, 4), to, from, below_diagonal_only);
-}
-
 void transpose(gpu &g, tsr_matrix to, tsr_matrix from)
 {
     launch_transpose(g, use(g, to), use(g, from), false);
@@ -61,9 +37,10 @@ void mirror(gpu &g, tsr_matrix m)
     launch_transpose(g, square, square, true);
 }
 
+constexpr float SQRT_HALF = 0.70710678F, SQRT_2_OVER_PI = 0.79788456F, CUBIC = 0.044715F;
+
 template <tsr_activation F> static __device__ float activation(float x)
 {
-    constexpr float SQRT_HALF = 0.70710678F, SQRT_2_OVER_PI = 0.79788456F, CUBIC = 0.044715F;
     switch (F) {
     case TSR_SILU: return x / (1 + expf(-x));
     case TSR_GELU: return x * (1 + erff(x * SQRT_HALF)) / 2;
@@ -87,6 +64,46 @@ void activate(gpu &g, tsr_matrix x, tsr_matrix up, tsr_activation f)
     case TSR_GELU: return activate_with<TSR_GELU>(g, use(g, x), use(g, up));
     case TSR_GELU_TANH: return activate_with<TSR_GELU_TANH>(g, use(g, x), use(g, up));
     case TSR_RELU: return activate_with<TSR_RELU>(g, use(g, x), use(g, up));
+    }
+}
+
+/* The slope of x * sigmoid(y). (1 + tanh y) / 2 is the sigmoid of 2y. */
+static __device__ float gated_slope(float x, float y, float y_slope)
+{
+    return (1 + x * y_slope / (1 + expf(y))) / (1 + expf(-y));
+}
+
+template <tsr_activation F> static __device__ float activation_slope(float x)
+{
+    switch (F) {
+    case TSR_SILU: return gated_slope(x, x, 1);
+    case TSR_GELU: return (1 + erff(x * SQRT_HALF) + x * SQRT_2_OVER_PI * expf(-x * x / 2)) / 2;
+    case TSR_GELU_TANH:
+        return gated_slope(x, 2 * SQRT_2_OVER_PI * (x + CUBIC * x * x * x),
+                           2 * SQRT_2_OVER_PI * (1 + 3 * CUBIC * x * x));
+    default: return isnan(x) ? x : float(x > 0);
+    }
+}
+
+template <tsr_activation F>
+static void activate_backward_with(gpu &g, const tsr_activation_gradients *args)
+{
+    matrix x = use(g, args->x), up = use(g, args->up), d_out = use(g, args->d_out);
+    each(g, x.rows, x.columns, [=] __device__(size_t r, size_t c) {
+        float value = x(r, c), d = d_out(r, c), factor = up.at ? up(r, c) : 1;
+        x(r, c) = d * activation_slope<F>(value) * factor;
+        if (up.at)
+            up(r, c) = d * activation<F>(value);
+    });
+}
+
+void activate_backward(gpu &g, const tsr_activation_gradients *args)
+{
+    switch (args->f) {
+    case TSR_SILU: return activate_backward_with<TSR_SILU>(g, args);
+    case TSR_GELU: return activate_backward_with<TSR_GELU>(g, args);
+    case TSR_GELU_TANH: return activate_backward_with<TSR_GELU_TANH>(g, args);
+    case TSR_RELU: return activate_backward_with<TSR_RELU>(g, args);
     }
 }
 

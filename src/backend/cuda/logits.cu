@@ -161,6 +161,23 @@ void overlaps(gpu &g, float *sums, const tsr_logit_stats *stats, const tsr_logit
     fetch(g, sums, found, rows);
 }
 
+void logits_backward(gpu &g, const tsr_logit_part *part, const tsr_logit_loss *loss)
+{
+    matrix logits = use(g, part->logits), base = use(g, part->base_logits);
+    const tsr_logit_stats *stats = send(g, loss->stats, logits.rows);
+    const float *weights = send(g, loss->weights, logits.rows);
+    const uint32_t *targets = base.at ? nullptr : send(g, part->targets, logits.rows);
+    size_t first_token = part->first_token;
+    float cap = loss->cap;
+    fill(g, logits, [=] __device__(size_t r, size_t c) {
+        const auto &ours = stats[r].of[0], &theirs = stats[r].of[1];
+        float x = logits(r, c), slope = cap == 0 ? 1 : 1 - x / cap * (x / cap);
+        float wanted = base.at ? relative_weight(base(r, c), theirs.max) / float(theirs.sum)
+                               : float(targets[r] == first_token + c);
+        return (relative_weight(x, ours.max) / float(ours.sum) - wanted) * weights[r] * slope;
+    });
+}
+
 /* The first of `count` at which the running sum of the weights passes `goal`, or else the last that
  * has any weight. Takes the weights before it off the goal. */
 template <typename Weight>

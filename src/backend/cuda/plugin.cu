@@ -38,9 +38,9 @@ static size_t ring_bytes(const pinned_ring &ring)
     return ring.slots * ring.slot_bytes;
 }
 
-/* Products and Cholesky factors are cut to fit the scratch memory. Other operations take a few
- * values for each row or column, which overflow it only if there are millions. The workspace for
- * eigenvectors is the caller's to count. */
+/* Products, Cholesky factors and backward passes are cut to fit the scratch memory. Other
+ * operations take a few values for each row or column, which overflow it only if there are
+ * millions. The workspace for eigenvectors is the caller's to count. */
 static tsr_overhead overhead(const tsr_backend *be, size_t longest)
 {
     constexpr size_t MOST_BYTES_PER_ROW = 128;
@@ -87,6 +87,15 @@ static constexpr tsr_backend_ops make_ops()
     ops.eigenvectors = run<eigenvectors>;
     ops.select = run<select_lowest>;
     ops.obs_update = run<obs_update>;
+    ops.weight_set = run<weight_set>;
+    ops.norm_backward = run<norm_backward>;
+    ops.activate_backward = run<activate_backward>;
+    ops.attend_backward = run<attend_backward>;
+    ops.logits_backward = run<logits_backward>;
+    ops.add_rows = run<add_rows>;
+    ops.group_dots = run<group_dots>;
+    ops.scale_groups = run<scale_groups>;
+    ops.adamw = run<adamw>;
     return ops;
 }
 

@@ -8,6 +8,7 @@
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ops.cuh"
+#include "backend/cuda/transpose.cuh"
 
 namespace tsr
 {
@@ -37,12 +38,18 @@ uint64_t weight_bytes(const tsr_backend *, const tsr_weight *w)
     return values_bytes(shape_of(w)) + bias_bytes;
 }
 
+static matrix bias_of(const tsr_weight *w)
+{
+    auto *at = reinterpret_cast<float *>(w->address + values_bytes(shape_of(w)));
+    return {at, 1, w->outputs, w->outputs};
+}
+
 loaded_weight use(gpu &g, const tsr_weight *w)
 {
     loaded_weight loaded = shape_of(w);
     loaded.values = use(g, w->address, weight_bytes(&g, w));
     if (w->bias)
-        loaded.bias = reinterpret_cast<float *>(w->address + values_bytes(loaded));
+        loaded.bias = bias_of(w).at;
     return loaded;
 }
 
@@ -101,10 +108,8 @@ static void load_weight(gpu &g, const tsr_weight *w)
         load_tensor(g, view_at<bf16>(w->address, shape), w->values);
     else
         load_tensor(g, view_at<float>(w->address, shape), w->values);
-    if (w->bias) {
-        float *bias = reinterpret_cast<float *>(w->address + values_bytes(shape));
-        load_tensor(g, matrix{bias, 1, w->outputs, w->outputs}, w->bias);
-    }
+    if (w->bias)
+        load_tensor(g, bias_of(w), w->bias);
 }
 
 void load(gpu &g, const tsr_weight *weights, size_t count)
@@ -117,6 +122,27 @@ void load(gpu &g, const tsr_weight *weights, size_t count)
     for (size_t i = 0; i < count; i++)
         load_weight(g, &weights[i]);
     end_load(g, target);
+}
+
+template <typename T> static void set_values(gpu &g, view<T> to, matrix from, bool transposes)
+{
+    if (transposes)
+        launch_transpose(g, to, from, false);
+    else
+        fill(g, to, [=] __device__(size_t r, size_t c) { return from(r, c); });
+}
+
+/* This is on the stream of the operations, as its values are. */
+void weight_set(gpu &g, const tsr_weight *w, tsr_matrix values, tsr_matrix bias)
+{
+    loaded_weight shape = use(g, w);
+    bool transposes = w->inputs && w->transposed;
+    if (shape.is_bf16)
+        set_values(g, view_at<bf16>(w->address, shape), use(g, values), transposes);
+    else
+        set_values(g, view_at<float>(w->address, shape), use(g, values), transposes);
+    if (w->bias)
+        set_values(g, bias_of(w), use(g, bias), false);
 }
 
 } // namespace tsr

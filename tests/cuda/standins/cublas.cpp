@@ -75,6 +75,27 @@ void multiply(const matrix &c, float alpha, const operand &a, const operand &b, 
     }
 }
 
+void enqueue_product(cublasHandle_t handle, const void *alpha, const operand &a, const operand &b,
+                     const void *beta, const matrix &c)
+{
+    require_usable(handle);
+    REQUIRE(a.type == b.type, "A and B must be of one type");
+    REQUIRE(c.type == CUDA_R_32F, "the stand-in has only products in f32");
+    c.check();
+    c.require_apart_from(a);
+    c.require_apart_from(b);
+    const float scale = scalar("alpha", alpha), kept = scalar("beta", beta);
+    const int64_t depth = a.transposed ? a.rows : a.columns;
+    if (c.rows > 0 && c.columns > 0)
+        enqueue_using_workspace(*handle, [=] { multiply(c, scale, a, b, depth, kept); });
+}
+
+matrix moved(matrix m, long long elements)
+{
+    m.data = m.column(0) + elements * int64_t(m.element_bytes());
+    return m;
+}
+
 struct triangular_system {
     operand a;
     matrix b;
@@ -171,18 +192,31 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
     const api_call call(__func__);
     if (call.error)
         return status_of(call);
-    require_usable(handle);
-    REQUIRE(a_type == b_type, "A and B must be of one type");
-    REQUIRE(c_type == CUDA_R_32F, "the stand-in has only products in f32");
-    const operand a({"A", a_data, a_type, m, k, lda}, a_operation);
-    const operand b({"B", b_data, b_type, k, n, ldb}, b_operation);
-    const matrix c = {"C", c_data, c_type, m, n, ldc};
-    c.check();
-    c.require_apart_from(a);
-    c.require_apart_from(b);
-    const float scale = scalar("alpha", alpha), kept = scalar("beta", beta);
-    if (m > 0 && n > 0)
-        enqueue_using_workspace(*handle, [=] { multiply(c, scale, a, b, k, kept); });
+    enqueue_product(handle, alpha, operand({"A", a_data, a_type, m, k, lda}, a_operation),
+                    operand({"B", b_data, b_type, k, n, ldb}, b_operation), beta,
+                    {"C", c_data, c_type, m, n, ldc});
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+/* The steps from one matrix to the next count elements. */
+cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m,
+    int n, int k, const void *alpha, const void *a_data, cudaDataType a_type, int lda,
+    long long a_step, const void *b_data, cudaDataType b_type, int ldb, long long b_step,
+    const void *beta, void *c_data, cudaDataType c_type, int ldc, long long c_step, int count,
+    cublasComputeType_t /* compute_type */, cublasGemmAlgo_t /* algorithm */)
+{
+    const api_call call(__func__);
+    if (call.error)
+        return status_of(call);
+    const matrix a = {"A", a_data, a_type, m, k, lda}, b = {"B", b_data, b_type, k, n, ldb},
+                 c = {"C", c_data, c_type, m, n, ldc};
+    for (int i = 0; i < count; i++) {
+        if (i > 0)
+            moved(c, i * c_step).require_apart_from(c);
+        enqueue_product(handle, alpha, operand(moved(a, i * a_step), a_operation),
+                        operand(moved(b, i * b_step), b_operation), beta, moved(c, i * c_step));
+    }
     return CUBLAS_STATUS_SUCCESS;
 }
 

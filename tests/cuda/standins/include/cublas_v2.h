@@ -41,6 +41,13 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
                             cudaDataType c_type, int ldc, cublasComputeType_t compute_type,
                             cublasGemmAlgo_t algorithm);
 
+cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m,
+    int n, int k, const void *alpha, const void *a_data, cudaDataType a_type, int lda,
+    long long a_step, const void *b_data, cudaDataType b_type, int ldb, long long b_step,
+    const void *beta, void *c_data, cudaDataType c_type, int ldc, long long c_step, int count,
+    cublasComputeType_t compute_type, cublasGemmAlgo_t algorithm);
+
 cublasStatus_t cublasStrsm(cublasHandle_t handle, cublasSideMode_t side, cublasFillMode_t fill,
                            cublasOperation_t operation, cublasDiagType_t diagonal, int m, int n,
                            const float *alpha, const float *a, int lda, float *b, int ldb);
