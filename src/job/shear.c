@@ -152,6 +152,7 @@ static bool read_target(tsr_scope *sc, const tsr_compress_job *job, const tsr_mo
     *budget = (tsr_budget){.heads_fill_hidden =
                                limits.heads_fill_hidden || tsr_heads_must_fill(sc, model),
                            .ranks = limits.ranks,
+                           .group_size = limits.group_size,
                            .periodic = limits.periodic,
                            .keeps_zeros = job->sparse_matrix != NULL};
     *target = model->dims;

@@ -128,6 +128,16 @@ static bool name_implies_layout(tsr_scope *sc, const tsr_model *model, const cha
                     "unchanged");
 }
 
+/* Whole rows of integers must still fill their words. */
+static uint64_t group_size_of(const tsr_write_options *options)
+{
+    if (!tsr_is_scheme(options->dtype))
+        return tsr_mix_named(options->dtype) ? tsr_dtypes[wanted_dtype(options)].values : 1;
+    return options->group_size > 0 ? (uint64_t)options->group_size
+           : options->group_size   ? TSR_LEAST_USUAL_GROUP_SIZE
+                                   : TSR_USUAL_GROUP_SIZE;
+}
+
 tsr_shape_limits tsr_save_limits(const tsr_layout *layout, const tsr_model *model,
                                  const tsr_write_options *options)
 {
@@ -140,6 +150,7 @@ tsr_shape_limits tsr_save_limits(const tsr_layout *layout, const tsr_model *mode
     return (tsr_shape_limits){.heads_fill_hidden =
                                   layout == &tsr_meta || layout == &tsr_composer || must_be_square,
                               .ranks = layout == &tsr_meta && ranks ? ranks : 1,
+                              .group_size = group_size_of(options),
                               .periodic = is_gguf && architecture->window_period};
 }
 

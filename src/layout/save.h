@@ -21,8 +21,9 @@ bool tsr_save_precheck(tsr_scope *sc, const char *source, const char *destinatio
 /* What a layout asks of a model whose shape is still to be chosen. */
 typedef struct {
     bool heads_fill_hidden;
-    uint64_t ranks; /* that must be able to share the heads and widths */
-    bool periodic;  /* every Nth block has full attention, and the others have a window */
+    uint64_t ranks;      /* that must be able to share the heads and widths */
+    uint64_t group_size; /* values of a row that are quantised together, or 1 */
+    bool periodic;       /* every Nth block has full attention, and the others have a window */
 } tsr_shape_limits;
 
 tsr_shape_limits tsr_save_limits(const tsr_layout *layout, const tsr_model *model,

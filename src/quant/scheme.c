@@ -8,7 +8,7 @@
 #include "model/config.h"
 #include "quant/packed/formats.h"
 
-enum { USUAL_GROUP_SIZE = 128, LEAST_USUAL_GROUP_SIZE = 32, MOST_CPU_GROUP_SIZE = 256 };
+enum { MOST_CPU_GROUP_SIZE = 256 };
 
 static const struct {
     const char *option;
@@ -183,9 +183,9 @@ static coverage coverage_of(tsr_scope *sc, const tsr_scheme *scheme, const tsr_m
 /* The largest of the usual sizes that takes as much as any does. */
 static uint64_t default_group_size(tsr_scope *sc, tsr_scheme scheme, const tsr_model *model)
 {
-    scheme.group_size = LEAST_USUAL_GROUP_SIZE;
+    scheme.group_size = TSR_LEAST_USUAL_GROUP_SIZE;
     uint64_t most = coverage_of(sc, &scheme, model).taken_weights;
-    scheme.group_size = USUAL_GROUP_SIZE;
+    scheme.group_size = TSR_USUAL_GROUP_SIZE;
     while (coverage_of(sc, &scheme, model).taken_weights < most)
         scheme.group_size /= 2;
     return scheme.group_size;
@@ -272,18 +272,19 @@ bool tsr_scheme_fit(tsr_scope *sc, const tsr_model *model, const tsr_write_optio
         scheme->group_size = default_group_size(sc, *scheme, model);
     if (!check_coverage(sc, model, scheme, options->group_size != 0))
         return false;
-    if (!options->group_size && scheme->group_size != USUAL_GROUP_SIZE)
+    if (!options->group_size && scheme->group_size != TSR_USUAL_GROUP_SIZE)
         tsr_note(sc, "assumed", model->path,
                  "the usual groups of %d inputs do not divide this model's widths, so they have "
                  "%" PRIu64,
-                 USUAL_GROUP_SIZE, scheme->group_size);
+                 TSR_USUAL_GROUP_SIZE, scheme->group_size);
     if (scheme->format != TSR_COMPRESSED_TENSORS && scheme->bits == 4 &&
-        (scheme->group_size < LEAST_USUAL_GROUP_SIZE || scheme->group_size > MOST_CPU_GROUP_SIZE))
+        (scheme->group_size < TSR_LEAST_USUAL_GROUP_SIZE ||
+         scheme->group_size > MOST_CPU_GROUP_SIZE))
         tsr_warn(sc, "cannot-express", NULL,
                  "on a CPU, transformers' default 4-bit kernel takes only groups of %d to %d "
                  "inputs" TSR_FIX
                  "load the result there with backend=\"%s\" in its quantization_config",
-                 LEAST_USUAL_GROUP_SIZE, MOST_CPU_GROUP_SIZE,
+                 TSR_LEAST_USUAL_GROUP_SIZE, MOST_CPU_GROUP_SIZE,
                  scheme->format == TSR_AWQ ? "torch_awq" : "torch");
     if (model->family->transposed)
         tsr_warn(sc, "no-smaller", model->path,

@@ -7,6 +7,8 @@
 
 #include "model/model.h"
 
+enum { TSR_USUAL_GROUP_SIZE = 128, TSR_LEAST_USUAL_GROUP_SIZE = 32 };
+
 typedef enum { TSR_COMPRESSED_TENSORS, TSR_GPTQ, TSR_AWQ } tsr_scheme_format;
 
 /* A value is scale * (code - zero), with one scale and zero for each group of a row's inputs. */

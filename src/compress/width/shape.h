@@ -90,6 +90,7 @@ typedef struct {
     uint64_t parameters;    /* at most */
     bool heads_fill_hidden; /* as Meta's and Composer's code needs */
     uint64_t ranks;         /* that must be able to share the heads and widths */
+    uint64_t group_size;    /* values of a row that are quantised together, or 1 */
     bool periodic;          /* as in tsr_drop_choice */
     bool keeps_zeros;       /* which a new hidden size would fill in */
 } tsr_budget;

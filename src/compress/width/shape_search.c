@@ -11,6 +11,7 @@
 #include "base/context.h"
 #include "compress/trial.h"
 #include "eval/evaluate.h"
+#include "quant/scheme.h"
 
 enum { LAYERS, HEADS, FFN, HIDDEN, KINDS = TSR_KINDS_OF_CUT };
 enum { EVALUATED_TOKENS = 2048 };
@@ -84,21 +85,32 @@ static double share_cut(const shape_search *m, tsr_dims d, size_t kind)
     return 1 - (double)*size_of(&d, kind) / (double)*size_of(&whole, kind);
 }
 
+/* The groups that rows of this width are quantised in: the output's, or else the smallest usual. */
+static uint64_t group_size_for(const shape_search *m, uint64_t width)
+{
+    uint64_t size = width % m->rules.group_size ? TSR_LEAST_USUAL_GROUP_SIZE : m->rules.group_size;
+    return width % size ? 1 : size;
+}
+
 /* Widths stay multiples of what kernels and quantisers like, as far as the model's own are. */
 static uint64_t step_for(const shape_search *m, uint64_t width)
 {
     uint64_t grain = tsr_width_grain(m->model), step = width % grain ? 1 : grain;
     while (step < 256 && width % (2 * step) == 0 && 2 * step * 16 <= width)
         step *= 2;
-    return step;
+    uint64_t whole_groups = step;
+    while (whole_groups % group_size_for(m, width))
+        whole_groups += step;
+    return whole_groups;
 }
 
 /* ---- Searching ------------------------------------------------------------------------------ */
 
 static bool is_allowed(const shape_search *m, const tsr_dims *d)
 {
-    uint64_t ranks = m->rules.ranks;
-    return tsr_shape_is_loadable(m->model, d) &&
+    uint64_t ranks = m->rules.ranks,
+             group_size = group_size_for(m, m->model->dims.heads * d->head_dim);
+    return tsr_shape_is_loadable(m->model, d) && d->heads * d->head_dim % group_size == 0 &&
            (!m->rules.heads_fill_hidden || d->heads * d->head_dim == d->hidden) &&
            d->heads % ranks == 0 && (d->kv_heads % ranks == 0 || ranks % d->kv_heads == 0);
 }
