@@ -35,6 +35,18 @@ static bool differ(tsr_scope *parent, const tsr_tensor *a, const tsr_tensor *b, 
 
 /* ---- Quantisation --------------------------------------------------------------------------- */
 
+static void check_described(tsr_scope *sc, const tsr_model *model)
+{
+    if (model->family && model->own_config && !model->naming && !tsr_model_is_packed(model) &&
+        tsr_model_has_codes(model) && tsr_is_one_of(model->layout, "hf hf-bin"))
+        tsr_warn(
+            sc, "config-mismatch", model->path,
+            "the weights are FP8 codes, but the config has no quantization_config, so other "
+            "loaders would leave out their scales" TSR_FIX
+            "get the config that was published with them, or: tonsor convert %s OUT --dtype bf16",
+            tsr_shell_word(sc, model->path));
+}
+
 /* Opening checks the parts of a known family's weights, and reads no g_idx. */
 static void check_packing(tsr_scope *sc, const tsr_model *stored)
 {
@@ -46,6 +58,7 @@ static void check_packing(tsr_scope *sc, const tsr_model *stored)
             (is_unchecked && !tsr_codes_check(sc, model, entry)))
             return;
     }
+    check_described(sc, model);
     tsr_scope *quiet = tsr_scope_muted(sc);
     if (tsr_weights_check(quiet, stored) &&
         !tsr_model_require_values(quiet, model, "cast, cut or run this model"))

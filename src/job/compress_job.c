@@ -367,6 +367,7 @@ static bool write_outputs(tsr_scope *sc, tsr_compress_job *c, tsr_model *model, 
 bool tsr_compress_job_save(tsr_scope *sc, tsr_compress_job *c, tsr_model *model, tsr_model *update,
                            tsr_json *report)
 {
+    tsr_compress_job_write_config(sc, c, model);
     tsr_saved saved;
     if (!tsr_save_foresee(sc, &c->output, model, &saved))
         return false;

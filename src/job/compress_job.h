@@ -124,6 +124,10 @@ void tsr_compress_job_use_imatrix(tsr_scope *sc, tsr_compress_job *c, const tsr_
 /* Once the cut is chosen: puts the types in c->spec. */
 void tsr_compress_job_settle_types(tsr_scope *sc, tsr_compress_job *c);
 
+/* Once the result has its shape: tells loaders of codes that a save would take for the source's,
+ * and so would leave undescribed. */
+void tsr_compress_job_write_config(tsr_scope *sc, const tsr_compress_job *c, tsr_model *model);
+
 /* Puts a size of the result's weights in c->result and, if they are quantised, their bits. */
 void tsr_compress_job_describe_size(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model,
                                     uint64_t bytes);

@@ -206,6 +206,13 @@ void tsr_compress_job_settle_types(tsr_scope *sc, tsr_compress_job *c)
                         : c->types;
 }
 
+void tsr_compress_job_write_config(tsr_scope *sc, const tsr_compress_job *c, tsr_model *model)
+{
+    const tsr_encoding *encoding = tsr_encoding_for(codes_of(c->write.dtype));
+    if (c->quantizer && encoding && encoding->write_config)
+        encoding->write_config(sc, model);
+}
+
 /* ---- For the report ------------------------------------------------------------------------- */
 
 static const char *name_of(tsr_scope *sc, const tsr_quant_type *type)

@@ -14,6 +14,7 @@ import judge
 import packed_models as packed
 
 FORM = "compressed-tensors"
+FP8_JOBS = ["convert --dtype fp8", "quantize --type fp8"]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def test_families(tonsor, check, tmp_path, family):
             tonsor.refuses("convert", source, tmp_path / "no", "--dtype", *flags, says="experts")
 
 
-@pytest.mark.parametrize("job", [*packed.JOBS, *packed.OTHER_BITS, "convert --dtype fp8"])
+@pytest.mark.parametrize("job", [*packed.JOBS, *packed.OTHER_BITS, *FP8_JOBS])
 def test_jobs(tonsor, check, tmp_path, job):
     source = packed.save("llama", tmp_path / "in", torch.float32)
     check(packed.run(tonsor, job, source, tmp_path / "out", FORM))

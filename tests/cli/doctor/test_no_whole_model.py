@@ -75,6 +75,12 @@ def test_fp8_codes_with_no_scales(tonsor, broken, llama, tmp_path, out):
     healthy(tonsor, llama.save(folder))
 
 
+def test_fp8_codes_that_the_config_does_not_mention(tonsor, folder, out):
+    tonsor("convert", folder, out, "--dtype", "fp8")
+    (out / "config.json").write_bytes((folder / "config.json").read_bytes())
+    finding(tonsor.json("doctor", out, status=None), "warning", "config-mismatch", "FP8 codes")
+
+
 @pytest.mark.parametrize("configured", [True, False])
 def test_quantised_weights(tonsor, opens, llama, tmp_path, configured):
     del llama.tensors[UP]

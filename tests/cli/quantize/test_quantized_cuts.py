@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness.doctor import finding
-from harness.llama import read_weights
+from harness.llama import read_config, read_weights
 from harness.program import codes
 
 WHOLE_K_BLOCKS = {"intermediate_size": 256, "num_hidden_layers": 1}
@@ -171,6 +171,22 @@ def test_a_format_alone_is_for_integers_that_stay(tonsor, run, source, text, tmp
     flags = "--blocks", 1, "--format", "awq", *text.flags
     tonsor.refuses("drop", inexact, out, *flags, code="usage", says="no exact form")
     tonsor.refuses("drop", exact, out, *flags, "--heal", code="usage", says="changes the weights")
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "w4a16 --format awq --group-size 32"])
+def test_a_shape_that_is_chosen_has_whole_blocks(run, source, kind):
+    report = run(source(), f"shear --keep 70% --no-heal --dtype {kind}")
+    assert "no-smaller" not in codes(report, "warning")
+
+
+@pytest.mark.parametrize("form", ["", "--format compressed-tensors"])
+@pytest.mark.parametrize("words", ["quantize --method gptq", "drop --blocks 0"])
+def test_fp8_is_described_as_convert_describes_it(tonsor, run, source, tmp_path, words, form):
+    flags = ["--dtype", "fp8", *form.split()]
+    run(source(), " ".join([words, *flags]))
+    tonsor("convert", source(), tmp_path / "plain", *flags)
+    found, wanted = (read_config(tmp_path / name) for name in ("out", "plain"))
+    assert found["quantization_config"] == wanted["quantization_config"]
 
 
 def test_matrices_that_no_group_fits_stay_in_floats(run, source):
