@@ -23,6 +23,7 @@ LAYERS = [
     "solve",
     "engine",
     "eval",
+    "train",
     "compress",
     "job",
     "cli",

@@ -228,6 +228,11 @@ typedef struct {
 void tsr_where(tsr_backend *be, tsr_matrix out, tsr_matrix mask, tsr_matrix x, tsr_affine masked,
                tsr_affine unmasked);
 
+static inline void tsr_set_all(tsr_backend *be, tsr_matrix m, float value)
+{
+    tsr_where(be, m, m, m, (tsr_affine){0, value}, (tsr_affine){0, value});
+}
+
 /* ---- Reductions ----------------------------------------------------------------------------- */
 
 bool tsr_row_dots(tsr_backend *be, float *dots, tsr_matrix a, tsr_matrix b);

@@ -43,35 +43,78 @@ static void attend_in_turn(tsr_backend *be, tsr_matrix out, const tsr_attention_
     }
 }
 
-static void forward(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
+static tsr_attention_args split(const tsr_pass *pass, tsr_matrix qkv)
 {
-    tsr_backend *be = pass->backend;
     const tsr_attention_spec *spec = &pass->sublayer->spec->attention;
-    size_t q_width = spec->heads * spec->qk_dim, k_width = spec->kv_heads * spec->qk_dim,
-           v_width = spec->kv_heads * spec->v_dim;
-    tsr_matrix qkv = tsr_pass_take(pass, q_width + k_width + v_width),
-               attended = tsr_pass_take(pass, spec->heads * spec->v_dim);
-    tsr_attention_args args = {.queries = tsr_matrix_columns(qkv, 0, q_width),
-                               .keys = tsr_matrix_columns(qkv, q_width, k_width),
-                               .values = tsr_matrix_columns(qkv, q_width + k_width, v_width),
-                               .spec = spec,
-                               .segments = tsr_pass_segments(pass),
-                               .precision = pass->precision};
-
-    if (!tsr_pass_linear(pass, QKV, qkv, x))
-        return;
-    if (spec->qk_norm) {
-        tsr_norm(be, args.queries, args.queries, &pass->arch->norm, tsr_pass_weight(pass, Q_NORM));
-        tsr_norm(be, args.keys, args.keys, &pass->arch->norm, tsr_pass_weight(pass, K_NORM));
-    }
-    if (spec->rope)
-        tsr_apply_rope(be, tsr_matrix_columns(qkv, 0, q_width + k_width), spec->qk_dim,
-                       tsr_pass_rope_table(pass, spec->rope), args.segments);
-    if (pass->batch->shares_cache)
-        attend_in_turn(be, attended, &args);
-    else
-        tsr_attend(be, attended, &args);
-    tsr_pass_linear(pass, OUT, out, attended);
+    size_t q_width = spec->heads * spec->qk_dim, k_width = spec->kv_heads * spec->qk_dim;
+    return (tsr_attention_args){
+        .queries = tsr_matrix_columns(qkv, 0, q_width),
+        .keys = tsr_matrix_columns(qkv, q_width, k_width),
+        .values = tsr_matrix_columns(qkv, q_width + k_width, spec->kv_heads * spec->v_dim),
+        .spec = spec,
+        .segments = tsr_pass_segments(pass),
+        .precision = pass->precision};
 }
 
-const tsr_sublayer_type tsr_attention = {describe, forward};
+/* The keys follow the queries, so one call rotates both. */
+static void rotate(const tsr_pass *pass, const tsr_attention_args *args, bool inverse)
+{
+    size_t width = args->queries.columns + args->keys.columns;
+    if (args->spec->rope)
+        tsr_apply_rope(pass->backend, tsr_matrix_columns(args->queries, 0, width),
+                       args->spec->qk_dim, tsr_pass_rope_table(pass, args->spec->rope, inverse),
+                       args->segments);
+}
+
+/* Returns the output projection's input. The queries and keys are left normed and rotated. */
+static tsr_matrix attend(tsr_pass *pass, const tsr_attention_args *args)
+{
+    tsr_backend *be = pass->backend;
+    tsr_matrix attended = tsr_pass_take(pass, args->spec->heads * args->spec->v_dim);
+    if (args->spec->qk_norm) {
+        tsr_norm(be, args->queries, args->queries, &pass->arch->norm,
+                 tsr_pass_weight(pass, Q_NORM));
+        tsr_norm(be, args->keys, args->keys, &pass->arch->norm, tsr_pass_weight(pass, K_NORM));
+    }
+    rotate(pass, args, false);
+    if (pass->batch->shares_cache)
+        attend_in_turn(be, attended, args);
+    else
+        tsr_attend(be, attended, args);
+    return attended;
+}
+
+static void forward(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
+{
+    tsr_matrix qkv = tsr_pass_take(pass, pass->branch->weights.params.at[QKV].outputs);
+    if (!tsr_pass_linear(pass, QKV, qkv, x))
+        return;
+    tsr_attention_args args = split(pass, qkv);
+    tsr_pass_linear(pass, OUT, out, attend(pass, &args));
+}
+
+static void backward(tsr_pass *pass, tsr_matrix d_x, tsr_matrix d_out, tsr_matrix x)
+{
+    tsr_matrix projected = tsr_pass_project(pass, x), qkv = projected,
+               d_qkv = tsr_pass_take(pass, qkv.columns);
+    tsr_attention_args unnormed = split(pass, projected), d = split(pass, d_qkv);
+    if (d.spec->qk_norm) {
+        qkv = tsr_pass_take(pass, qkv.columns);
+        tsr_copy(pass->backend, qkv, projected);
+    }
+    tsr_attention_args args = split(pass, qkv);
+    tsr_matrix attended = attend(pass, &args), d_attended = tsr_pass_take(pass, attended.columns);
+
+    tsr_pass_linear_backward(pass, OUT, d_attended, d_out, attended);
+    tsr_attend_backward(
+        pass->backend,
+        &(tsr_attention_gradients){attended, d_attended, d.queries, d.keys, d.values}, &args);
+    rotate(pass, &d, true);
+    if (d.spec->qk_norm) {
+        tsr_pass_norm_backward(pass, Q_NORM, d.queries, unnormed.queries);
+        tsr_pass_norm_backward(pass, K_NORM, d.keys, unnormed.keys);
+    }
+    tsr_pass_linear_backward(pass, QKV, d_x, d_qkv, x);
+}
+
+const tsr_sublayer_type tsr_attention = {describe, forward, backward};

@@ -47,7 +47,8 @@ static void allocate_weights(tsr_allocator *a, tsr_engine *e)
         TSR_PUSH(a->sc, &groups, net->groups.at[i]);
     if (e->plan.has_head)
         describe_head(a->sc, e, &groups);
-    e->params = tsr_params_allocate(a, net->model, net->arch, &groups, e->plan.residency);
+    e->params =
+        tsr_params_allocate(a, net->model, net->arch, &groups, e->plan.residency, e->plan.trains);
     tsr_allocator_count_host(a, net->model->tensors.count * DESCRIPTION_BYTES_PER_TENSOR);
 }
 
@@ -64,7 +65,10 @@ static void allocate_rope(tsr_allocator *a, tsr_engine *e, const tsr_rope_spec *
         if (rope->spec == spec)
             return;
     size_t positions = e->net->positions, columns = 2 * spec->half;
-    TSR_PUSH(a->sc, &e->ropes, (tsr_rope){spec, tsr_allocate_matrix(a, positions, columns)});
+    tsr_rope rope = {spec, .table = tsr_allocate_matrix(a, positions, columns)};
+    if (e->plan.trains)
+        rope.inverse = tsr_allocate_matrix(a, positions, columns);
+    TSR_PUSH(a->sc, &e->ropes, rope);
     tsr_allocator_count_host(a, tsr_mul(positions, columns * sizeof(float)));
 }
 
@@ -80,9 +84,26 @@ static uint64_t work_bytes(const tsr_sublayer *s, size_t rows)
     return most;
 }
 
+/* Returns the bytes of work matrices that a backward pass takes, from the forward pass's. */
+static uint64_t allocate_for_training(tsr_allocator *a, tsr_engine *e, size_t experts,
+                                      uint64_t work)
+{
+    enum { OF_AN_EXPERT = 3 }; /* its input, and the gradients of that and of its output */
+    size_t rows = e->plan.tokens, hidden = e->net->arch->hidden;
+    e->d_normed = tsr_allocate_matrix(a, rows, hidden);
+    e->ones = tsr_allocate_matrix(a, 1, rows);
+    e->open_channels = tsr_allocate_host(a, hidden, sizeof *e->open_channels);
+    e->dots = tsr_allocate_host(a, rows, sizeof *e->dots);
+    e->logits = tsr_allocate_host(a, rows, experts * sizeof *e->logits);
+    e->d_logits = tsr_allocate_host(a, rows, experts * sizeof *e->d_logits);
+    tsr_allocator_count_side(a, rows);
+    return tsr_add(tsr_mul(work, TSR_BACKWARD_WORK), OF_AN_EXPERT * tsr_matrix_bytes(rows, hidden));
+}
+
 static void allocate_activations(tsr_allocator *a, tsr_engine *e)
 {
-    size_t rows = tsr_min(e->plan.tokens, e->backend->batch_rows), hidden = e->net->arch->hidden;
+    e->batch_rows = e->plan.trains ? e->plan.tokens : e->backend->batch_rows;
+    size_t rows = tsr_min(e->plan.tokens, e->batch_rows), hidden = e->net->arch->hidden;
     uint64_t work = 0;
     tsr_router_spec router = {0}; /* the most that any has */
     bool sums_outputs = e->plan.keeps_outputs;
@@ -96,6 +117,8 @@ static void allocate_activations(tsr_allocator *a, tsr_engine *e)
         if (s->spec->attention.rope)
             allocate_rope(a, e, s->spec->attention.rope);
     }
+    if (e->plan.trains)
+        work = allocate_for_training(a, e, router.experts, work);
     e->normed = tsr_allocate_matrix(a, rows, hidden);
     e->output = tsr_allocate_matrix(a, rows, hidden);
     e->work = tsr_allocate_workspace(a, work);
@@ -103,7 +126,9 @@ static void allocate_activations(tsr_allocator *a, tsr_engine *e)
     e->segments = tsr_allocate_host(a, e->plan.segments, sizeof *e->segments);
     e->embedded = tsr_allocate_host(a, rows, hidden * sizeof *e->embedded);
     tsr_routing_allocate(a, &e->routing, &router, e->plan.tokens);
-    if (sums_outputs)
+    if (sums_outputs && e->plan.trains)
+        tsr_hidden_states_allocate_batch(a, &e->outputs, rows, hidden);
+    else if (sums_outputs)
         tsr_hidden_states_allocate(a, &e->outputs, e->plan.tokens, hidden);
 }
 
@@ -126,6 +151,11 @@ static bool make_rope(tsr_scope *sc, tsr_engine *e, const tsr_rope *rope, size_t
     if (!tsr_rope_table(sc, e->net->model->path, rope->spec, positions, first_length, table))
         return false;
     tsr_upload(e->backend, rope->table, table);
+    if (e->plan.trains) {
+        tsr_matrix sines = tsr_matrix_columns(rope->inverse, rope->spec->half, rope->spec->half);
+        tsr_copy(e->backend, rope->inverse, rope->table);
+        tsr_axpby(e->backend, sines, 0, sines, -1);
+    }
     e->length_limit = tsr_min(e->length_limit, tsr_rope_limit(rope->spec, positions, first_length));
     return tsr_backend_ok(e->backend);
 }
@@ -136,6 +166,7 @@ bool tsr_engine_start(tsr_engine *e, size_t first_length)
     tsr_scope *tmp = tsr_scope_child(e->backend->sc);
     bool ok = tsr_tensor_verify(tmp, e->embedding) && tsr_tensor_verify(tmp, e->position_embedding);
     e->length_limit = SIZE_MAX;
+    tsr_set_all(e->backend, e->ones, 1);
     for (size_t i = 0; ok && i < e->ropes.count; i++)
         ok = make_rope(tmp, e, &e->ropes.at[i], first_length);
     tsr_scope_free(tmp);

@@ -21,6 +21,7 @@ typedef struct {
     tsr_residency residency;
     bool has_head;
     bool keeps_outputs; /* of every sublayer, as of a mixture's: see tsr_engine_outputs */
+    bool trains;        /* see backward.h */
 } tsr_engine_plan;
 
 /* Widens a plan, so that it serves these batches too. */

@@ -3,8 +3,6 @@
 
 #include <assert.h>
 
-#include "base/context.h"
-
 /* ---- The embedding -------------------------------------------------------------------------- */
 
 typedef struct {
@@ -16,12 +14,8 @@ static bool read_embedding(tsr_scope *sc, void *arg, size_t row)
 {
     const lookup *l = arg;
     const tsr_arch *arch = l->e->net->arch;
-    if (l->tokens[row] >= arch->vocab)
-        return tsr_fail(sc, "token-out-of-range", l->e->net->model->path,
-                        "the text has token %" PRIu32 ", and the embedding only %zu rows" TSR_FIX
-                        "pass the model's own tokenizer with --tokenizer",
-                        l->tokens[row], arch->vocab);
-    return tsr_tensor_read(sc, l->e->embedding, l->tokens[row] * arch->hidden, arch->hidden,
+    return tsr_network_has_token(sc, l->e->net, l->tokens[row]) &&
+           tsr_tensor_read(sc, l->e->embedding, l->tokens[row] * arch->hidden, arch->hidden,
                            l->e->embedded + row * arch->hidden);
 }
 
@@ -54,15 +48,10 @@ static bool embed(const tsr_engine *e, tsr_matrix x, const tsr_batch *batch, con
     return tsr_backend_ok(be);
 }
 
-static tsr_matrix residual_of(const tsr_engine *e, tsr_matrix hidden)
-{
-    return tsr_matrix_columns(hidden, 0, e->net->arch->hidden);
-}
-
 bool tsr_run_embedding(tsr_runner r, const uint32_t *tokens)
 {
     TSR_EACH(const tsr_batch, batch, &r.batches) {
-        tsr_matrix x = residual_of(r.engine, tsr_hidden_states_claim(r.hidden, batch));
+        tsr_matrix x = tsr_residual_of(r.engine, tsr_hidden_states_claim(r.hidden, batch));
         if (!embed(r.engine, x, batch, tokens + batch->first))
             return false;
         tsr_hidden_states_put(r.hidden, batch);
@@ -79,7 +68,7 @@ tsr_matrix tsr_pass_take(tsr_pass *pass, size_t columns)
 
 const tsr_weight *tsr_pass_weight(const tsr_pass *pass, size_t param)
 {
-    return &tsr_params_load(pass->engine->params, &pass->branch->weights)[param];
+    return tsr_params_get(pass->engine->params, &pass->branch->weights, param);
 }
 
 bool tsr_pass_linear(tsr_pass *pass, size_t index, tsr_matrix out, tsr_matrix x)
@@ -89,9 +78,15 @@ bool tsr_pass_linear(tsr_pass *pass, size_t index, tsr_matrix out, tsr_matrix x)
     if (hook && hook->on_input)
         hook->on_input(hook->arg, &(tsr_hook_call){linear, x, pass->batch, pass->hidden});
     pass->has_stopped = hook && hook->stop_at == linear;
-    if (!pass->has_stopped)
-        tsr_linear_forward(pass->backend, out, x, tsr_pass_weight(pass, linear->param));
-    return !pass->has_stopped;
+    if (pass->has_stopped)
+        return false;
+    const tsr_tape *tape = &pass->engine->tape;
+    if (linear->is_out_proj)
+        tsr_gate(pass->backend, x, x, tape->gates.channels);
+    tsr_linear_forward(pass->backend, out, x, tsr_pass_weight(pass, linear->param));
+    if (index == 0 && tape->projected.address)
+        tsr_copy(pass->backend, tape->projected, out);
+    return true;
 }
 
 tsr_segments tsr_pass_segments(const tsr_pass *pass)
@@ -109,59 +104,58 @@ tsr_segments tsr_pass_segments(const tsr_pass *pass)
     return (tsr_segments){e->segments, batch->segments.count};
 }
 
-tsr_matrix tsr_pass_rope_table(const tsr_pass *pass, const tsr_rope_spec *spec)
+tsr_matrix tsr_pass_rope_table(const tsr_pass *pass, const tsr_rope_spec *spec, bool inverse)
 {
     const tsr_rope *rope = pass->engine->ropes.at;
     while (rope->spec != spec)
         rope++;
-    return rope->table;
+    return inverse ? rope->inverse : rope->table;
 }
 
 /* ---- One batch ------------------------------------------------------------------------------ */
 
 static const tsr_weight *shared_weight(const tsr_engine *e, const tsr_sublayer *s, size_t param)
 {
-    return &tsr_params_load(e->params, &s->shared)[param];
+    return tsr_params_get(e->params, &s->shared, param);
 }
 
-/* With a parallel residual, the block's input is kept beside the residual, for the MLP. */
-static tsr_matrix block_input_of(const tsr_engine *e, tsr_matrix hidden)
+tsr_matrix tsr_norm_input(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
 {
-    return tsr_matrix_columns(hidden, e->net->arch->hidden, e->net->arch->hidden);
-}
-
-static tsr_matrix norm_input(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
-{
-    const tsr_arch *arch = e->net->arch;
-    tsr_matrix normed = tsr_matrix_rows(e->normed, 0, hidden.rows),
-               x = arch->parallel_residual && s->kind == TSR_MLP ? block_input_of(e, hidden)
-                                                                 : residual_of(e, hidden);
-    tsr_norm(e->backend, normed, x, &arch->norm, shared_weight(e, s, s->norm_param));
+    tsr_matrix normed = tsr_matrix_rows(e->normed, 0, hidden.rows);
+    tsr_hidden_norm(e, normed, tsr_input_of(e, s, hidden), shared_weight(e, s, s->norm_param));
+    tsr_gate(e->backend, normed, normed, e->tape.gates.hidden);
     return normed;
+}
+
+tsr_pass tsr_pass_through(tsr_engine *e, const tsr_sublayer *s, const tsr_branch *branch,
+                          const tsr_batch *batch)
+{
+    return (tsr_pass){.engine = e,
+                      .backend = e->backend,
+                      .precision = e->precision,
+                      .arch = e->net->arch,
+                      .sublayer = s,
+                      .branch = branch,
+                      .batch = batch,
+                      .work = e->work};
 }
 
 /* Leaves the output in e->output. Returns whether it got that far. */
 static bool forward_branch(tsr_engine *e, const tsr_sublayer *s, const tsr_branch *branch,
                            const tsr_batch *batch, tsr_matrix hidden, const tsr_hook *hook)
 {
-    tsr_pass pass = {.engine = e,
-                     .backend = e->backend,
-                     .precision = e->precision,
-                     .arch = e->net->arch,
-                     .sublayer = s,
-                     .branch = branch,
-                     .batch = batch,
-                     .hidden = hidden,
-                     .hook = hook,
-                     .work = e->work};
-    s->type->forward(&pass, tsr_matrix_rows(e->output, 0, batch->rows), norm_input(e, s, hidden));
+    tsr_pass pass = tsr_pass_through(e, s, branch, batch);
+    pass.hidden = hidden;
+    pass.hook = hook;
+    s->type->forward(&pass, tsr_matrix_rows(e->output, 0, batch->rows),
+                     tsr_norm_input(e, s, hidden));
     return !pass.has_stopped;
 }
 
 static void keep_block_input(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
 {
     if (e->net->arch->parallel_residual && s->kind == TSR_ATTENTION)
-        tsr_copy(e->backend, block_input_of(e, hidden), residual_of(e, hidden));
+        tsr_copy(e->backend, tsr_block_input_of(e, hidden), tsr_residual_of(e, hidden));
 }
 
 static void add_to_residual(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden,
@@ -171,10 +165,11 @@ static void add_to_residual(const tsr_engine *e, const tsr_sublayer *s, tsr_matr
     keep_block_input(e, s, hidden);
     if (arch->post_norms) {
         tsr_matrix normed = tsr_matrix_rows(e->normed, 0, hidden.rows);
-        tsr_norm(e->backend, normed, output, &arch->norm, shared_weight(e, s, s->post_norm_param));
+        tsr_hidden_norm(e, normed, output, shared_weight(e, s, s->post_norm_param));
         output = normed;
     }
-    tsr_axpby(e->backend, residual_of(e, hidden), 1, output, arch->residual_scale);
+    tsr_combine(e->backend, tsr_residual_of(e, hidden), 1,
+                (tsr_term){output, arch->residual_scale, .column_scales = e->tape.gates.output});
 }
 
 /* ---- A sublayer, for all batches ------------------------------------------------------------ */
@@ -184,21 +179,21 @@ static bool sums_outputs(const tsr_engine *e, const tsr_sublayer *s)
     return s->branches.count && (e->plan.keeps_outputs || !tsr_sublayer_is_dense(s));
 }
 
-static bool route(tsr_runner r, const tsr_sublayer *s)
+bool tsr_run_router(tsr_runner r, const tsr_sublayer *s)
 {
     tsr_engine *e = r.engine;
     size_t tokens = 0;
     TSR_EACH(const tsr_batch, batch, &r.batches) {
         tsr_workspace work = e->work;
         tsr_matrix logits = tsr_workspace_take(&work, batch->rows, s->router->experts),
-                   normed = norm_input(e, s, tsr_hidden_states_get(r.hidden, batch));
+                   normed = tsr_norm_input(e, s, tsr_hidden_states_get(r.hidden, batch));
         tsr_linear_forward(e->backend, logits, normed, shared_weight(e, s, s->router_param));
         if (!tsr_route_tokens(e->backend, e->routing.routes + tokens * s->router->top_k, logits,
                               s->router))
             return false;
         tokens += batch->rows;
     }
-    tsr_routing_sort(&e->routing, s->router, tokens, e->backend->batch_rows);
+    tsr_routing_sort(&e->routing, s->router, tokens, e->batch_rows);
     return true;
 }
 
@@ -211,7 +206,7 @@ bool tsr_run_begin(tsr_runner r, const tsr_sublayer *s)
         tsr_clear(e->backend, tsr_hidden_states_claim(&e->outputs, batch));
         tsr_hidden_states_put(&e->outputs, batch);
     }
-    return s->router ? route(r, s) : tsr_backend_ok(e->backend);
+    return s->router ? tsr_run_router(r, s) : tsr_backend_ok(e->backend);
 }
 
 bool tsr_run_branch(tsr_runner r, const tsr_sublayer *s, const tsr_branch *branch,
@@ -300,7 +295,7 @@ bool tsr_run_from_input(tsr_runner r, const tsr_sublayer *s, tsr_matrix inputs)
     tsr_engine *e = r.engine;
     const tsr_branch *branch = s->branches.at;
     const tsr_weight *out_proj =
-        &tsr_params_load(e->params, &branch->weights)[tsr_branch_out_proj(branch)->param];
+        tsr_params_get(e->params, &branch->weights, tsr_branch_out_proj(branch)->param);
     TSR_EACH(const tsr_batch, batch, &r.batches) {
         tsr_matrix output = tsr_matrix_rows(e->output, 0, batch->rows);
         tsr_linear_forward(e->backend, output, tsr_matrix_rows(inputs, batch->first, batch->rows),
@@ -315,18 +310,18 @@ bool tsr_run_from_input(tsr_runner r, const tsr_sublayer *s, tsr_matrix inputs)
 
 tsr_matrix tsr_engine_final_norm(tsr_engine *e, tsr_matrix hidden)
 {
-    tsr_matrix x = residual_of(e, hidden);
-    tsr_norm(e->backend, x, x, &e->net->arch->norm,
-             tsr_params_load(e->params, &e->net->final_norm));
+    tsr_matrix x = tsr_residual_of(e, hidden);
+    tsr_hidden_norm(e, x, x, tsr_params_get(e->params, &e->net->final_norm, 0));
+    tsr_gate(e->backend, x, x, e->tape.gates.hidden);
     return x;
 }
 
 tsr_matrix tsr_engine_logits(tsr_engine *e, size_t part, tsr_matrix buffer, tsr_matrix normed)
 {
     const tsr_arch *arch = e->net->arch;
-    const tsr_weight *head = tsr_params_load(e->params, &e->head.at[part]);
+    const tsr_weight *head = tsr_params_get(e->params, &e->head.at[part], 0);
     tsr_matrix logits = tsr_matrix_part(buffer, 0, normed.rows, 0, head->outputs);
-    tsr_linear_forward(e->backend, logits, residual_of(e, normed), head);
+    tsr_linear_forward(e->backend, logits, tsr_residual_of(e, normed), head);
     if (arch->logit_scale != 1)
         tsr_axpby(e->backend, logits, 0, logits, arch->logit_scale);
     if (arch->logit_cap != 0)

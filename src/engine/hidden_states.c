@@ -15,15 +15,22 @@ static bool open_file(tsr_allocator *a, tsr_hidden_states *h)
     return h->file && tsr_scratch_write(a->sc, h->file, bytes_of(h, h->all.rows) - 1, "", 1);
 }
 
+void tsr_hidden_states_allocate_batch(tsr_allocator *a, tsr_hidden_states *h, size_t tokens,
+                                      size_t width)
+{
+    *h = (tsr_hidden_states){a->backend, TSR_ON_BACKEND, tsr_allocate_matrix(a, tokens, width),
+                             .staging = tsr_allocate_matrix(a, tokens, width)};
+}
+
 void tsr_hidden_states_allocate(tsr_allocator *a, tsr_hidden_states *h, size_t tokens, size_t width)
 {
-    size_t batch_rows = tsr_min(tokens, a->backend->batch_rows);
-    *h = (tsr_hidden_states){a->backend, TSR_ON_BACKEND, tsr_matrix_at(0, tokens, width),
-                             .staging = tsr_allocate_matrix(a, batch_rows, width)};
-    if (tokens == batch_rows) {
-        h->all = tsr_allocate_matrix(a, tokens, width);
+    size_t batch_rows = a->backend->batch_rows;
+    if (tokens <= batch_rows) {
+        tsr_hidden_states_allocate_batch(a, h, tokens, width);
         return;
     }
+    *h = (tsr_hidden_states){a->backend, TSR_ON_BACKEND, tsr_matrix_at(0, tokens, width),
+                             .staging = tsr_allocate_matrix(a, batch_rows, width)};
     uint64_t bytes = tsr_matrix_bytes(tokens, width);
     a->footprint.spillable_bytes = tsr_add(a->footprint.spillable_bytes, bytes);
     tsr_allocator_count_host(a, bytes_of(h, batch_rows));

@@ -22,6 +22,10 @@ typedef struct {
 void tsr_hidden_states_allocate(tsr_allocator *a, tsr_hidden_states *h, size_t tokens,
                                 size_t width);
 
+/* For tokens that are one batch, however many. They are never spilled. */
+void tsr_hidden_states_allocate_batch(tsr_allocator *a, tsr_hidden_states *h, size_t tokens,
+                                      size_t width);
+
 /* A batch's rows are got, worked on, and put back if they were changed; one batch at a time. To
  * `claim` them is to get them when what they hold is not wanted. */
 tsr_matrix tsr_hidden_states_get(const tsr_hidden_states *h, const tsr_batch *batch);

@@ -72,19 +72,43 @@ static void describe(const tsr_builder *b)
         describe_dense(b);
 }
 
-static void forward(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
-{
-    const tsr_mlp_spec *spec = &pass->sublayer->spec->mlp;
-    const tsr_param *params = pass->branch->weights.params.at;
-    size_t width = params[OUT].inputs;
-    tsr_matrix in = tsr_pass_take(pass, params[IN].outputs),
-               activated = tsr_matrix_columns(in, 0, width),
-               up = spec->gated ? tsr_matrix_columns(in, width, width) : (tsr_matrix){0};
+/* The first linear layer's outputs. */
+typedef struct {
+    tsr_matrix gate, up; /* the second has no address unless the MLP is gated */
+} halves;
 
-    if (!tsr_pass_linear(pass, IN, in, x))
-        return;
-    tsr_activate(pass->backend, activated, up, spec->activation);
-    tsr_pass_linear(pass, OUT, out, activated);
+static halves split(const tsr_pass *pass, tsr_matrix in)
+{
+    size_t width = pass->branch->weights.params.at[OUT].inputs;
+    halves h = {.gate = tsr_matrix_columns(in, 0, width)};
+    if (pass->sublayer->spec->mlp.gated)
+        h.up = tsr_matrix_columns(in, width, width);
+    return h;
 }
 
-const tsr_sublayer_type tsr_mlp = {describe, forward};
+static void forward(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
+{
+    tsr_matrix in = tsr_pass_take(pass, pass->branch->weights.params.at[IN].outputs);
+    halves h = split(pass, in);
+    if (!tsr_pass_linear(pass, IN, in, x))
+        return;
+    tsr_activate(pass->backend, h.gate, h.up, pass->sublayer->spec->mlp.activation);
+    tsr_pass_linear(pass, OUT, out, h.gate);
+}
+
+static void backward(tsr_pass *pass, tsr_matrix d_x, tsr_matrix d_out, tsr_matrix x)
+{
+    tsr_activation f = pass->sublayer->spec->mlp.activation;
+    tsr_matrix in = tsr_pass_project(pass, x);
+    halves h = split(pass, in);
+    tsr_matrix activated = tsr_pass_take(pass, h.gate.columns),
+               d_activated = tsr_pass_take(pass, h.gate.columns);
+    tsr_copy(pass->backend, activated, h.gate);
+    tsr_activate(pass->backend, activated, h.up, f);
+
+    tsr_pass_linear_backward(pass, OUT, d_activated, d_out, activated);
+    tsr_activate_backward(pass->backend, h.gate, h.up, d_activated, f);
+    tsr_pass_linear_backward(pass, IN, d_x, in, x);
+}
+
+const tsr_sublayer_type tsr_mlp = {describe, forward, backward};

@@ -95,6 +95,15 @@ static bool check_head(tsr_scope *sc, const tsr_model *model)
                     "the model has no language-model head, so it gives no logits");
 }
 
+bool tsr_network_has_token(tsr_scope *sc, const tsr_network *net, uint32_t token)
+{
+    return token < net->arch->vocab ||
+           tsr_fail(sc, "token-out-of-range", net->model->path,
+                    "the text has token %" PRIu32 ", and the embedding only %zu rows" TSR_FIX
+                    "pass the model's own tokenizer with --tokenizer",
+                    token, net->arch->vocab);
+}
+
 /* ---- The network ---------------------------------------------------------------------------- */
 
 static void add_sublayer(tsr_scope *sc, tsr_network *net, size_t layer, tsr_sublayer_kind kind,

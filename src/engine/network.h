@@ -93,6 +93,9 @@ bool tsr_model_is_runnable(tsr_scope *sc, const tsr_model *model);
 const tsr_network *tsr_network_new(tsr_scope *sc, const tsr_model *model, size_t positions,
                                    const bool *skipped);
 
+/* Fails unless the embedding has a row for it. */
+bool tsr_network_has_token(tsr_scope *sc, const tsr_network *net, uint32_t token);
+
 /* Whether one branch, which sees every token, is all that the sublayer has. */
 static inline bool tsr_sublayer_is_dense(const tsr_sublayer *sublayer)
 {

@@ -4,6 +4,7 @@
 
 #include <assert.h>
 
+#include "backend/training.h"
 #include "base/checked.h"
 #include "model/stock.h"
 
@@ -51,6 +52,7 @@ size_t tsr_param_group_add(tsr_scope *sc, const tsr_model *model, tsr_param_grou
         bool transposed = shape.rank == 2 && tsr_weight_ref_is_transposed(model, parts[i]);
         param.parts[i] = parts[i];
         param.inputs = shape.rank == 2 ? shape.dims[!transposed] : 0;
+        param.part_outputs[i] = shape.dims[transposed];
         param.outputs += shape.dims[transposed];
         param.widest_part = tsr_max(param.widest_part, shape.dims[transposed]);
     }
@@ -67,6 +69,8 @@ typedef struct {
     tsr_scope *sc; /* holds the weights and their recipes */
     const tsr_param_group *group;
     tsr_weight *weights;
+    const tsr_master
+        *masters; /* if they were supplied; each weight is then loaded when it is asked for */
 } slot;
 
 /* A back end with memory of its own loads into one slot while it computes from another. */
@@ -82,7 +86,7 @@ struct tsr_params {
     tsr_precision precision;
     slot **own; /* by the group's number; NULL where it takes turns in a ring */
     slot_ring small, large;
-    bool keeps_all;
+    bool keeps_all, are_supplied;
 };
 
 /* The parts, or their biases, as one tensor. Matrices that are all in f16 or bf16 stay so. */
@@ -105,16 +109,45 @@ static const tsr_tensor *join(tsr_scope *sc, const tsr_model *model, const tsr_p
     return tsr_tensor_concat(sc, parts, param->part_count, 0);
 }
 
-/* From each head's query, key and value in turn, to all queries, all keys and all values. */
-static void sort_qkv(tsr_scope *sc, const tsr_model *model, tsr_weight *w)
+/* From each head's query, key and value in turn, to all queries, all keys and all values; or back.
+ */
+static const tsr_tensor *sort_qkv(tsr_scope *sc, const tsr_model *model, const tsr_param *param,
+                                  const tsr_tensor *t, bool inverse)
 {
-    uint64_t head_dim = model->dims.head_dim, third = w->outputs / 3,
-             *rows = TSR_ARRAY(sc, uint64_t, w->outputs);
-    for (uint64_t i = 0; i < 3 * third; i++)
-        rows[i] = (i % third / head_dim * 3 + i / third) * head_dim + i % head_dim;
-    w->values = tsr_tensor_gather(sc, w->values, 0, rows, w->outputs);
-    if (w->bias)
-        w->bias = tsr_tensor_gather(sc, w->bias, 0, rows, w->outputs);
+    if (!t || param->parts[0].id.spec->role != TSR_QKV || !model->family->qkv_by_head)
+        return t;
+    uint64_t head_dim = model->dims.head_dim, third = param->outputs / 3,
+             *rows = TSR_ARRAY(sc, uint64_t, param->outputs);
+    for (uint64_t i = 0; i < 3 * third; i++) {
+        uint64_t stored = (i % third / head_dim * 3 + i / third) * head_dim + i % head_dim;
+        rows[inverse ? stored : i] = inverse ? i : stored;
+    }
+    return tsr_tensor_gather(sc, t, 0, rows, param->outputs);
+}
+
+static const tsr_tensor *arrange(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch,
+                                 const tsr_param *param, bool of_bias)
+{
+    const tsr_tensor *t = sort_qkv(sc, model, param, join(sc, model, param, of_bias), false);
+    bool is_offset = !of_bias && !param->inputs && arch->norm.gain_offset != 0;
+    return is_offset ? tsr_tensor_offset(sc, t, arch->norm.gain_offset) : t;
+}
+
+const tsr_tensor *tsr_param_tensor(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch,
+                                   const tsr_param *param, bool of_bias)
+{
+    const tsr_tensor *t = arrange(sc, model, arch, param, of_bias);
+    if (!t)
+        return NULL;
+    t = tsr_tensor_cast(sc, t, TSR_F32, tsr_model_name(sc, model, param->parts[0].id));
+    bool is_transposed = t->shape.rank == 2 && tsr_weight_ref_is_transposed(model, param->parts[0]);
+    return is_transposed ? tsr_tensor_transpose(sc, t) : t;
+}
+
+const tsr_tensor *tsr_param_unsort(tsr_scope *sc, const tsr_model *model, const tsr_param *param,
+                                   const tsr_tensor *t)
+{
+    return sort_qkv(sc, model, param, t, true);
 }
 
 static tsr_weight *make_weights(tsr_scope *sc, const tsr_params *p, const tsr_param_group *group)
@@ -123,17 +156,15 @@ static tsr_weight *make_weights(tsr_scope *sc, const tsr_params *p, const tsr_pa
     tsr_weight *weights = TSR_ARRAY(sc, tsr_weight, group->params.count), *w = weights;
     TSR_EACH(const tsr_param, param, &group->params) {
         tsr_role role = param->parts[0].id.spec->role;
-        *w = (tsr_weight){.values = join(sc, model, param, false),
-                          .bias = join(sc, model, param, true),
+        *w = (tsr_weight){.values = arrange(sc, model, p->arch, param, false),
+                          .bias = arrange(sc, model, p->arch, param, true),
                           .inputs = param->inputs,
                           .outputs = param->outputs,
                           .transposed = tsr_weight_ref_is_transposed(model, param->parts[0]),
                           /* A rounding in a router would send a token to other experts. */
                           .precision = role == TSR_ROUTER ? TSR_PRECISION_F32 : p->precision};
-        if (!w->inputs && p->arch->norm.gain_offset != 0)
-            w->values = tsr_tensor_offset(sc, w->values, p->arch->norm.gain_offset);
-        if (role == TSR_QKV && model->family->qkv_by_head)
-            sort_qkv(sc, model, w);
+        if (p->are_supplied)
+            w->values = tsr_tensor_zeros(sc, TSR_F32, w->values->shape);
         w++;
     }
     return weights;
@@ -170,12 +201,17 @@ static uint64_t room_to_keep(const tsr_allocator *a, tsr_residency residency)
 }
 
 tsr_params *tsr_params_allocate(tsr_allocator *a, const tsr_model *model, const tsr_arch *arch,
-                                const tsr_param_groups *groups, tsr_residency residency)
+                                const tsr_param_groups *groups, tsr_residency residency,
+                                bool are_supplied)
 {
     tsr_params *p = TSR_NEW(a->sc, tsr_params);
-    *p = (tsr_params){
-        a->backend,       model, arch, a->precision, TSR_ARRAY(a->sc, slot *, groups->count),
-        .keeps_all = true};
+    *p = (tsr_params){a->backend,
+                      model,
+                      arch,
+                      a->precision,
+                      TSR_ARRAY(a->sc, slot *, groups->count),
+                      .keeps_all = true,
+                      .are_supplied = are_supplied};
     uint64_t largest[2] = {0}; /* of the large groups, and of the small */
     uint64_t kept = 0, room = room_to_keep(a, residency);
     for (size_t i = 0; i < groups->count; i++) {
@@ -228,22 +264,51 @@ static slot *find(tsr_params *p, const tsr_param_group *group)
     return NULL;
 }
 
-const tsr_weight *tsr_params_load(tsr_params *params, const tsr_param_group *group)
+static slot *take_slot(tsr_params *p, const tsr_param_group *group)
 {
-    slot *s = find(params, group);
-    if (s)
-        return s->weights;
-    s = params->own[group->number];
+    slot *s = p->own[group->number];
     if (!s) {
-        slot_ring *ring = ring_for(params, group);
+        slot_ring *ring = ring_for(p, group);
         ring->latest = (ring->latest + 1) % ring->count;
         s = &ring->slots[ring->latest];
         tsr_scope_free(s->sc);
     }
     s->group = group;
-    s->weights = make_weights(s->sc, params, group);
-    tsr_weights_load(params->backend, s->weights, group->params.count, s->buffer);
-    return s->weights;
+    s->weights = make_weights(s->sc, p, group);
+    return s;
+}
+
+static void load_master(const tsr_params *p, const slot *s, size_t index)
+{
+    tsr_weight *w = &s->weights[index];
+    w->address = s->buffer;
+    for (size_t i = 0; i < index; i++)
+        w->address += tsr_weight_bytes(p->backend, &s->weights[i]);
+    tsr_weight_set(p->backend, w, s->masters[index].values, s->masters[index].bias);
+}
+
+const tsr_weight *tsr_params_get(tsr_params *params, const tsr_param_group *group, size_t index)
+{
+    slot *s = find(params, group);
+    assert(s || !params->are_supplied);
+    if (!s) {
+        s = take_slot(params, group);
+        tsr_weights_load(params->backend, s->weights, group->params.count, s->buffer);
+    } else if (params->are_supplied && !s->weights[index].address) {
+        load_master(params, s, index);
+    }
+    return &s->weights[index];
+}
+
+void tsr_params_supply(tsr_params *params, const tsr_param_group *group, const tsr_master *masters)
+{
+    tsr_params_unload(params, group);
+    take_slot(params, group)->masters = masters;
+}
+
+const tsr_master *tsr_params_masters(tsr_params *params, const tsr_param_group *group)
+{
+    return find(params, group)->masters;
 }
 
 void tsr_params_unload(tsr_params *params, const tsr_param_group *group)

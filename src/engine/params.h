@@ -26,7 +26,7 @@ enum { TSR_MOST_PARTS = 3 };
 /* A gain, or a matrix. Those that share an input, as gate and up do, are parts of one. */
 typedef struct {
     tsr_weight_ref parts[TSR_MOST_PARTS]; /* their outputs follow each other */
-    size_t part_count;
+    size_t part_count, part_outputs[TSR_MOST_PARTS];
     size_t inputs, outputs;
     size_t widest_part; /* in outputs */
 } tsr_param;
@@ -44,6 +44,22 @@ size_t tsr_param_group_add(tsr_scope *sc, const tsr_model *model, tsr_param_grou
 
 typedef TSR_VEC(const tsr_param_group *) tsr_param_groups;
 
+/* A weight's values, or its bias, in f32 and as the engine has them: [outputs, inputs], or a
+ * vector. NULL if it has no bias. */
+const tsr_tensor *tsr_param_tensor(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch,
+                                   const tsr_param *param, bool of_bias);
+
+/* From the engine's order of a weight's outputs, which are the first axis, back to the model's. */
+const tsr_tensor *tsr_param_unsort(tsr_scope *sc, const tsr_model *model, const tsr_param *param,
+                                   const tsr_tensor *t);
+
+/* A weight that is being trained. Its values are [outputs, inputs]; a gain or a bias is one row.
+ * The gradients are added to. What it lacks, or is not to be trained, has no address. */
+typedef struct {
+    tsr_matrix values, bias;
+    tsr_matrix d_values, d_bias;
+} tsr_master;
+
 /* ---- Loading -------------------------------------------------------------------------------- */
 
 typedef struct tsr_params tsr_params;
@@ -54,14 +70,19 @@ typedef enum {
     TSR_KEEP_ALL,
 } tsr_residency;
 
-/* `groups` are in the order of their numbers. */
+/* `groups` are in the order of their numbers. If they `are_supplied`, no tensor is read. */
 tsr_params *tsr_params_allocate(tsr_allocator *a, const tsr_model *model, const tsr_arch *arch,
-                                const tsr_param_groups *groups, tsr_residency residency);
+                                const tsr_param_groups *groups, tsr_residency residency,
+                                bool are_supplied);
 
 bool tsr_params_keep_all(const tsr_params *params);
 
-/* The group's weights, in its order, until another of its size is loaded. */
-const tsr_weight *tsr_params_load(tsr_params *params, const tsr_param_group *group);
+/* One of the group's weights, until another group of its size is loaded. */
+const tsr_weight *tsr_params_get(tsr_params *params, const tsr_param_group *group, size_t index);
+
+/* Has the group's weights come from these, which are borrowed for as long. */
+void tsr_params_supply(tsr_params *params, const tsr_param_group *group, const tsr_master *masters);
+const tsr_master *tsr_params_masters(tsr_params *params, const tsr_param_group *group);
 
 /* After some of its tensors were replaced by others of the same shape and dtype. */
 void tsr_params_unload(tsr_params *params, const tsr_param_group *group);

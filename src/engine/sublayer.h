@@ -1,9 +1,11 @@
-/* What a type of sublayer is made of. Each type is one file, with two functions: one lists its
- * branches and their weights, and one takes a batch through a branch. The norms, the routing and
- * the residual sum around that are the same for all, and are in forward.c. */
+/* What a type of sublayer is made of. Each type is one file, with three functions: one lists its
+ * branches and their weights, one takes a batch through a branch, and one takes its gradient back.
+ * The norms, the routing and the residual sum around that are the same for all, and are in
+ * forward.c and backward.c. */
 #ifndef TSR_ENGINE_SUBLAYER_H
 #define TSR_ENGINE_SUBLAYER_H
 
+#include "backend/training.h"
 #include "engine/engine.h"
 
 /* ---- Describing (network.c) ----------------------------------------------------------------- */
@@ -58,13 +60,32 @@ bool tsr_pass_linear(tsr_pass *pass, size_t index, tsr_matrix out, tsr_matrix x)
 /* The batch's segments, with their KV caches for this layer. */
 tsr_segments tsr_pass_segments(const tsr_pass *pass);
 
-tsr_matrix tsr_pass_rope_table(const tsr_pass *pass, const tsr_rope_spec *spec);
+/* Only an engine that trains has the table of the `inverse` rotation. */
+tsr_matrix tsr_pass_rope_table(const tsr_pass *pass, const tsr_rope_spec *spec, bool inverse);
+
+/* ---- Running backward (backward.c) ---------------------------------------------------------- */
+
+/* A backward pass may take so many work matrices for each that the forward pass takes. */
+enum { TSR_BACKWARD_WORK = 4 };
+
+/* The first linear layer's output, from the tape or computed again. It may be used up. */
+tsr_matrix tsr_pass_project(tsr_pass *pass, tsr_matrix x);
+
+/* Sets d_x, and adds to the gradients of the layer's weights. */
+void tsr_pass_linear_backward(tsr_pass *pass, size_t index, tsr_matrix d_x, tsr_matrix d_out,
+                              tsr_matrix x);
+
+/* The same for a norm, whose `d_x` is its output's gradient at first. */
+void tsr_pass_norm_backward(tsr_pass *pass, size_t param, tsr_matrix d_x, tsr_matrix x);
 
 typedef struct tsr_sublayer_type {
     void (*describe)(const tsr_builder *b);
 
     /* From the normed hidden states to the branch's output. */
     void (*forward)(tsr_pass *pass, tsr_matrix out, tsr_matrix x);
+
+    /* From the gradient of that output to that of those hidden states. */
+    void (*backward)(tsr_pass *pass, tsr_matrix d_x, tsr_matrix d_out, tsr_matrix x);
 } tsr_sublayer_type;
 
 extern const tsr_sublayer_type tsr_attention, tsr_mlp;

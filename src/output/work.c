@@ -349,11 +349,6 @@ static bool restore(tsr_scope *sc, tsr_step *step, const save *s)
     step->done = s->header.done;
     step->log_bytes = s->header.log_bytes;
     step->log_crc = s->header.log_crc;
-    tsr_note(sc, "resumed", step->work->whole->folder,
-             "resuming from the work that an earlier run kept here");
-    if (step->done < step->total)
-        tsr_note(sc, "resumed", NULL, "resuming %s after %" PRIu64 " of %" PRIu64 " %s", step->name,
-                 step->done, step->total, step->units);
     uint64_t offset = sizeof s->header;
     for (size_t i = 0; i < regions_saved(step, step->done); i++) {
         if (!get_region(sc, s->file, offset, step->regions.at[i]))
@@ -363,12 +358,19 @@ static bool restore(tsr_scope *sc, tsr_step *step, const save *s)
     return true;
 }
 
-bool tsr_step_resume(tsr_step *step)
+/* From the latest save that has less than `end` done. Sets *found if there was any, sound or not.
+ */
+static bool bring_back(tsr_step *step, uint64_t end, bool *found)
 {
+    step->done = 0;
     if (!step->work)
         return true;
     tsr_scope *tmp = tsr_scope_child(step->sc), *quiet = tsr_scope_muted(tmp);
     save saves[SLOTS] = {read_slot(quiet, step, 0), read_slot(quiet, step, 1)};
+    for (save *s = saves; s < saves + SLOTS; s++) {
+        *found |= s->file != NULL;
+        s->header.done = s->header.done < end ? s->header.done : 0;
+    }
     if (step->log)
         check_log(quiet, step->log, saves);
     const save *latest;
@@ -376,11 +378,31 @@ bool tsr_step_resume(tsr_step *step)
     if (ok && latest) {
         step->slot = latest == &saves[0];
         ok = restore(tmp, step, latest);
-    } else if (ok && (saves[0].file || saves[1].file)) {
-        tsr_note(tmp, "not-resumed", step->work->folder,
-                 "what an earlier run kept of %s is damaged or incomplete, and is done again",
-                 step->name);
     }
     tsr_scope_free(tmp);
     return ok && (!step->log || shorten(step->sc, step->log, step->log_bytes));
+}
+
+bool tsr_step_resume(tsr_step *step)
+{
+    bool found = false;
+    if (!bring_back(step, UINT64_MAX, &found))
+        return false;
+    if (step->done)
+        tsr_note(step->sc, "resumed", step->work->whole->folder,
+                 "resuming from the work that an earlier run kept here");
+    else if (found)
+        tsr_note(step->sc, "not-resumed", step->work->folder,
+                 "what an earlier run kept of %s is damaged or incomplete, and is done again",
+                 step->name);
+    if (step->done && step->done < step->total)
+        tsr_note(step->sc, "resumed", NULL, "resuming %s after %" PRIu64 " of %" PRIu64 " %s",
+                 step->name, step->done, step->total, step->units);
+    return true;
+}
+
+bool tsr_step_revert(tsr_step *step, uint64_t done)
+{
+    bool found = false;
+    return bring_back(step, done, &found);
 }

@@ -83,6 +83,9 @@ bool tsr_step_add_log(tsr_step *step, tsr_scope *keeper);
 /* Brings back all of those as they were last saved, and sets step->done; or leaves that at 0. */
 bool tsr_step_resume(tsr_step *step);
 
+/* The same without a word, for the latest save that has less than `done` done. */
+bool tsr_step_revert(tsr_step *step, uint64_t done);
+
 /* That it cannot write is only a warning. */
 bool tsr_step_save(tsr_step *step, uint64_t done);
 

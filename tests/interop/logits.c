@@ -9,6 +9,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "driver.h"
 #include "engine/engine.h"
 #include "layout/open.h"
 
@@ -90,21 +91,7 @@ static bool write_logits(tsr_scope *sc, void *arg)
     return out && fclose(out) == 0 && ok;
 }
 
-static void print_finding(void *user, const tsr_finding *finding)
-{
-    (void)user;
-    fprintf(stderr, "%s: %s\n", finding->code, finding->message);
-}
-
 int main(int argc, char **argv)
 {
-    if (argc != 5)
-        return 2;
-    tsr_context *context = tsr_context_new();
-    tsr_context_on_finding(context, print_finding, NULL);
-    tsr_scope *sc = tsr_scope_new(context);
-    bool ok = tsr_scope_run(sc, write_logits, argv);
-    tsr_scope_free(sc);
-    tsr_context_free(context);
-    return !ok;
+    return argc == 5 ? run_driver(write_logits, argv) : 2;
 }

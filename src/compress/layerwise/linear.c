@@ -9,7 +9,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "compress/weight_io.h"
+#include "engine/weight_io.h"
 #include "solve/ranks.h"
 #include "solve/refit.h"
 

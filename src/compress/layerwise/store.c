@@ -10,7 +10,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "compress/weight_io.h"
+#include "engine/weight_io.h"
 
 bool tsr_log_append(tsr_scope *sc, const tsr_layerwise *w, const void *bytes, size_t size)
 {

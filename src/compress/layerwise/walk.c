@@ -3,7 +3,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "compress/weight_io.h"
+#include "engine/weight_io.h"
 #include "solve/ranks.h"
 
 static bool runs_model(const tsr_layerwise *w)

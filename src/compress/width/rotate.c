@@ -5,8 +5,8 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "compress/weight_io.h"
 #include "compress/width/shape.h"
+#include "engine/weight_io.h"
 #include "model/config.h"
 
 enum { ROWS_AT_ONCE = 512 };

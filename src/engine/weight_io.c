@@ -1,5 +1,7 @@
 /* Values go through the host a few rows at a time. */
-#include "compress/weight_io.h"
+#include "engine/weight_io.h"
+
+#include <math.h>
 
 #include "base/checked.h"
 
@@ -53,4 +55,15 @@ bool tsr_matrix_append(tsr_scope *sc, tsr_scope *overflows, tsr_backend *be, tsr
     }
     tsr_scratch_release(sc, wide);
     return ok;
+}
+
+double tsr_sum_of_squares(tsr_scope *sc, tsr_backend *be, tsr_matrix m)
+{
+    float *squares = tsr_scratch(sc, m.rows * sizeof *squares);
+    bool ok = tsr_row_dots(be, squares, m, m);
+    double sum = 0;
+    for (size_t row = 0; ok && row < m.rows; row++)
+        sum += squares[row];
+    tsr_scratch_release(sc, squares);
+    return ok ? sum : NAN;
 }

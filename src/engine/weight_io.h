@@ -1,6 +1,6 @@
 /* Between tensors and a back end's matrices. */
-#ifndef TSR_COMPRESS_WEIGHT_IO_H
-#define TSR_COMPRESS_WEIGHT_IO_H
+#ifndef TSR_ENGINE_WEIGHT_IO_H
+#define TSR_ENGINE_WEIGHT_IO_H
 
 #include "backend/backend.h"
 #include "model/model.h"
@@ -16,5 +16,8 @@ bool tsr_matrix_read(tsr_scope *sc, tsr_backend *be, tsr_matrix to, const tsr_te
  * too large for that is reported to `overflows`. */
 bool tsr_matrix_append(tsr_scope *sc, tsr_scope *overflows, tsr_backend *be, tsr_file *file,
                        tsr_matrix values, const tsr_entry *entry);
+
+/* NaN if the back end has failed. */
+double tsr_sum_of_squares(tsr_scope *sc, tsr_backend *be, tsr_matrix m);
 
 #endif
