@@ -293,7 +293,8 @@ static bool ranks_agree(tsr_scope *sc, const tsr_calibration_setup *setup)
     return tsr_ranks_agree_on_model(sc, setup->model) &&
            tsr_ranks_agree_on_tokens(sc, setup->splits.calibration, path) &&
            tsr_ranks_agree_on_tokens(sc, setup->splits.validation, path) &&
-           tsr_ranks_agree_on_tokens(sc, setup->splits.held_out, path);
+           tsr_ranks_agree_on_tokens(sc, setup->splits.held_out, path) &&
+           tsr_team_same(sc, setup->splits.domains.hash, path, "text to train on");
 }
 
 static bool forecast(tsr_scope *sc, tsr_scope *tmp, tsr_calibration_setup *setup,

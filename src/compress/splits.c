@@ -13,6 +13,10 @@
 enum { TOKENS_PER_INPUT = 16, TOKENS_PER_EXPERTS_INPUT = 4, FEWEST_TOKENS = 16 << 10 };
 enum { VALIDATION_TOKENS = 2048, HELD_OUT_TOKENS = 4096 };
 enum { MOST_AT_ONCE = 64, LATEST_START = 32 };
+enum {
+    MOST_TOKENS_TO_DRAW = 1 << 22,
+    MOST_TOKENS_TO_WRITE = 1 << 22
+}; /* both are held in memory */
 
 static uint64_t widest_input(const tsr_dims *d)
 {
@@ -154,19 +158,23 @@ bool tsr_splits_read(tsr_scope *sc, const tsr_model *model, const tsr_engine_opt
     /* Room is left for the windows that this cut does without, so that all cuts hold out the same.
      */
     const tsr_splits planned = *splits;
-    size_t length = planned.calibration.length;
+    size_t length = planned.calibration.length,
+           validation = tsr_max(planned.validation.count, tsr_ceil_div(VALIDATION_TOKENS, length));
     tsr_split_plan plan = {{planned.calibration.count + planned.passed_over,
-                            planned.held_out.count ? tsr_ceil_div(VALIDATION_TOKENS, length) : 0,
-                            planned.held_out.count},
-                           .is_exact = options->samples > 0};
+                            planned.held_out.count ? validation : 0, planned.held_out.count},
+                           .is_exact = options->samples > 0,
+                           .reads_on = planned.training.tokens > 0};
+    uint64_t drawn = tsr_add(tsr_split_tokens(&plan, length),
+                             tsr_min(planned.training.tokens, MOST_TOKENS_TO_DRAW));
     tsr_scope *tmp = tsr_scope_child(sc);
     tsr_mix mix;
-    if (!tsr_windows_open(tmp, model, options, tsr_split_tokens(&plan, length), &mix) ||
-        !tsr_split_mix(&mix, &plan))
+    if (!tsr_windows_open(tmp, model, options, drawn, &mix) || !tsr_split_mix(&mix, &plan))
         return false;
     splits->calibration = tsr_split_take(sc, &mix, TSR_CALIBRATION, planned.calibration.count);
     splits->validation = tsr_split_take(sc, &mix, TSR_VALIDATION, planned.validation.count);
     splits->held_out = tsr_split_take(sc, &mix, TSR_HELD_OUT, planned.held_out.count);
+    if (plan.reads_on && !tsr_domains_read(sc, &mix, planned.training, &splits->domains))
+        return false;
     splits->sources = tsr_mix_report(sc, &mix);
     bool ok = find_repeats(sc, &mix, splits) && check_counts(sc, options, &planned, splits);
     tsr_scope_free(tmp);
@@ -175,24 +183,32 @@ bool tsr_splits_read(tsr_scope *sc, const tsr_model *model, const tsr_engine_opt
 
 /* ---- The model's own ------------------------------------------------------------------------ */
 
-static size_t windows_in(const tsr_splits *splits)
+size_t tsr_splits_own_windows(const tsr_splits *splits)
 {
-    return splits->calibration.count + splits->validation.count + splits->held_out.count;
+    return splits->calibration.count + splits->validation.count + splits->held_out.count +
+           tsr_ceil_div(tsr_min(splits->training.tokens, MOST_TOKENS_TO_WRITE),
+                        splits->calibration.length);
 }
 
-/* The validation windows are written last, so that the others are the same without them. */
-static void divide(tsr_splits *splits, tsr_sequences all)
+/* Those for validation and for training are written last, so that the others are the same without
+ * them. */
+static void divide(tsr_scope *sc, tsr_splits *splits, tsr_sequences all, uint64_t seed)
 {
     size_t calibration = splits->calibration.count, held_out = splits->held_out.count;
     splits->calibration = tsr_sequences_part(all, 0, calibration);
     splits->held_out = tsr_sequences_part(all, calibration, held_out);
     splits->validation = tsr_sequences_part(all, calibration + held_out, splits->validation.count);
+    tsr_sequences rest =
+        tsr_sequences_part(all, calibration + held_out + splits->validation.count, SIZE_MAX);
+    if (rest.count)
+        splits->domains = tsr_domains_of_own_text(sc, rest, splits->validation, seed);
 }
 
 size_t tsr_splits_batch(tsr_scope *sc, const tsr_network *net, tsr_resources resources,
                         const tsr_splits *splits, uint64_t *bytes)
 {
-    size_t windows = windows_in(splits), total = tsr_ceil_div(windows, tsr_team_size(sc));
+    size_t windows = tsr_splits_own_windows(splits),
+           total = tsr_ceil_div(windows, tsr_team_size(sc));
     uint64_t text_bytes = tsr_mul(windows, splits->calibration.length * sizeof(uint32_t));
     tsr_scope *quiet = tsr_scope_muted(sc);
     tsr_placement placement;
@@ -239,7 +255,7 @@ static void cut_in(uint32_t *window, const tsr_tokens *text, size_t index)
 bool tsr_splits_generate(tsr_scope *sc, const tsr_model *model, const tsr_engine_options *options,
                          size_t batch, const tsr_calibration *calibration, tsr_splits *splits)
 {
-    size_t length = splits->calibration.length, total = windows_in(splits);
+    size_t length = splits->calibration.length, total = tsr_splits_own_windows(splits);
     uint32_t *tokens = tsr_alloc(sc, total, length * sizeof *tokens);
     tsr_scope *tmp = tsr_scope_child(sc);
     tsr_sampling job = {.model = model,
@@ -277,7 +293,7 @@ bool tsr_splits_generate(tsr_scope *sc, const tsr_model *model, const tsr_engine
         if (!tsr_step_save(step, step->done + job.count))
             return false;
     }
-    divide(splits, (tsr_sequences){tokens, total, .length = length});
+    divide(sc, splits, (tsr_sequences){tokens, total, .length = length}, options->seed);
     return tsr_team_xor(sc, tokens, total * length * sizeof *tokens);
 }
 

@@ -6,6 +6,7 @@
 #include "compress/compress.h"
 #include "eval/windows.h"
 #include "model/model.h"
+#include "train/domain_text.h"
 
 typedef struct {
     tsr_sequences calibration;
@@ -13,6 +14,10 @@ typedef struct {
     tsr_sequences held_out;   /* never any of the others'. Each of the three may have no windows. */
     size_t passed_over;
     tsr_json *sources, *repeats; /* for the report, once they are read from data */
+
+    /* For a job that trains: what it asks for before the windows are read or written, and gets. */
+    tsr_text_request training;
+    tsr_domains domains;
 } tsr_splits;
 
 /* The splits that a job needs. Each of these includes those before it. */
@@ -38,6 +43,9 @@ void tsr_splits_pass_over(tsr_splits *splits);
 /* From the data, which may make them fewer. */
 bool tsr_splits_read(tsr_scope *sc, const tsr_model *model, const tsr_engine_options *options,
                      tsr_splits *splits);
+
+/* Without data: how many windows the model is to write in all. */
+size_t tsr_splits_own_windows(const tsr_splits *splits);
 
 /* How many windows the model can write at once in the memory that it may take, and that memory. If
  * none, the least budget that would do. */

@@ -17,6 +17,11 @@ static size_t gap_windows(size_t length)
     return tsr_ceil_div(GAP_TOKENS, length);
 }
 
+size_t tsr_split_gap(size_t length)
+{
+    return gap_windows(length) * length;
+}
+
 /* Of the windows that follow the calibration's. */
 static size_t later_windows(const tsr_split_plan *plan)
 {
@@ -77,7 +82,7 @@ static bool read_on(tsr_corpus *corpus, const tsr_split_plan *plan, size_t end)
     for (size_t split = TSR_VALIDATION; split <= TSR_HELD_OUT; split++) {
         if (!tsr_corpus_fill(corpus, end + later_tokens(plan, length)))
             return false;
-        if (tsr_corpus_next_document(corpus, end) == TSR_NOWHERE &&
+        if (tsr_corpus_next_document(corpus, end) == TSR_NOWHERE && !plan->reads_on &&
             !tsr_corpus_skip_document(corpus))
             return false;
         size_t start = tsr_corpus_next_document(corpus, end);
@@ -160,7 +165,7 @@ static bool split_part(const tsr_mix *mix, tsr_mix_part *part, const tsr_split_p
             return false;
         place(part, plan, end);
     }
-    if (part->is_split && !part->by_documents && !part->corpus->is_plain)
+    if (part->is_split && !part->by_documents && !part->corpus->is_plain && !plan->reads_on)
         tsr_note(mix->sc, "too-little-data", part->corpus->path,
                  "it has too few documents to judge the cut on others than it is made on" TSR_FIX
                  "give more, or lower --samples");

@@ -8,7 +8,11 @@
 typedef struct {
     size_t counts[TSR_SPLIT_COUNT];
     bool is_exact; /* the calibration's was asked for by number */
+    bool reads_on; /* to train on the rest, so no long document may be passed over */
 } tsr_split_plan;
+
+/* The tokens that are left out between two splits in one document, unless text is short. */
+size_t tsr_split_gap(size_t length);
 
 /* How many tokens that takes, with the gaps that may be needed. */
 uint64_t tsr_split_tokens(const tsr_split_plan *plan, size_t length);

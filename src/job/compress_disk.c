@@ -194,7 +194,7 @@ static bool add_options(tsr_scope *sc, const tsr_compress_job *c, tsr_json *fact
         return false;
     set_hash(sc, facts, "importances", tsr_hash(0, imatrix.at, imatrix.size));
     const tsr_splits *splits = &c->setup.splits;
-    uint64_t text = tsr_sequences_hash(0, splits->calibration);
+    uint64_t text = tsr_sequences_hash(splits->domains.hash, splits->calibration);
     text = tsr_sequences_hash(text, splits->validation);
     set_hash(sc, facts, "text", tsr_sequences_hash(text, splits->held_out));
     return true;

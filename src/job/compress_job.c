@@ -273,8 +273,10 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     bool calibrates = c->heals || tsr_compress_needs_data(&c->spec) ||
                       workload.passes + workload.evaluations > 0 || workload.gathers_imatrix ||
                       workload.probed;
-    c->setup.splits = tsr_splits_plan(c->model, &c->setup.engine,
-                                      c->heals ? TSR_SPLITS_TO_CHOOSE : TSR_SPLITS_TO_CUT);
+    c->setup.splits =
+        tsr_splits_plan(c->model, &c->setup.engine,
+                        c->heals || c->training.tokens ? TSR_SPLITS_TO_CHOOSE : TSR_SPLITS_TO_CUT);
+    c->setup.splits.training = c->training;
     if (!calibrates)
         tsr_splits_pass_over(&c->setup.splits);
     choose_precision(sc, c);

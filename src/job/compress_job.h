@@ -30,6 +30,7 @@ typedef struct {
     bool heals;                /* the job's default, until it is opened */
     const char *sparse_matrix; /* one of the original's, if it has any and they were looked for */
     const char *zeros_pattern; /* of those, or NULL */
+    tsr_text_request training; /* the domains are then in setup.splits, once it has begun */
     tsr_compress_spec spec;
     tsr_dims output_dims;   /* by the last preflight */
     bool may_guard_cheaply; /* as in tsr_candidates */

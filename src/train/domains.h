@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     tsr_sequences windows, validation; /* either may be in a file; the second may have none */
     tsr_domain_state state;
+    const char *name;
 } tsr_domain;
 
 typedef struct {
@@ -26,6 +27,7 @@ typedef struct {
     uint64_t seed;
     bool shuffles;     /* each pass through a domain is in an order of its own */
     uint64_t interval; /* the steps between two changes of the proportions; 0 if they stay */
+    uint64_t hash;     /* of the text and the first proportions, if they were read from data */
 } tsr_domains;
 
 /* Draws the next `count` windows, and reads those from `first` up to `end` of them into the scope.

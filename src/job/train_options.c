@@ -1,0 +1,191 @@
+/* Lengths of training as people type them, and what training reports. */
+#include "job/train_options.h"
+
+#include <math.h>
+
+#include "base/checked.h"
+#include "base/context.h"
+#include "base/team.h"
+#include "data/sources.h"
+
+static const double most_tokens = 1e15, most_seconds = 1e9;
+
+/* ---- Parsing -------------------------------------------------------------------------------- */
+
+typedef struct {
+    const char *names;
+    double size;
+} unit;
+
+static const unit counts[] = {{"k thousand", 1e3},
+                              {"m million", 1e6},
+                              {"b g billion", 1e9},
+                              {"t trillion", 1e12},
+                              {NULL, 0}},
+                  times[] = {{"s sec secs second seconds", 1},
+                             {"m min mins minute minutes", 60},
+                             {"h hr hrs hour hours", 3600},
+                             {"d day days", 86400},
+                             {NULL, 0}};
+
+static const char *skip_blanks(const char *text)
+{
+    return text + strspn(text, " \t");
+}
+
+static size_t digits_at(const char *text)
+{
+    return strspn(text, "0123456789");
+}
+
+/* Commas and underscores may part thousands, so that "1,5" is not taken for 15. */
+static bool take_number(tsr_scope *sc, const char **text, double *number)
+{
+    tsr_buffer digits = {0};
+    const char *c = skip_blanks(*text);
+    for (; digits_at(c) || *c == '.' ||
+           (digits.count && (*c == ',' || *c == '_') && digits_at(c + 1) == 3);
+         c++)
+        if (*c != ',' && *c != '_')
+            tsr_put(sc, &digits, c, 1);
+    if (!digits.count || !tsr_parse_share(tsr_substring(sc, digits.at, digits.count), number))
+        return false;
+    uint64_t exponent = 0;
+    const char *rest = tsr_match_start(c, c[0] && c[1] == '+' ? "e+#" : "e#", &exponent);
+    *number *= rest ? pow(10, (double)exponent) : 1;
+    *text = rest ? rest : c;
+    return true;
+}
+
+/* 0 unless the text goes on with one of them. */
+static double take_unit(tsr_scope *sc, const char **text, const unit *units)
+{
+    const char *word = skip_blanks(*text);
+    size_t length = strspn(word, "abcdefghijklmnopqrstuvwxyz");
+    for (; length && units->names; units++)
+        if (tsr_is_one_of(tsr_substring(sc, word, length), units->names)) {
+            *text = word + length;
+            return units->size;
+        }
+    return 0;
+}
+
+/* These give NaN for a text that is no such thing. */
+static double as_tokens(tsr_scope *sc, const char *text)
+{
+    static const unit noun[] = {{"tokens token tok", 1}, {NULL, 0}};
+    double number;
+    if (!take_number(sc, &text, &number))
+        return NAN;
+    number *= fmax(1, take_unit(sc, &text, counts));
+    take_unit(sc, &text, noun);
+    return *skip_blanks(text) || fabs(number - round(number)) > 1e-9 * number ? NAN : round(number);
+}
+
+static double as_seconds(tsr_scope *sc, const char *text)
+{
+    double seconds = 0, number;
+    do {
+        double size = take_number(sc, &text, &number) ? take_unit(sc, &text, times) : 0;
+        if (size == 0)
+            return NAN;
+        seconds += number * size;
+    } while (*skip_blanks(text));
+    return seconds;
+}
+
+static bool refuse(tsr_scope *sc, const char *option, const char *text, tsr_budget_units units)
+{
+    const char *wanted[] = {
+        [TSR_IN_TOKENS] = "a number of tokens, such as 128k or 1.5M",
+        [TSR_IN_TIME] = "a time with its unit, such as 90s, 30min or 2h",
+        [TSR_IN_EITHER] = "a number of tokens, such as 128k or 2M, or a time, such as 30min or 2h"};
+    return tsr_fail(sc, "usage", NULL, "%s is '%s', and must be %s", option, text, wanted[units]);
+}
+
+bool tsr_budget_parse(tsr_scope *sc, const char *option, const char *text, tsr_budget_units units,
+                      tsr_budget *budget)
+{
+    const char *lower = tsr_lowercase(sc, text);
+    double tokens = units & TSR_IN_TOKENS ? as_tokens(sc, lower) : NAN,
+           seconds = units & TSR_IN_TIME ? as_seconds(sc, lower) : NAN;
+    if (tokens > 0 && seconds > 0 && !strchr(text, 'M'))
+        return tsr_fail(sc, "usage", NULL,
+                        "%s %s could mean %g million tokens or %g minutes" TSR_FIX
+                        "write %gM or %gmin",
+                        option, text, seconds / 60, seconds / 60, seconds / 60, seconds / 60);
+    if (!(tokens > 0) && !(seconds > 0))
+        return refuse(sc, option, text, units);
+    if (tokens > 0 ? tokens > most_tokens : seconds > most_seconds)
+        return tsr_fail(sc, "limit", NULL, "%s is '%s', and the most is %g %s", option, text,
+                        tokens > 0 ? most_tokens : most_seconds, tokens > 0 ? "tokens" : "seconds");
+    *budget =
+        tokens > 0 ? (tsr_budget){.tokens = (uint64_t)tokens} : (tsr_budget){.seconds = seconds};
+    return true;
+}
+
+const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget)
+{
+    if (budget.tokens)
+        return tsr_format(sc, "%" PRIu64, budget.tokens);
+    uint64_t whole = (uint64_t)budget.seconds;
+    return (double)whole == budget.seconds
+               ? tsr_format(sc, "%" PRIu64 "s", whole)
+               : tsr_format(sc, "%ss", tsr_json_dump(sc, tsr_json_real(sc, budget.seconds), 0));
+}
+
+/* ---- Text ----------------------------------------------------------------------------------- */
+
+/* Data is cheap to read, so a run that is set by time gets what a very fast machine could use. The
+ * model's own text is not, and it gets what a slow one would. */
+tsr_text_request tsr_text_request_for(tsr_scope *sc, tsr_budget budget, const tsr_model *model,
+                                      const tsr_engine_options *options, const tsr_backend *be)
+{
+    const double fast_cpu = 2e13, slow_cpu = 1e10, gpu_factor = 100; /* operations a second */
+    if (budget.tokens)
+        return (tsr_text_request){.tokens = budget.tokens};
+    const tsr_dims *d = &model->dims;
+    double speed = (tsr_has_data(options) ? fast_cpu : slow_cpu) * (double)tsr_team_size(sc) *
+                   (be->memory_bytes ? gpu_factor : 1),
+           active = (double)tsr_model_parameters(sc, model) / fmax(1, sqrt((double)d->experts));
+    return (tsr_text_request){
+        (uint64_t)fmin(most_tokens, ceil(budget.seconds * speed / (6 * active))), .is_bound = true};
+}
+
+/* ---- Reports -------------------------------------------------------------------------------- */
+
+void tsr_history_describe(tsr_scope *sc, const tsr_history *h, tsr_json *json)
+{
+    tsr_json_set_count(sc, json, "tokens", h->tokens);
+    tsr_json_set_count(sc, json, "steps", h->steps);
+    tsr_json *curve = tsr_json_set(sc, json, "curve", tsr_json_object(sc));
+    tsr_json_set_count(sc, curve, "steps_per_point", h->curve_steps);
+    tsr_json *losses = tsr_json_set(sc, curve, "losses", tsr_json_array(sc));
+    for (size_t i = 0; i < tsr_history_points(h); i++)
+        tsr_json_push(sc, losses, tsr_json_real(sc, h->curve[i]));
+    if (h->failed_step)
+        tsr_json_set_count(sc, json, "failed_step", h->failed_step);
+}
+
+void tsr_history_describe_speed(tsr_scope *sc, const tsr_history *h, tsr_json *json)
+{
+    tsr_json_set_real(sc, json, "training_seconds", h->seconds);
+    tsr_json_set(sc, json, "tokens_per_second",
+                 tsr_json_finite(sc, (double)h->tokens / h->seconds));
+}
+
+tsr_json *tsr_domains_describe(tsr_scope *sc, const tsr_domains *domains)
+{
+    tsr_json *all = tsr_json_array(sc);
+    TSR_EACH(const tsr_domain, domain, domains) {
+        const tsr_domain_state *state = &domain->state;
+        tsr_json *json = tsr_json_push(sc, all, tsr_json_object(sc));
+        tsr_json_set_text(sc, json, "name", domain->name);
+        tsr_json_set_real(sc, json, "proportion", state->proportion);
+        tsr_json_set(sc, json, "loss", tsr_json_finite(sc, state->loss));
+        tsr_json_set(sc, json, "reference_loss", tsr_json_finite(sc, state->reference_loss));
+        tsr_json_set_count(sc, json, "tokens", state->drawn * domain->windows.length);
+        tsr_json_set_count(sc, json, "text_tokens", tsr_sequences_tokens(domain->windows));
+    }
+    return all;
+}
