@@ -309,13 +309,18 @@ bool tsr_keep_going(tsr_scope *sc)
 
 void tsr_progress_start(tsr_scope *sc, const char *task, uint64_t total_bytes)
 {
+    tsr_progress_set(sc, task, 0, total_bytes);
+}
+
+void tsr_progress_set(tsr_scope *sc, const char *task, uint64_t done, uint64_t total)
+{
     tsr_context *context = tsr_scope_context(sc);
     pthread_mutex_lock(&context->lock);
     context->task = task;
-    context->done_bytes = 0;
-    context->total_bytes = total_bytes;
+    context->done_bytes = done;
+    context->total_bytes = total;
     if (context->on_progress)
-        context->on_progress(context->progress_user, task, 0, total_bytes);
+        context->on_progress(context->progress_user, task, done, total);
     pthread_mutex_unlock(&context->lock);
 }
 

@@ -46,6 +46,9 @@ bool tsr_keep_going(tsr_scope *sc);
 void tsr_progress_start(tsr_scope *sc, const char *task, uint64_t total_bytes);
 bool tsr_progress_advance(tsr_scope *sc, uint64_t bytes);
 
+/* For a task that does not start from nothing, or whose words or total change as it goes. */
+void tsr_progress_set(tsr_scope *sc, const char *task, uint64_t done, uint64_t total);
+
 /* The most threads that the caller allows, or else this rank's share of its cores; at least 1. */
 int tsr_thread_count(const tsr_scope *sc);
 

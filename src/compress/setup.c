@@ -65,11 +65,13 @@ static double evaluated_tokens(const tsr_scope *sc, const tsr_calibration_setup 
     double tokens = own_tokens(sc, setup->splits.calibration),
            validation = own_tokens(sc, setup->splits.validation),
            held_out = own_tokens(sc, setup->splits.held_out);
+    tsr_sequences written = {.count = tsr_splits_own_windows(&setup->splits),
+                             .length = setup->splits.calibration.length};
     bool heals = workload->healings > 0;
     double candidates = heals && tsr_compress_only_drops(workload->spec) ? 4 : 2;
     return workload->evaluations * tokens + 2 * candidates * validation +
            (heals ? 3 : 2) * held_out +
-           (tsr_has_data(&setup->engine) ? 0 : 2 * (tokens + validation + held_out));
+           (tsr_has_data(&setup->engine) ? 0 : 2 * own_tokens(sc, written));
 }
 
 /* A step of sampling has too few tokens to be paced by arithmetic. It takes as long as a product
@@ -241,6 +243,10 @@ static bool list_stages(tsr_scope *sc, const tsr_network *net, const tsr_calibra
     const tsr_splits *splits = &setup->splits;
     tsr_sequences judged =
         splits->validation.count > splits->held_out.count ? splits->validation : splits->held_out;
+    if (setup->teacher &&
+        !add_evaluation(sc, stages,
+                        (tsr_evaluation){model, setup->teacher, NULL, judged, resources}))
+        return false;
     const tsr_model *result = workload->judged ? workload->judged : cut->model;
     return !judged.count ||
            add_evaluation(sc, stages,
@@ -267,30 +273,76 @@ static bool forecast_memory(tsr_scope *sc, const tsr_network *net, tsr_calibrati
     return true;
 }
 
+/* ---- Training ------------------------------------------------------------------------------- */
+
+/* Forward, backward for twice that, and the head again. */
+static bool training_operations(tsr_scope *sc, const tsr_training *job, double *total)
+{
+    const tsr_trainer_plan *plan = &job->trainer;
+    const tsr_network *net = tsr_network_new(sc, plan->model, plan->length, plan->skipped),
+                      *teacher = plan->teacher
+                                     ? tsr_network_new(sc, plan->teacher, plan->length, NULL)
+                                     : NULL;
+    if (!net || (plan->teacher && !teacher))
+        return false;
+    costs c = costs_of(net), t = teacher ? costs_of(teacher) : (costs){0};
+    tsr_sequences batch = {.count = job->batch_windows, .length = plan->length};
+    *total = (double)job->steps * own_tokens(sc, batch) *
+             (3 * c.blocks + 4 * c.head + t.blocks + 2 * t.head);
+    return true;
+}
+
+/* Adds its time, and raises the setup's memory and disk to its own. */
+static bool forecast_training(tsr_scope *sc, tsr_calibration_setup *setup, tsr_training job,
+                              double *seconds)
+{
+    tsr_footprint footprint;
+    tsr_placement placement;
+    double work;
+    job.resources = setup->calibration.resources;
+    if (!tsr_training_footprint(sc, &job, &footprint) ||
+        !tsr_footprint_place(sc, job.resources, footprint, &placement) ||
+        !training_operations(sc, &job, &work))
+        return false;
+    *seconds += job.steps ? seconds_for(sc, job.resources, work) : job.seconds;
+    setup->memory_bytes = tsr_max(setup->memory_bytes, placement.host_bytes);
+    setup->training_bytes += tsr_training_scratch_bytes(sc, &job, placement.spare_bytes);
+    return true;
+}
+
 /* ---- Beginning ------------------------------------------------------------------------------ */
 
-/* Sets how many windows the model will write at once. */
-static bool plan_writing(tsr_scope *sc, const tsr_network *net, tsr_calibration_setup *setup)
+static const tsr_model *writer_of(const tsr_calibration_setup *setup)
 {
+    return setup->teacher ? setup->teacher : setup->model;
+}
+
+/* Sets how many windows the model will write at once. */
+static bool plan_writing(tsr_scope *sc, tsr_calibration_setup *setup)
+{
+    const tsr_network *net =
+        tsr_network_new(sc, writer_of(setup), setup->splits.calibration.length, NULL);
+    if (!net)
+        return false;
+    bool is_needed = setup->splits.calibration.count || setup->splits.training.tokens;
     uint64_t *bytes = &setup->memory_bytes;
     setup->batch = tsr_splits_batch(sc, net, setup->calibration.resources, &setup->splits, bytes);
     if (setup->batch)
         return true;
-    tsr_say(sc, setup->splits.calibration.count ? TSR_ERROR : TSR_WARNING, "too-little-memory",
-            setup->model->path,
+    tsr_say(sc, is_needed ? TSR_ERROR : TSR_WARNING, "too-little-memory", net->model->path,
             "to write its own text the model and that text must fit in memory, and that takes "
             "%s%s" TSR_FIX "pass --data FILE, or --memory %" PRIu64 "MB or more",
-            tsr_size_text(sc, *bytes),
-            setup->splits.calibration.count ? "" : "; so the cut is not measured",
+            tsr_size_text(sc, *bytes), is_needed ? "" : "; so the cut is not measured",
             tsr_ceil_div(*bytes, 1000000));
     *bytes = setup->splits.validation.count = setup->splits.held_out.count = 0;
-    return !setup->splits.calibration.count;
+    return !is_needed;
 }
 
 static bool ranks_agree(tsr_scope *sc, const tsr_calibration_setup *setup)
 {
     const char *path = tsr_data_path(sc, &setup->engine);
     return tsr_ranks_agree_on_model(sc, setup->model) &&
+           (!setup->teacher || tsr_ranks_agree_on_model(sc, setup->teacher)) &&
            tsr_ranks_agree_on_tokens(sc, setup->splits.calibration, path) &&
            tsr_ranks_agree_on_tokens(sc, setup->splits.validation, path) &&
            tsr_ranks_agree_on_tokens(sc, setup->splits.held_out, path) &&
@@ -306,13 +358,31 @@ static bool forecast(tsr_scope *sc, tsr_scope *tmp, tsr_calibration_setup *setup
         return false;
     bool ok = tsr_has_data(&setup->engine)
                   ? tsr_splits_read(sc, setup->model, &setup->engine, &setup->splits)
-                  : plan_writing(tmp, net, setup);
+                  : plan_writing(tmp, setup);
     setup->calibration.windows = setup->splits.calibration;
     if (!ok || !forecast_memory(tmp, net, setup, workload))
         return false;
     *seconds =
         seconds_for(tmp, setup->calibration.resources, operations(tmp, net, setup, workload));
+    for (size_t i = 0; i < TSR_COUNT(workload->trainings); i++)
+        if (workload->trainings[i] &&
+            !forecast_training(tmp, setup, *workload->trainings[i], seconds))
+            return false;
     return tsr_backend_ok(setup->calibration.resources.backend);
+}
+
+/* For training: with its checkpoints, and the text that has been read. */
+static uint64_t scratch_bytes(tsr_scope *sc, const tsr_calibration_setup *setup,
+                              const tsr_workload *workload)
+{
+    const tsr_domains *domains = &setup->splits.domains;
+    uint64_t checkpoints = 0;
+    for (size_t i = 0; i < TSR_COUNT(workload->trainings); i++)
+        if (workload->trainings[i])
+            checkpoints =
+                tsr_max(checkpoints, tsr_training_checkpoint_bytes(sc, workload->trainings[i]));
+    return setup->training_bytes + checkpoints +
+           (domains->count ? domains->at->windows.file->size : 0);
 }
 
 bool tsr_setup_forecast(tsr_scope *sc, tsr_calibration_setup *setup, const tsr_workload *workload,
@@ -325,11 +395,17 @@ bool tsr_setup_forecast(tsr_scope *sc, tsr_calibration_setup *setup, const tsr_w
     tsr_scope_free(tmp);
     if (!ok)
         return false;
-    tsr_note(sc, "forecast", NULL, "this should take %s, and up to %s of memory",
-             duration_text(sc, seconds), tsr_size_text(sc, setup->memory_bytes));
+    uint64_t scratch = scratch_bytes(sc, setup, workload);
+    tsr_note(sc, "forecast", NULL, "this should take %s, and up to %s of memory%s",
+             duration_text(sc, seconds), tsr_size_text(sc, setup->memory_bytes),
+             scratch
+                 ? tsr_format(sc, "; training takes up to %s on disk", tsr_size_text(sc, scratch))
+                 : "");
     tsr_json *json = tsr_json_set(sc, report, "forecast", tsr_json_object(sc));
     tsr_json_set_real(sc, json, "seconds", seconds);
     tsr_json_set_count(sc, json, "memory_bytes", setup->memory_bytes);
+    if (scratch)
+        tsr_json_set_count(sc, json, "scratch_bytes", scratch);
     return true;
 }
 
@@ -340,7 +416,7 @@ bool tsr_setup_get_windows(tsr_scope *sc, tsr_calibration_setup *setup, bool dry
     if (!dry_run && !ranks_agree(sc, setup))
         return false;
     if (!dry_run && setup->batch &&
-        !tsr_splits_generate(sc, setup->model, &setup->engine, setup->batch, calibration,
+        !tsr_splits_generate(sc, writer_of(setup), &setup->engine, setup->batch, calibration,
                              &setup->splits))
         return false;
     calibration->windows = setup->splits.calibration;

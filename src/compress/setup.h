@@ -5,6 +5,7 @@
 #include "compress/compress.h"
 #include "compress/quantize/matrix_groups.h"
 #include "compress/splits.h"
+#include "train/train.h"
 
 /* The work ahead, in runs over the calibration windows. */
 typedef struct {
@@ -16,19 +17,22 @@ typedef struct {
     const tsr_compress_spec *spec; /* NULL if the model is only scored */
     bool may_guard_cheaply;        /* as in tsr_candidates; it then spares one of the cuts */
     bool gathers_imatrix;
-    const tsr_model *judged;         /* in the cut's place, or NULL */
-    const tsr_matrix_groups *probed; /* whose harms are measured, or NULL */
+    const tsr_model *judged;          /* in the cut's place, or NULL */
+    const tsr_matrix_groups *probed;  /* whose harms are measured, or NULL */
+    const tsr_training *trainings[2]; /* or NULL; their resources and domains are not read */
 } tsr_workload;
 
 typedef struct {
     const tsr_model *model;
-    const tsr_model *source; /* that a cut is judged against: the model as `eval` would read it */
+    const tsr_model *source;  /* that a cut is judged against: the model as `eval` would read it */
+    const tsr_model *teacher; /* another model, which then writes any text; or NULL */
     tsr_engine_options engine;
     tsr_splits splits;
     tsr_calibration calibration; /* its resources must be open */
     size_t batch;                /* of the windows that the model is to write at once, or 0 */
     double started;
-    uint64_t memory_bytes; /* of the host's, at the peak, by the forecast */
+    uint64_t memory_bytes;   /* of the host's, at the peak, by the forecast */
+    uint64_t training_bytes; /* of this rank's scratch folder, but for checkpoints */
 } tsr_calibration_setup;
 
 /* With its model, options and planned splits set: says what time and memory to expect, and fails if

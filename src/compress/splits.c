@@ -62,6 +62,14 @@ void tsr_splits_pass_over(tsr_splits *splits)
     splits->calibration.count = 0;
 }
 
+void tsr_splits_ask_to_train(tsr_splits *splits, tsr_text_request request)
+{
+    splits->training = request;
+    if (request.evaluation_tokens)
+        splits->validation = splits->held_out =
+            windows_of(request.evaluation_tokens, splits->calibration.length);
+}
+
 /* ---- From data ------------------------------------------------------------------------------ */
 
 static bool check_counts(tsr_scope *sc, const tsr_engine_options *options,
@@ -88,9 +96,9 @@ static bool check_counts(tsr_scope *sc, const tsr_engine_options *options,
                         : (found + splits->held_out.count) / 16;
     if (splits->held_out.count < tsr_min(planned->held_out.count, fewest))
         tsr_warn(sc, "too-little-data", path,
-                 "the text leaves only %zu tokens to judge the cut on" TSR_FIX "%s",
+                 "the text leaves only %zu tokens to judge the result on" TSR_FIX "%s",
                  tsr_sequences_tokens(splits->held_out), fix);
-    if (planned->validation.count && !splits->validation.count) {
+    if (found && planned->validation.count && !splits->validation.count) {
         tsr_warn(sc, "too-little-data", path,
                  "the text leaves no windows to choose on, so the candidates are compared on those "
                  "that they are fitted to, which flatters healing" TSR_FIX "%s",
@@ -111,9 +119,10 @@ static bool tokenise_boilerplate(tsr_scope *sc, const tsr_mix *mix, tsr_tokens *
 }
 
 /* Other text of the same kind repeats a few parts in a hundred, as licences and headings do. */
-static void warn_of_repeats(tsr_scope *sc, const char *path, const double *shares)
+static void warn_of_repeats(tsr_scope *sc, const char *path, const double *shares, bool trains)
 {
     static const char fix[] = "give text that does not repeat itself";
+    const char *seen = trains ? "training" : "calibration";
     if (shares[TSR_CALIBRATION] > 0.5)
         tsr_warn(sc, "repeated-text", path,
                  "%.0f%% of the calibration text is repeats, so the cut is fitted to little" TSR_FIX
@@ -121,14 +130,14 @@ static void warn_of_repeats(tsr_scope *sc, const char *path, const double *share
                  100 * shares[TSR_CALIBRATION], fix);
     if (shares[TSR_HELD_OUT] > 0.2)
         tsr_warn(sc, "repeated-text", path,
-                 "%.0f%% of the held-out text repeats the calibration text, so the figures will "
-                 "flatter the cut" TSR_FIX "%s, or judge the cut on other text with `tonsor eval`",
-                 100 * shares[TSR_HELD_OUT], fix);
+                 "%.0f%% of the held-out text repeats the %s text, so the figures will flatter the "
+                 "result" TSR_FIX "%s, or judge the result on other text with `tonsor eval`",
+                 100 * shares[TSR_HELD_OUT], seen, fix);
     else if (shares[TSR_VALIDATION] > 0.2)
         tsr_warn(sc, "repeated-text", path,
-                 "%.0f%% of the validation text repeats the calibration text, which flatters "
-                 "healing" TSR_FIX "%s",
-                 100 * shares[TSR_VALIDATION], fix);
+                 "%.0f%% of the validation text repeats the %s text, which flatters %s" TSR_FIX
+                 "%s",
+                 100 * shares[TSR_VALIDATION], seen, trains ? "training" : "healing", fix);
 }
 
 static bool find_repeats(tsr_scope *sc, const tsr_mix *mix, tsr_splits *splits)
@@ -139,16 +148,19 @@ static bool find_repeats(tsr_scope *sc, const tsr_mix *mix, tsr_splits *splits)
         return false;
     const char *names[] = {"calibration", "validation", "held_out"};
     tsr_sequences texts[] = {splits->calibration, splits->validation, splits->held_out};
+    tsr_sequences seen =
+        splits->domains.count ? tsr_domains_text(&splits->domains) : splits->calibration;
     double shares[TSR_SPLIT_COUNT];
     splits->repeats = tsr_json_object(sc);
     for (size_t i = 0; i < TSR_SPLIT_COUNT; i++) {
         texts[i] = tsr_without_boilerplate(tmp, texts[i], &boilerplate);
-        shares[i] = i == TSR_CALIBRATION
-                        ? tsr_share_repeated(tmp, texts[i])
-                        : tsr_share_repeated_from(tmp, texts[i], texts[TSR_CALIBRATION]);
+        if (i == TSR_CALIBRATION)
+            shares[i] = tsr_share_repeated(tmp, texts[i]);
+        else if (!tsr_share_repeated_from(tmp, texts[i], seen, &boilerplate, &shares[i]))
+            return false;
         tsr_json_set(sc, splits->repeats, names[i], tsr_json_finite(sc, shares[i]));
     }
-    warn_of_repeats(sc, tsr_data_path(sc, mix->reading->options), shares);
+    warn_of_repeats(sc, tsr_data_path(sc, mix->reading->options), shares, splits->domains.count);
     return true;
 }
 
@@ -159,11 +171,13 @@ bool tsr_splits_read(tsr_scope *sc, const tsr_model *model, const tsr_engine_opt
      */
     const tsr_splits planned = *splits;
     size_t length = planned.calibration.length,
-           validation = tsr_max(planned.validation.count, tsr_ceil_div(VALIDATION_TOKENS, length));
+           validation = planned.validation.count ? planned.validation.count
+                                                 : tsr_ceil_div(VALIDATION_TOKENS, length);
     tsr_split_plan plan = {{planned.calibration.count + planned.passed_over,
                             planned.held_out.count ? validation : 0, planned.held_out.count},
                            .is_exact = options->samples > 0,
-                           .reads_on = planned.training.tokens > 0};
+                           .reads_on = planned.training.tokens > 0,
+                           .is_for_each = planned.training.tokens && planned.passed_over};
     uint64_t drawn = tsr_add(tsr_split_tokens(&plan, length),
                              tsr_min(planned.training.tokens, MOST_TOKENS_TO_DRAW));
     tsr_scope *tmp = tsr_scope_child(sc);

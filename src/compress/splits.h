@@ -40,6 +40,9 @@ tsr_splits tsr_splits_plan(const tsr_model *model, const tsr_engine_options *opt
  */
 void tsr_splits_pass_over(tsr_splits *splits);
 
+/* For a job that trains. It needs validation and held-out windows to have been planned. */
+void tsr_splits_ask_to_train(tsr_splits *splits, tsr_text_request request);
+
 /* From the data, which may make them fewer. */
 bool tsr_splits_read(tsr_scope *sc, const tsr_model *model, const tsr_engine_options *options,
                      tsr_splits *splits);

@@ -4,10 +4,11 @@
 #include <math.h>
 
 #include "base/checked.h"
+#include "base/context.h"
 #include "base/map.h"
 
 enum { RUN_TOKENS = 32, SHORTEST_RUN_TOKENS = 16, BOILERPLATE_RUN_TOKENS = 8 };
-enum { MOST_RUNS_KEPT = 1 << 14 };
+enum { MOST_RUNS_KEPT = 1 << 14, TOKENS_AT_ONCE = 1 << 20 };
 
 static tsr_bytes run_at(const uint32_t *tokens, size_t length)
 {
@@ -39,9 +40,25 @@ tsr_sequences tsr_without_boilerplate(tsr_scope *sc, tsr_sequences windows,
     return (tsr_sequences){kept, windows.count, windows.length, .offsets = offsets};
 }
 
-double tsr_share_repeated_from(tsr_scope *sc, tsr_sequences text, tsr_sequences other)
+/* Sums the counts of the runs that `other` has, and clears them. */
+static size_t take_counts(const tsr_map *runs, size_t *counts, tsr_sequences other, size_t run)
 {
-    size_t run = tsr_min(RUN_TOKENS, text.length), all = 0, repeated = 0;
+    size_t sum = 0;
+    for (size_t i = 0; i + run <= tsr_sequences_tokens(other); i++) {
+        size_t index = tsr_map_get(runs, run_at(other.tokens + i, run));
+        if (index != TSR_ABSENT) {
+            sum += counts[index];
+            counts[index] = 0;
+        }
+    }
+    return sum;
+}
+
+bool tsr_share_repeated_from(tsr_scope *sc, tsr_sequences text, tsr_sequences other,
+                             const tsr_tokens *boilerplate, double *share)
+{
+    size_t run = tsr_min(RUN_TOKENS, text.length), all = 0, repeated = 0,
+           step = tsr_ceil_div(TOKENS_AT_ONCE, other.length);
     size_t *counts = TSR_ARRAY(sc, size_t, tsr_sequences_tokens(text)); /* of each distinct run */
     tsr_map runs = {0};
     for (size_t s = 0; s < text.count; s++)
@@ -49,14 +66,17 @@ double tsr_share_repeated_from(tsr_scope *sc, tsr_sequences text, tsr_sequences 
              i++, all++)
             counts[tsr_map_add(sc, &runs, run_at(text.tokens + i, run), runs.count)]++;
 
-    for (size_t i = 0; i + run <= tsr_sequences_tokens(other); i++) {
-        size_t index = tsr_map_get(&runs, run_at(other.tokens + i, run));
-        if (index != TSR_ABSENT) {
-            repeated += counts[index];
-            counts[index] = 0;
-        }
+    tsr_scope *tmp = tsr_scope_child(sc);
+    for (size_t first = 0; first < other.count; first += step) {
+        tsr_sequences part = tsr_sequences_part(other, first, step);
+        if (!tsr_keep_going(sc) || !tsr_sequences_load(tmp, &part))
+            return false;
+        repeated +=
+            take_counts(&runs, counts, tsr_without_boilerplate(tmp, part, boilerplate), run);
+        tsr_scope_free(tmp);
     }
-    return all && run >= SHORTEST_RUN_TOKENS ? (double)repeated / (double)all : NAN;
+    *share = all && run >= SHORTEST_RUN_TOKENS ? (double)repeated / (double)all : NAN;
+    return true;
 }
 
 /* A long text is judged by the runs whose hash is a multiple of a stride. Equal runs are picked

@@ -10,8 +10,10 @@
 tsr_sequences tsr_without_boilerplate(tsr_scope *sc, tsr_sequences windows,
                                       const tsr_tokens *boilerplate);
 
-/* The share of the runs in `text` that are also in `other`, which may be much longer. */
-double tsr_share_repeated_from(tsr_scope *sc, tsr_sequences text, tsr_sequences other);
+/* The share of the runs in `text` that are also in the windows of `other`, once those have lost
+ * their boilerplate. They may be very many, and in a file. */
+bool tsr_share_repeated_from(tsr_scope *sc, tsr_sequences text, tsr_sequences other,
+                             const tsr_tokens *boilerplate, double *share);
 
 /* The share of its runs that have come before in it; in a long text, an estimate. */
 double tsr_share_repeated(tsr_scope *sc, tsr_sequences text);

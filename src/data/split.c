@@ -72,6 +72,18 @@ static bool share_out_calibration(tsr_mix *mix, const tsr_split_plan *plan)
     return true;
 }
 
+static bool give_each_calibration(tsr_mix *mix, const tsr_split_plan *plan)
+{
+    size_t length = mix->reading->length, wanted = plan->counts[TSR_CALIBRATION];
+    TSR_EACH(tsr_mix_part, part, &mix->parts) {
+        if (!tsr_corpus_fill(part->corpus, (wanted + plan->counts[TSR_HELD_OUT]) * length))
+            return false;
+        part->supplies[TSR_CALIBRATION].count =
+            tsr_min(wanted, can_spare(mix, plan, part->corpus->ids.count / length));
+    }
+    return true;
+}
+
 /* ---- The others ----------------------------------------------------------------------------- */
 
 /* Reads enough after `end` for either way of keeping the splits apart, and no more of a long
@@ -174,7 +186,7 @@ static bool split_part(const tsr_mix *mix, tsr_mix_part *part, const tsr_split_p
 
 bool tsr_split_mix(tsr_mix *mix, const tsr_split_plan *plan)
 {
-    if (!share_out_calibration(mix, plan))
+    if (!(plan->is_for_each ? give_each_calibration : share_out_calibration)(mix, plan))
         return false;
     TSR_EACH(tsr_mix_part, part, &mix->parts)
         if (!split_part(mix, part, plan))

@@ -7,8 +7,9 @@
 /* How many windows of each split are wanted. */
 typedef struct {
     size_t counts[TSR_SPLIT_COUNT];
-    bool is_exact; /* the calibration's was asked for by number */
-    bool reads_on; /* to train on the rest, so no long document may be passed over */
+    bool is_exact;    /* the calibration's was asked for by number */
+    bool reads_on;    /* to train on the rest, so no long document may be passed over */
+    bool is_for_each; /* source has that many calibration windows, whatever its weight */
 } tsr_split_plan;
 
 /* The tokens that are left out between two splits in one document, unless text is short. */

@@ -106,8 +106,10 @@ bool tsr_compress_job_check_space(tsr_scope *sc, tsr_compress_job *c, uint64_t w
                       (c->spec.solver || c->quantizer || tsr_compress_needs_data(&c->spec)) +
                       (c->spec.hidden != 0),
              ranks = c->scratch_is_beside ? tsr_team_size(sc) : tsr_team_on_machine(sc);
-    need needs[3] = {{c->setup.engine.scratch, tsr_mul(copies * ranks, weight_bytes),
-                      tsr_mul(ranks, tsr_kept_bytes(sc, c->work_folder))}};
+    need needs[3] = {
+        {c->setup.engine.scratch,
+         tsr_mul(ranks, tsr_add(tsr_mul(copies, weight_bytes), c->setup.training_bytes)),
+         tsr_mul(ranks, tsr_kept_bytes(sc, c->work_folder))}};
     size_t count = 1;
     if (tsr_team_leads(sc))
         needs[count++] = need_of(sc, &c->output);
@@ -158,7 +160,9 @@ static bool add_model(tsr_scope *sc, const tsr_model *model, tsr_json *facts, ts
         TSR_PUSH(sc, &stored, tsr_tensor_stored(entry->tensor));
         tsr_output_append(sc, all, entry->tensor);
     }
-    *inputs = tsr_plan_inputs(sc, &plan);
+    tsr_files files = tsr_plan_inputs(sc, &plan);
+    for (size_t i = 0; i < files.count; i++)
+        TSR_PUSH(sc, inputs, files.at[i]);
     tsr_progress_start(sc, "summing", tsr_tensors_bytes(&stored));
     const uint64_t *hashes = tsr_tensors_hash(sc, &stored);
     if (!hashes)
@@ -183,7 +187,7 @@ static bool add_options(tsr_scope *sc, const tsr_compress_job *c, tsr_json *fact
         if (!tsr_match_any(
                 c->command.at[i],
                 "--data* --text-field* --scores* --reserved* --like* --tokenizer* --imatrix* "
-                "--max-shard-size* --checklist --instruct --chat-template*"))
+                "--teacher* --max-shard-size* --checklist --instruct --chat-template*"))
             tsr_json_push(sc, options, tsr_json_text(sc, c->command.at[i]));
     tsr_bytes choices = {0};
     if (c->choices_path && !tsr_path_load(sc, c->choices_path, &choices))
@@ -206,8 +210,12 @@ bool tsr_compress_job_open_work(tsr_scope *sc, tsr_compress_job *c)
     tsr_json_set_text(sc, facts, "release", tsr_version());
     tsr_json_set_text(sc, facts, "kernels", kernels_of(c));
     tsr_json_set_count(sc, facts, "processes", tsr_team_size(sc));
-    tsr_files inputs;
+    tsr_files inputs = {0};
     if (!add_options(sc, c, facts) || !add_model(sc, c->setup.source, facts, &inputs))
+        return false;
+    if (c->setup.teacher &&
+        !add_model(sc, c->setup.teacher, tsr_json_set(sc, facts, "teacher", tsr_json_object(sc)),
+                   &inputs))
         return false;
     tsr_work *work = c->setup.calibration.work = tsr_work_open(sc, c->work_folder, facts);
     if (!work)

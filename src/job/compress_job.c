@@ -104,8 +104,10 @@ static bool make_replaceable(tsr_scope *sc, tsr_compress_job *c)
     if (quantized)
         tsr_warn(sc, "dequantized", model->path,
                  "quantised weights cannot be changed in place, so the result is in bf16, and "
-                 "larger" TSR_FIX
-                 "quantise it again with --dtype; `drop --no-heal` changes no weight");
+                 "larger" TSR_FIX "%s",
+                 c->only_trains
+                     ? "quantise the result with `tonsor quantize`"
+                     : "quantise it again with --dtype; `drop --no-heal` changes no weight");
     return !quantized || tsr_model_cast(sc, model, TSR_BF16);
 }
 
@@ -213,7 +215,7 @@ void tsr_compress_job_note_count(tsr_scope *sc, tsr_compress_job *c, const char 
 static void note_settings(tsr_scope *sc, tsr_compress_job *c)
 {
     const tsr_engine_options *engine = &c->setup.engine;
-    tsr_compress_job_note(sc, c, c->heals ? "--heal" : "--no-heal", "");
+    tsr_compress_job_note(sc, c, c->heals ? "--heal" : "--no-heal", c->only_trains ? NULL : "");
     tsr_resources resources = c->setup.calibration.resources;
     tsr_resources_describe(sc, resources, c->result);
     tsr_compress_job_note(sc, c, "--precision", tsr_precision_name(resources.precision));
@@ -257,13 +259,14 @@ static void choose_precision(tsr_scope *sc, tsr_compress_job *c)
     tsr_resources *resources = &c->setup.calibration.resources;
     bool is_ours = c->heals || c->spec.solver == &tsr_admm_by_output ||
                    c->quantizer == &tsr_quantizer_gptq_search;
-    if (c->setup.engine.precision || !is_ours || !resources->backend->has_fast_bf16 ||
-        c->model->dims.hidden < NARROWEST)
+    if (c->setup.engine.precision || !(is_ours || c->only_trains) ||
+        !resources->backend->has_fast_bf16 || c->model->dims.hidden < NARROWEST)
         return;
     resources->precision = TSR_PRECISION_BF16;
     tsr_note(sc, "precision", NULL,
-             "calibrating with products in bf16, which this %s multiplies natively" TSR_FIX
+             "%s with products in bf16, which this %s multiplies natively" TSR_FIX
              "pass --precision f32 for the other way",
+             c->only_trains ? "training" : "calibrating",
              resources->backend->memory_bytes ? "device" : "CPU");
 }
 
@@ -276,11 +279,11 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     c->setup.splits =
         tsr_splits_plan(c->model, &c->setup.engine,
                         c->heals || c->training.tokens ? TSR_SPLITS_TO_CHOOSE : TSR_SPLITS_TO_CUT);
-    c->setup.splits.training = c->training;
+    tsr_splits_ask_to_train(&c->setup.splits, c->training);
     if (!calibrates)
         tsr_splits_pass_over(&c->setup.splits);
     choose_precision(sc, c);
-    workload.spec = &c->spec;
+    workload.spec = c->only_trains ? NULL : &c->spec;
     workload.may_guard_cheaply = c->may_guard_cheaply;
     workload.judged = c->foreseen.model;
     workload.cuts += 1;
@@ -289,6 +292,9 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     if (!tsr_setup_forecast(sc, &c->setup, &workload, report))
         return false;
     note_settings(sc, c);
+    if (!c->write.dry_run && c->setup.training_bytes &&
+        !tsr_compress_job_check_space(sc, c, working_bytes(sc, c->model)))
+        return false;
     if (!c->write.dry_run && !tsr_compress_job_open_work(sc, c))
         return false;
     if (!tsr_setup_get_windows(sc, &c->setup, c->write.dry_run, report))

@@ -19,6 +19,7 @@ typedef struct {
     const char *name;        /* of the command */
     const char *type_option; /* its spelling of --dtype, if it has one of its own */
     bool takes_any_imatrix;  /* with any type, though a save can round only GGUF's blocks by one */
+    bool only_trains;        /* and so neither calibrates, heals nor cuts */
     const char *source, *destination;
     tsr_read_options read;
     tsr_write_options write;

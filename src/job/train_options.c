@@ -174,6 +174,19 @@ void tsr_history_describe_speed(tsr_scope *sc, const tsr_history *h, tsr_json *j
                  tsr_json_finite(sc, (double)h->tokens / h->seconds));
 }
 
+static tsr_json *describe_evaluations(tsr_scope *sc, const tsr_domain_state *state)
+{
+    tsr_json *all = tsr_json_array(sc);
+    for (size_t i = 0; i < state->evaluation_count; i++) {
+        const tsr_domain_evaluation *e = &state->evaluations[i];
+        tsr_json *json = tsr_json_push(sc, all, tsr_json_object(sc));
+        tsr_json_set_count(sc, json, "step", e->step);
+        tsr_json_set(sc, json, "loss", tsr_json_finite(sc, e->loss));
+        tsr_json_set_real(sc, json, "proportion", e->proportion);
+    }
+    return all;
+}
+
 tsr_json *tsr_domains_describe(tsr_scope *sc, const tsr_domains *domains)
 {
     tsr_json *all = tsr_json_array(sc);
@@ -186,6 +199,8 @@ tsr_json *tsr_domains_describe(tsr_scope *sc, const tsr_domains *domains)
         tsr_json_set(sc, json, "reference_loss", tsr_json_finite(sc, state->reference_loss));
         tsr_json_set_count(sc, json, "tokens", state->drawn * domain->windows.length);
         tsr_json_set_count(sc, json, "text_tokens", tsr_sequences_tokens(domain->windows));
+        if (domains->interval)
+            tsr_json_set(sc, json, "evaluations", describe_evaluations(sc, state));
     }
     return all;
 }

@@ -34,7 +34,7 @@ void tsr_history_describe(tsr_scope *sc, const tsr_history *h, tsr_json *json);
 void tsr_history_describe_speed(tsr_scope *sc, const tsr_history *h, tsr_json *json);
 
 /* An array with each one's `name`, `proportion`, `loss`, `reference_loss`, the `tokens` that were
- * drawn from it, and its `text_tokens`. */
+ * drawn from it, its `text_tokens`, and any `evaluations`. */
 tsr_json *tsr_domains_describe(tsr_scope *sc, const tsr_domains *domains);
 
 #endif

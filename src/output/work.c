@@ -247,7 +247,7 @@ static bool write_slot(tsr_scope *sc, tsr_step *step)
     if (regions_saved(step, step->done) > step->result_count &&
         needed > step->work->whole->spare_bytes)
         return tsr_fail(sc, "no-space", step->work->whole->folder,
-                        "its hidden states would take another %s here" TSR_FIX
+                        "that would take another %s here" TSR_FIX
                         "free some space, or pass --scratch DIR",
                         tsr_size_text(sc, needed));
     mark log = {step->log_bytes, step->log_crc}, m = {0};

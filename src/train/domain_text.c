@@ -206,6 +206,14 @@ bool tsr_domains_read(tsr_scope *sc, tsr_mix *mix, tsr_text_request request, tsr
     return true;
 }
 
+tsr_sequences tsr_domains_text(const tsr_domains *domains)
+{
+    tsr_sequences all = domains->at->windows;
+    for (size_t i = 1; i < domains->count; i++)
+        all.count += domains->at[i].windows.count;
+    return all;
+}
+
 tsr_domains tsr_domains_of_own_text(tsr_scope *sc, tsr_sequences windows, tsr_sequences validation,
                                     uint64_t seed)
 {

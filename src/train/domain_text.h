@@ -14,6 +14,7 @@ typedef struct {
     uint64_t tokens;
     bool is_bound;   /* on a run that is set by time, which will take far fewer */
     bool is_dynamic; /* the proportions will change, so any domain may have to give them all */
+    uint64_t evaluation_tokens; /* of each domain for validation, and held out; 0: as for a cut */
 } tsr_text_request;
 
 /* If a source is a folder of MDS folders, as LLM-Shearing's for_prune/ is, puts those in its place.
@@ -27,6 +28,9 @@ tsr_strings tsr_domain_names(tsr_scope *sc, const tsr_engine_options *options);
  * file that lasts as long as `sc`. The domains' `interval` is left at 0. */
 bool tsr_domains_read(tsr_scope *sc, struct tsr_mix *mix, tsr_text_request request,
                       tsr_domains *domains);
+
+/* The windows of all the domains that were read. */
+tsr_sequences tsr_domains_text(const tsr_domains *domains);
 
 /* The one domain of a text that the model wrote. */
 tsr_domains tsr_domains_of_own_text(tsr_scope *sc, tsr_sequences windows, tsr_sequences validation,

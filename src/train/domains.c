@@ -72,7 +72,7 @@ static double log_weight(const tsr_domain *domain)
     return log(domain->state.proportion) + domain->state.loss - domain->state.reference_loss;
 }
 
-void tsr_domains_reweight(const tsr_domains *d)
+static void reweight(const tsr_domains *d)
 {
     const double smoothing = 1e-4;
     double highest = -INFINITY, sum = 0;
@@ -83,6 +83,26 @@ void tsr_domains_reweight(const tsr_domains *d)
     TSR_EACH(tsr_domain, domain, d)
         domain->state.proportion = (1 - smoothing) * exp(log_weight(domain) - highest) / sum +
                                    smoothing / (double)d->count;
+}
+
+static void remember(tsr_domain_state *s, uint64_t step)
+{
+    if (s->evaluation_count == TSR_MOST_EVALUATIONS) {
+        s->evaluation_count /= 2;
+        for (size_t i = 0; i < s->evaluation_count; i++)
+            s->evaluations[i] = s->evaluations[2 * i + 1];
+    }
+    if (!s->evaluation_count || step % s->evaluations->step == 0)
+        s->evaluations[s->evaluation_count++] =
+            (tsr_domain_evaluation){step, s->loss, s->proportion};
+}
+
+void tsr_domains_update(const tsr_domains *d, uint64_t step)
+{
+    if (!d->is_fixed)
+        reweight(d);
+    TSR_EACH(tsr_domain, domain, d)
+        remember(&domain->state, step);
 }
 
 void tsr_domains_keep(const tsr_domains *d, tsr_step *step)

@@ -9,9 +9,10 @@
 
 double tsr_optimizer_schedule(const tsr_optimizer *o, uint64_t step, uint64_t steps)
 {
-    if (step < o->warmup_steps)
-        return (double)(step + 1) / (double)o->warmup_steps;
-    double progress = (double)(step - o->warmup_steps) / (double)(steps - o->warmup_steps),
+    double warmup = fmax((double)o->warmup_steps, round(o->warmup_share * (double)steps));
+    if ((double)step < warmup)
+        return (double)(step + 1) / warmup;
+    double progress = ((double)step - warmup) / ((double)steps - warmup),
            left = o->decay == TSR_DECAY_LINEAR ? 1 - progress : (1 + cos(M_PI * progress)) / 2;
     return o->final_share + (1 - o->final_share) * left;
 }

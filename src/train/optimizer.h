@@ -15,6 +15,7 @@ typedef struct {
     uint64_t warmup_steps;
     enum { TSR_DECAY_COSINE, TSR_DECAY_LINEAR } decay;
     double final_share;
+    double warmup_share; /* of the steps, if that makes more than `warmup_steps` */
 } tsr_optimizer;
 
 /* The share of the peak rate that a step has, counting from 0. */

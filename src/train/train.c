@@ -2,6 +2,7 @@
 #include "train/train.h"
 
 #include <math.h>
+#include <stdio.h>
 
 #include "base/checked.h"
 #include "base/clock.h"
@@ -11,6 +12,7 @@
 enum {
     BATCHES_PER_MICRO_BATCH = 4, /* so that packing and streaming the weights cost little */
     CHECKPOINT_SHARE = 50,       /* of the time, one part in so many goes to checkpoints */
+    TASK_BYTES = 64,
 };
 
 typedef struct {
@@ -23,6 +25,8 @@ typedef struct {
     tsr_step *step;
     uint64_t saved_steps;                 /* as of the last checkpoint */
     double saved_seconds, saving_seconds; /* into the run, then; and that it took */
+    const tsr_domain *first_domains;      /* as they were at the start */
+    char *task;                           /* [TASK_BYTES], for the progress */
 } run;
 
 /* ---- Setting up ----------------------------------------------------------------------------- */
@@ -53,11 +57,39 @@ bool tsr_training_footprint(tsr_scope *sc, const tsr_training *job, tsr_footprin
     return trainer;
 }
 
+static uint64_t master_bytes(tsr_scope *sc, const tsr_training *job)
+{
+    return tsr_mul(tsr_model_parameters(sc, job->trainer.model), sizeof(float));
+}
+
+/* The result, and what is offloaded of the weights, their gradients, both moments and the inputs of
+ * the sublayers. */
+uint64_t tsr_training_scratch_bytes(tsr_scope *sc, const tsr_training *job, uint64_t spare_bytes)
+{
+    const tsr_dims *dims = &job->trainer.model->dims;
+    uint64_t inputs = (2 * dims->layers + 1) *
+                      tsr_matrix_bytes(micro_windows(sc, job) * job->trainer.length, dims->hidden),
+             state = 4 * master_bytes(sc, job) + inputs;
+    return master_bytes(sc, job) + state - tsr_min(state, spare_bytes);
+}
+
+/* Two, each of the weights and both moments. */
+uint64_t tsr_training_checkpoint_bytes(tsr_scope *sc, const tsr_training *job)
+{
+    return master_bytes(sc, job) * 2 * 3;
+}
+
 /* ---- Losses --------------------------------------------------------------------------------- */
 
 static double predictions_in(const run *r, size_t windows)
 {
     return (double)(windows * (r->job->trainer.length - 1));
+}
+
+/* Between the micro-batches of a step, by this rank's share of it. */
+static bool advance(const run *r, size_t own, size_t all)
+{
+    return tsr_progress_advance(r->sc, r->micro_windows * r->job->trainer.length * all / own);
 }
 
 /* The means over all ranks' windows, of which this one has `own`. A weight of 0 asks for no
@@ -68,7 +100,8 @@ static bool run_windows(const run *r, tsr_sequences own, size_t all, float weigh
     tsr_losses sums = {0};
     bool ok = true;
     for (size_t first = 0; ok && first < own.count; first += r->micro_windows)
-        ok = tsr_trainer_forward(r->trainer, tsr_sequences_part(own, first, r->micro_windows), NULL,
+        ok = (!first || weight == 0 || advance(r, own.count, all)) &&
+             tsr_trainer_forward(r->trainer, tsr_sequences_part(own, first, r->micro_windows), NULL,
                                  &sums) &&
              (weight == 0 || tsr_trainer_backward(r->trainer, weight));
     double values[] = {sums.loss, sums.teacher_loss, sums.divergence},
@@ -153,15 +186,19 @@ static bool take_step(const run *r, bool *finite)
     return tsr_optimizer_update(&job->optimizer, masters, step);
 }
 
-static bool reweight_domains(const run *r, bool *finite)
+static bool is_due(const run *r, uint64_t interval)
 {
-    const tsr_domains *domains = &r->job->domains;
-    if (!domains->interval || r->history->steps % domains->interval)
+    return interval && r->history->steps % interval == 0;
+}
+
+static bool evaluate_if_due(const run *r, bool *finite)
+{
+    if (!is_due(r, r->job->domains.interval))
         return true;
     if (!measure_domains(r, finite))
         return false;
     if (*finite)
-        tsr_domains_reweight(domains);
+        tsr_domains_update(&r->job->domains, r->history->steps);
     return true;
 }
 
@@ -184,8 +221,10 @@ static bool save_if_due(run *r)
 {
     const tsr_history *h = r->history;
     uint64_t done = units_of(r->job, h->steps, h->seconds);
-    if (done <= r->step->done ||
-        h->seconds - r->saved_seconds < CHECKPOINT_SHARE * r->saving_seconds)
+    bool is_time = r->job->checkpoint_steps
+                       ? h->steps - r->saved_steps >= r->job->checkpoint_steps
+                       : h->seconds - r->saved_seconds >= CHECKPOINT_SHARE * r->saving_seconds;
+    if (!is_time || done <= r->step->done)
         return true;
     double start = tsr_seconds();
     r->saved_steps = h->steps;
@@ -193,27 +232,47 @@ static bool save_if_due(run *r)
     return tsr_step_save(r->step, done) && seconds_since(r, start, &r->saving_seconds);
 }
 
+static bool go_back_to_start(const run *r)
+{
+    *r->history = (tsr_history){.curve_steps = 1};
+    for (size_t i = 0; i < r->job->domains.count; i++)
+        r->job->domains.at[i].state = r->first_domains[i].state;
+    return tsr_masters_read(r->sc, tsr_trainer_masters(r->trainer));
+}
+
 /* A checkpoint of the present weights is as bad as they are. */
 static bool go_back(const run *r)
 {
     tsr_history *h = r->history;
     uint64_t failed_step = h->steps + 1;
-    if (!tsr_step_revert(r->step, r->step->done + (r->saved_steps < h->steps)))
+    if (!tsr_step_revert(r->step, r->step->done + (r->saved_steps < h->steps)) ||
+        (!r->step->done && !go_back_to_start(r)))
         return false;
-    if (!r->step->done)
-        *h = (tsr_history){.curve_steps = 1};
     h->failed_step = failed_step;
-    return r->step->done || tsr_masters_read(r->sc, tsr_trainer_masters(r->trainer));
+    bool finite = true;
+    return measure_domains(r, &finite);
 }
 
 /* ---- The run -------------------------------------------------------------------------------- */
 
+/* Of the last few points of the curve. */
+static double recent_loss(const tsr_history *h)
+{
+    size_t points = tsr_history_points(h), count = tsr_min(points, 4);
+    double sum = 0;
+    for (size_t i = points - count; i < points; i++)
+        sum += h->curve[i];
+    return sum / (double)count;
+}
+
 static bool show_progress(const run *r)
 {
     const tsr_history *h = r->history;
-    uint64_t step_tokens = r->job->batch_windows * r->job->trainer.length;
-    tsr_progress_start(r->sc, TSR_TASK_RUNNING, planned_steps(r) * step_tokens);
-    return tsr_progress_advance(r->sc, h->tokens);
+    if (h->steps)
+        snprintf(r->task, TASK_BYTES, TSR_TASK_RUNNING " to train, loss %#.4g", recent_loss(h));
+    tsr_progress_set(r->sc, h->steps ? r->task : TSR_TASK_RUNNING " to train", h->tokens,
+                     planned_steps(r) * r->job->batch_windows * r->job->trainer.length);
+    return tsr_keep_going(r->sc);
 }
 
 /* The last update is checked too, on one window if there are none for validation. */
@@ -223,7 +282,7 @@ static bool check_result(const run *r, bool *finite)
     if (!measure(r, tsr_sequences_part(r->job->domains.at->windows, 0, 1), &losses))
         return false;
     *finite = isfinite(losses.loss);
-    return measure_domains(r, finite);
+    return is_due(r, r->job->domains.interval) || measure_domains(r, finite);
 }
 
 static bool take_steps(run *r)
@@ -235,7 +294,7 @@ static bool take_steps(run *r)
     while (finite && h->steps < planned_steps(r)) {
         double start = tsr_seconds(), seconds;
         if (!show_progress(r) || !take_step(r, &finite) ||
-            (finite && !reweight_domains(r, &finite)) || !seconds_since(r, start, &seconds))
+            (finite && !evaluate_if_due(r, &finite)) || !seconds_since(r, start, &seconds))
             return false;
         h->seconds += seconds;
         if (finite && h->steps < planned_steps(r) && !save_if_due(r))
@@ -278,8 +337,13 @@ bool tsr_train_as_step(tsr_scope *sc, const tsr_training *job, tsr_work *work, c
 {
     *trained = (tsr_trained){.history.curve_steps = 1};
     tsr_scope *tmp = tsr_scope_child(sc);
-    run r = {tmp, tsr_scope_child(tmp), job, .micro_windows = micro_windows(sc, job),
-             .history = &trained->history};
+    run r = {tmp,
+             tsr_scope_child(tmp),
+             job,
+             .micro_windows = micro_windows(sc, job),
+             .history = &trained->history,
+             .task = tsr_alloc(sc, TASK_BYTES, 1)};
+    r.first_domains = tsr_clone(tmp, job->domains.at, job->domains.count, sizeof *job->domains.at);
     r.trainer = new_trainer(tmp, job, r.micro_windows);
     bool ok = r.trainer && train(&r, sc, work, name, trained);
     tsr_scope_free(tmp);

@@ -16,6 +16,8 @@ typedef struct {
     uint64_t steps;       /* or 0, and */
     double seconds;       /* how long to go on for */
     tsr_resources resources;
+
+    uint64_t checkpoint_steps; /* between two; 0: as often as takes little of the time */
 } tsr_training;
 
 enum { TSR_CURVE_POINTS = 256 };
@@ -46,6 +48,11 @@ typedef struct {
 
 /* The domains need have no tokens yet. */
 bool tsr_training_footprint(tsr_scope *sc, const tsr_training *job, tsr_footprint *footprint);
+
+/* Of one rank's scratch folder: what it cannot do without, if the back end has so many bytes to
+ * spare, and what its checkpoints take besides. */
+uint64_t tsr_training_scratch_bytes(tsr_scope *sc, const tsr_training *job, uint64_t spare_bytes);
+uint64_t tsr_training_checkpoint_bytes(tsr_scope *sc, const tsr_training *job);
 
 /* Collective. `name` is as for tsr_step_new. The weights lie in the work's files, which stay open
  * until the scope ends. */
