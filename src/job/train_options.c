@@ -50,11 +50,19 @@ static bool take_number(tsr_scope *sc, const char **text, double *number)
             tsr_put(sc, &digits, c, 1);
     if (!digits.count || !tsr_parse_share(tsr_substring(sc, digits.at, digits.count), number))
         return false;
-    uint64_t exponent = 0;
-    const char *rest = tsr_match_start(c, c[0] && c[1] == '+' ? "e+#" : "e#", &exponent);
-    *number *= rest ? pow(10, (double)exponent) : 1;
+    uint64_t up = 0, down = 0;
+    const char *rest = tsr_match_start(c, "e-#", &down);
+    if (!rest)
+        rest = tsr_match_start(c, tsr_after(c, "e+") ? "e+#" : "e#", &up);
+    *number = *number * pow(10, (double)up) / pow(10, (double)down);
     *text = rest ? rest : c;
-    return true;
+    return !isnan(*number);
+}
+
+bool tsr_parse_number(tsr_scope *sc, const char *text, double *number)
+{
+    text = tsr_lowercase(sc, text);
+    return take_number(sc, &text, number) && !*skip_blanks(text) && isfinite(*number);
 }
 
 /* 0 unless the text goes on with one of them. */
@@ -124,6 +132,41 @@ bool tsr_budget_parse(tsr_scope *sc, const char *option, const char *text, tsr_b
     return true;
 }
 
+bool tsr_budget_take(tsr_scope *sc, const char *what, const char *tokens, const char *time,
+                     tsr_budget *budget)
+{
+    if (tokens && time)
+        return tsr_fail(sc, "usage", NULL, "--tokens and --time exclude each other");
+    if (!tokens && !time)
+        return tsr_fail(sc, "usage", NULL,
+                        "%s needs to know how long to go on" TSR_FIX
+                        "pass --tokens 10M, or --time 30min",
+                        what);
+    return tokens ? tsr_budget_parse(sc, "--tokens", tokens, TSR_IN_TOKENS, budget)
+                  : tsr_budget_parse(sc, "--time", time, TSR_IN_TIME, budget);
+}
+
+bool tsr_batch_parse(tsr_scope *sc, const char *text, size_t length, size_t *windows)
+{
+    enum { MOST_TOKENS = 1 << 27 }; /* which are held in memory */
+    tsr_budget batch;
+    if (!tsr_budget_parse(sc, "--batch-tokens", text, TSR_IN_TOKENS, &batch))
+        return false;
+    if (batch.tokens > MOST_TOKENS)
+        return tsr_fail(sc, "limit", NULL, "--batch-tokens is '%s', and the most is %d", text,
+                        MOST_TOKENS);
+    if (batch.tokens < length)
+        return tsr_fail(sc, "usage", NULL,
+                        "--batch-tokens counts tokens, and %" PRIu64 " are fewer than one window's "
+                        "%zu" TSR_FIX "for so many windows, pass --batch-tokens %" PRIu64,
+                        batch.tokens, length, batch.tokens * length);
+    *windows = (batch.tokens + length / 2) / length;
+    if (batch.tokens % length)
+        tsr_note(sc, "assumed", NULL, "a batch is whole windows, so it has %zu tokens",
+                 *windows * length);
+    return true;
+}
+
 const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget)
 {
     if (budget.tokens)
@@ -136,20 +179,101 @@ const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget)
 
 /* ---- Text ----------------------------------------------------------------------------------- */
 
+/* A mixture uses about the square root of its experts. */
+uint64_t tsr_budget_likely_tokens(tsr_scope *sc, tsr_budget budget, const tsr_model *model,
+                                  const tsr_backend *be)
+{
+    const double cpu = 1e11, gpu = 1e13; /* operations a second */
+    if (budget.tokens)
+        return budget.tokens;
+    double speed = (be->memory_bytes ? gpu : cpu) * (double)tsr_team_size(sc),
+           active =
+               (double)tsr_model_parameters(sc, model) / fmax(1, sqrt((double)model->dims.experts));
+    return (uint64_t)fmin(most_tokens, ceil(budget.seconds * speed / (6 * active)));
+}
+
 /* Data is cheap to read, so a run that is set by time gets what a very fast machine could use. The
  * model's own text is not, and it gets what a slow one would. */
 tsr_text_request tsr_text_request_for(tsr_scope *sc, tsr_budget budget, const tsr_model *model,
                                       const tsr_engine_options *options, const tsr_backend *be)
 {
-    const double fast_cpu = 2e13, slow_cpu = 1e10, gpu_factor = 100; /* operations a second */
+    enum { FASTER = 200, SLOWER = 10 };
+    uint64_t tokens = tsr_budget_likely_tokens(sc, budget, model, be);
     if (budget.tokens)
-        return (tsr_text_request){.tokens = budget.tokens};
-    const tsr_dims *d = &model->dims;
-    double speed = (tsr_has_data(options) ? fast_cpu : slow_cpu) * (double)tsr_team_size(sc) *
-                   (be->memory_bytes ? gpu_factor : 1),
-           active = (double)tsr_model_parameters(sc, model) / fmax(1, sqrt((double)d->experts));
+        return (tsr_text_request){.tokens = tokens};
     return (tsr_text_request){
-        (uint64_t)fmin(most_tokens, ceil(budget.seconds * speed / (6 * active))), .is_bound = true};
+        tsr_has_data(options) ? tokens * FASTER : tsr_ceil_div(tokens, SLOWER), .is_bound = true};
+}
+
+/* ---- Reference losses ----------------------------------------------------------------------- */
+
+static bool take_reference(tsr_scope *sc, const char *text, const tsr_strings *names,
+                           const tsr_data_sources *sources, double *losses)
+{
+    const char *sign = strrchr(text, '=');
+    double loss;
+    if (!sign || !tsr_parse_number(sc, sign + 1, &loss))
+        return tsr_fail(sc, "usage", NULL,
+                        "--reference-loss is '%s', and must be a domain's name and its loss in "
+                        "nats" TSR_FIX "write it like %s=2.1",
+                        text, names->at[0]);
+    const char *name = tsr_substring(sc, text, (size_t)(sign - text));
+    for (size_t i = 0; i < names->count; i++) {
+        if (!tsr_equal(name, names->at[i]) && !tsr_equal(name, sources->at[i].path))
+            continue;
+        if (!isnan(losses[i]))
+            return tsr_fail(sc, "usage", NULL, "--reference-loss names '%s' twice", name);
+        losses[i] = loss;
+        return true;
+    }
+    return tsr_fail(sc, "usage", NULL, "--reference-loss names '%s', and the domains are %s", name,
+                    tsr_join(sc, names, ", "));
+}
+
+static bool take_references(tsr_scope *sc, const char *const *given,
+                            const tsr_engine_options *options, bool has_teacher, double *losses)
+{
+    tsr_data_sources sources = tsr_data_sources_of(sc, options);
+    tsr_strings names = tsr_domain_names(sc, options), lacking = {0};
+    if (names.count < 2)
+        return tsr_fail(sc, "usage", NULL,
+                        "--reference-loss shifts training between domains, and there is only "
+                        "one" TSR_FIX "pass --data once for each");
+    for (; *given; given++)
+        if (!take_reference(sc, *given, &names, &sources, losses))
+            return false;
+    for (size_t i = 0; i < names.count; i++)
+        if (isnan(losses[i]))
+            TSR_PUSH(sc, &lacking, names.at[i]);
+    return has_teacher || !lacking.count ||
+           tsr_fail(sc, "usage", NULL,
+                    "there is no reference loss for %s" TSR_FIX
+                    "pass --reference-loss NAME=X for each domain",
+                    tsr_join(sc, &lacking, ", "));
+}
+
+const double *tsr_references_parse(tsr_scope *sc, const char *const *given,
+                                   const tsr_engine_options *options, bool has_teacher)
+{
+    size_t count = tsr_max(1, tsr_data_sources_of(sc, options).count);
+    double *losses = TSR_ARRAY(sc, double, count);
+    for (size_t i = 0; i < count; i++)
+        losses[i] = NAN;
+    return !given || !*given || take_references(sc, given, options, has_teacher, losses) ? losses
+                                                                                         : NULL;
+}
+
+bool tsr_domains_set_references(tsr_scope *sc, const tsr_domains *domains, const double *losses)
+{
+    TSR_EACH(tsr_domain, domain, domains) {
+        domain->state.reference_loss = losses[domain - domains->at];
+        if (!domain->validation.count)
+            return tsr_fail(sc, "too-little-data", NULL,
+                            "the text of %s leaves no window to measure its loss on" TSR_FIX
+                            "give more of it, or a smaller --seq-len",
+                            domain->name);
+    }
+    return true;
 }
 
 /* ---- Reports -------------------------------------------------------------------------------- */

@@ -18,8 +18,30 @@ typedef enum { TSR_IN_TOKENS = 1, TSR_IN_TIME = 2, TSR_IN_EITHER = 3 } tsr_budge
 bool tsr_budget_parse(tsr_scope *sc, const char *option, const char *text, tsr_budget_units units,
                       tsr_budget *budget);
 
+/* From --tokens and --time, of which one must be NULL. `what` needs them, as in "train". */
+bool tsr_budget_take(tsr_scope *sc, const char *what, const char *tokens, const char *time,
+                     tsr_budget *budget);
+
+/* A number from 0 up, such as "0.1" or "1e-5", in any locale. It says nothing. */
+bool tsr_parse_number(tsr_scope *sc, const char *text, double *number);
+
+/* The windows of that length that come nearest to --batch-tokens. */
+bool tsr_batch_parse(tsr_scope *sc, const char *text, size_t length, size_t *windows);
+
+/* From --reference-loss NAME=X, which may be NULL: a loss for each of the options' sources, or NaN.
+ * Only with a teacher may some have one and others none. NULL on failure. */
+const double *tsr_references_parse(tsr_scope *sc, const char *const *given,
+                                   const tsr_engine_options *options, bool has_teacher);
+
+/* Gives the domains those references, and fails if one has no text to measure its loss on. */
+bool tsr_domains_set_references(tsr_scope *sc, const tsr_domains *domains, const double *losses);
+
 /* In one spelling, for a record's command. */
 const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget);
+
+/* The tokens of a budget or, for a time, those of an ordinary machine. */
+uint64_t tsr_budget_likely_tokens(tsr_scope *sc, tsr_budget budget, const tsr_model *model,
+                                  const tsr_backend *be);
 
 /* What to ask of the splits (compress/splits.h) for training that model so long. It does not depend
  * on the machine's speed, so that a run that resumes has the same text. */
