@@ -9,6 +9,7 @@
 #include "layout/side_files/side_files.h"
 #include "layout/trainers/foreign.h"
 #include "layout/trainers/training.h"
+#include "quant/packed/mlx_experts.h"
 
 const tsr_container *tsr_model_open_file(tsr_scope *sc, tsr_model *model, const char *path)
 {
@@ -184,6 +185,8 @@ bool tsr_state_dict_infer(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
         return true;
     }
     tsr_model_set_family(sc, model, family);
+    if (!tsr_mlx_unstack(sc, model))
+        return false;
     bool is_confirmed =
         hints->like_is_source || (hints->like && tsr_json_has(hints->like->config, "auto_map"));
     if (guess && !is_confirmed && !check_family(sc, model, guess))

@@ -1,11 +1,13 @@
 """Mixtures whose experts MLX has stacked. tests/producers has mlx-lm itself write and load them."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
 
 from harness.llama import read_config, read_weights
 from harness.mlx import save_mixture
+from harness.program import codes
 from harness.tensors import write_safetensors
 from harness.text import write_random_text
 
@@ -43,6 +45,13 @@ def test_codes_are_decoded_and_stay_stacked(tonsor, tmp_path, source, out, famil
     assert report["tensor_count"] == len(report["tensors"])
     data = ["--data", write_random_text(tmp_path / "text.txt", 64), "--seq-len", 16]
     assert len({tonsor.json("eval", each, *data)["perplexity"] for each in (source, dense)}) == 1
+
+
+def test_a_bare_file_takes_its_config_from_like(tonsor, tmp_path, source, out):
+    save_mixture("mixtral", source)
+    bare = shutil.copy(source / "model.safetensors", tmp_path)
+    assert not codes(tonsor.json("convert", bare, out, "--like", source), "warning")
+    assert read_weights(out) == read_weights(source)
 
 
 def test_a_modules_settings_follow_its_block(tonsor, tmp_path, source, out):
