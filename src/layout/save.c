@@ -83,6 +83,21 @@ static const tsr_layout *choose_layout(tsr_scope *sc, const char *destination,
                                                       : &tsr_hf;
 }
 
+static bool type_applies(tsr_scope *sc, const tsr_layout *layout, const tsr_write_options *options)
+{
+    const tsr_encoding *encoding = tsr_encoding_for(wanted_dtype(options));
+    if (tsr_is_scheme(options->dtype) ? tsr_layout_is_hf(layout)
+                                      : !encoding || tsr_is_one_of(layout->name, encoding->layouts))
+        return true;
+    return tsr_fail(sc, "usage", NULL, "--dtype %s does not apply to the %s layout" TSR_FIX "%s",
+                    options->dtype, layout->name,
+                    tsr_mix_named(options->dtype)
+                        ? "end the output's name in .gguf, or pass --format gguf"
+                    : layout == &tsr_gguf_layout
+                        ? "choose one of llama.cpp's, such as q4_k_m, or write a folder"
+                        : "write a folder for transformers");
+}
+
 static bool options_apply(tsr_scope *sc, const tsr_layout *layout, const tsr_write_options *options)
 {
     bool is_hf = tsr_layout_is_hf(layout);
@@ -97,14 +112,10 @@ static bool options_apply(tsr_scope *sc, const tsr_layout *layout, const tsr_wri
                                                                       : NULL;
     if (!idle && (asks_for_gguf(options) ? !is_gguf : options->format && !is_hf))
         idle = tsr_format(sc, "--format %s", options->format);
-    if (!idle && tsr_is_scheme(options->dtype) && !is_hf)
-        idle = tsr_format(sc, "--dtype %s", options->dtype);
-    const tsr_encoding *encoding = tsr_encoding_for(dtype);
-    if (!idle && encoding && !tsr_is_one_of(layout->name, encoding->layouts))
-        idle = tsr_format(sc, "--dtype %s",
-                          tsr_mix_named(options->dtype) ? options->dtype : encoding->option(dtype));
-    return !idle ||
-           tsr_fail(sc, "usage", NULL, "%s does not apply to the %s layout", idle, layout->name);
+    if (idle)
+        return tsr_fail(sc, "usage", NULL, "%s does not apply to the %s layout", idle,
+                        layout->name);
+    return type_applies(sc, layout, options);
 }
 
 const tsr_layout *tsr_save_layout(tsr_scope *sc, const char *destination,

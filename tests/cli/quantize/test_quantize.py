@@ -194,3 +194,10 @@ def test_a_run_that_is_killed_resumes(faulty, source, text, tmp_path, family, wo
     assert "resumed" in codes(faulty("", *to("killed"), threads=2).json, "note")
     faulty("", *to("whole"))
     assert snapshot(tmp_path / "killed") == snapshot(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "fix"), [("out", "q4_0", ".gguf"), ("out.gguf", "w4a16", "q4_k_m")]
+)
+def test_a_type_of_another_layout_is_refused_with_a_fix(tonsor, source, tmp_path, name, kind, fix):
+    tonsor.refuses("quantize", source(), tmp_path / name, "--type", kind, code="usage", says=fix)
