@@ -226,6 +226,8 @@ typedef struct {
     size_t size;
     bool heal, no_heal; /* default: heal if Tonsor chooses both the cut and the method */
     const tsr_engine_options *engine;
+    const char
+        *recover; /* then distil from the original for so many tokens, "2M", or so long, "30min" */
 } tsr_calibration_options;
 
 /* Lists are zero-based and inclusive: "3,5,20-23". Several, which may overlap, are joined with

@@ -11,9 +11,10 @@ SWITCHES = (
 VALUED = (
     "against atol attn bits blocks chat-template count data device device-memory dtype exclude "
     "ffn format from group-size heads hidden imatrix include keep kv-heads layers like limit "
-    "max-shard-size max-tokens memory method mlp mp parameters precision prompt reserved rtol "
-    "samples save-imatrix save-items save-update scores scratch seed seq-len set shots shots-from "
-    "sparsity system target task temperature text-field threads to tokenizer type update"
+    "max-shard-size max-tokens memory method mlp mp parameters precision prompt recover reserved "
+    "rtol samples save-imatrix save-items save-update scores scratch seed seq-len set shots "
+    "shots-from sparsity system target task temperature text-field threads to tokenizer type "
+    "update"
 )
 
 # The word after an option is its value if it is a number, a placeholder, a setting or a choice.

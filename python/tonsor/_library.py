@@ -104,7 +104,9 @@ Engine = sized(
     shuffle=c_bool,
     no_shuffle=c_bool,
 )
-Calibration = sized("tsr_calibration_options", heal=c_bool, no_heal=c_bool, engine=POINTER(Engine))
+Calibration = sized(
+    "tsr_calibration_options", heal=c_bool, no_heal=c_bool, engine=POINTER(Engine), recover=c_char_p
+)
 Inspect = sized("tsr_inspect_options", tensors=c_bool, sparsity=c_bool)
 Doctor = sized("tsr_doctor_options", deep=c_bool)
 Eval = sized(

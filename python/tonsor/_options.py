@@ -90,6 +90,7 @@ class ConvertOptions(ReadOptions, WriteOptions, total=False):
 
 class CutOptions(DataOptions, WriteOptions, total=False):
     heal: bool | None  # None: if Tonsor chooses both the cut and the method
+    recover: int | str | None  # tokens to distil on, or a time such as "30min"
 
 
 class Options:
@@ -167,7 +168,10 @@ class Options:
     def calibration(self) -> Any:
         heal = self._get("heal")
         no_heal = heal is not None and not heal
-        return ctypes.pointer(c.Calibration(heal=heal, no_heal=no_heal, engine=self.engine()))
+        recover = self._get("recover")
+        calibration = c.Calibration(heal=heal, no_heal=no_heal, engine=self.engine())
+        calibration.recover = None if recover is None else text(str(recover))
+        return ctypes.pointer(calibration)
 
 
 # ---- Values. None stays None, which the library takes for the default. --------------------------

@@ -77,6 +77,7 @@ static const option_row options[] = {
 
     {FOR_HEALERS, "heal", NULL, FLAG, AT(calibration.heal), "refit what is left (default without --method or a list)"},
     {FOR_HEALERS, "no-heal", NULL, FLAG, AT(calibration.no_heal), "do not"},
+    {FOR_HEALERS, "recover", "LENGTH", TEXT, AT(calibration.recover), "then distil from the original: 2M tokens, or 30min"},
 
     {FOR_WINDOWS, "data", "FILE[:WEIGHT]", PATHS, AT(data), "texts, chats or tokens: a file, a folder or -; repeat to mix"},
     {FOR_WINDOWS, "text-field", "NAME", TEXT, AT(engine.text_field), "the field or column to read (default: the evident one)"},

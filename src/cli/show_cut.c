@@ -21,7 +21,10 @@ static void show_quality(json_object *report)
         return;
     printf("perplexity: %.5g -> %.5g", real_of(report, "perplexity_before"),
            real_of(report, "perplexity_after"));
-    if (json_object_get_boolean(member(report, "healed")))
+    if (json_object_get_boolean(member(report, "recovered")))
+        printf(" (%.5g before recovering on %s tokens)", real_of(report, "perplexity_unrecovered"),
+               count_text(count_of(member(report, "recovery"), "tokens")).text);
+    else if (json_object_get_boolean(member(report, "healed")))
         printf(" (%.5g %s)", real_of(report, "perplexity_unhealed"),
                unhealed_is_same_cut(report) ? "before healing" : "for a quick unhealed cut");
     uint64_t windows = count_of(calibration, "held_out_windows");
@@ -41,7 +44,9 @@ static void show_candidates(json_object *report)
         json_object *each = json_object_array_get_idx(list, i);
         double share = real_of(each, "healing_share");
         printf("  %-9.3g ", real_of(each, "kl_divergence"));
-        if (share > 0)
+        if (json_object_get_boolean(member(each, "recovered")))
+            fputs("recovered", stdout);
+        else if (share > 0)
             printf(share < 1 ? "healed, %.0f%% of the way" : "healed", 100 * share);
         else
             fputs(count_of(each, "windows") < count_of(calibration, "windows") ? "unhealed, quickly"

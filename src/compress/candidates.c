@@ -1,4 +1,4 @@
-/* The unhealed cut, the healed one, and those in between. */
+/* The unhealed cut, the healed one, those in between, and the best of them recovered. */
 #include "compress/candidates.h"
 
 #include <math.h>
@@ -211,6 +211,35 @@ static bool compare(chooser *c)
     return true;
 }
 
+static bool try_recovered(const chooser *c)
+{
+    tsr_outcome *outcome = c->outcome;
+    const tsr_candidate before = outcome->tried.at[outcome->chosen];
+    tsr_candidate after = before;
+    after.is_recovered = true;
+    tsr_recovery_start start = {before.model, c->of->source, c->of->spec, before.divergence};
+    after.model = tsr_recover(c->sc, c->of->recovery, start, c->of->calibration, &outcome->history);
+    if (!after.model ||
+        !measure_divergence(c, "validating-recovered", after.model, &after.divergence) ||
+        !measure_loss(c, "judging-unrecovered", before.model, &outcome->unrecovered_loss))
+        return false;
+    if (outcome->history.failed_step)
+        tsr_warn(c->sc, "not-finite", NULL,
+                 "the loss stopped being finite at step %" PRIu64
+                 ", so recovery ends at step %" PRIu64,
+                 outcome->history.failed_step, outcome->history.steps);
+    size_t index = enter(c, after);
+    if (beats(c, index, outcome->chosen))
+        outcome->chosen = index;
+    else
+        tsr_warn(
+            c->sc, "not-recovered", NULL,
+            "distilling did not bring the model nearer the original (KL divergence %.3g, against "
+            "%.3g without), so it is left as it was" TSR_FIX "more tokens, or more text, may help",
+            after.divergence, before.divergence);
+    return true;
+}
+
 static bool judge(const chooser *c)
 {
     tsr_outcome *outcome = c->outcome;
@@ -231,5 +260,7 @@ bool tsr_choose_candidate(tsr_scope *sc, const tsr_candidates *candidates, tsr_o
     *outcome = (tsr_outcome){0};
     if (!candidates->held_out.count)
         return try_unhealed(&c, false);
-    return (candidates->heals ? compare(&c) : try_unhealed(&c, false)) && judge(&c);
+    bool recovers = tsr_recovers(candidates->recovery);
+    return (candidates->heals ? compare(&c) : try_unhealed(&c, recovers)) &&
+           (!recovers || try_recovered(&c)) && judge(&c);
 }

@@ -1,4 +1,5 @@
-/* Making a cut, healed or not, and choosing between the models that come of it.
+/* Making a cut, healed or not and perhaps recovered, and choosing between the models that come of
+ * it.
  *
  * The one with the least KL divergence from the original wins. Perplexity would not do: a cut can
  * lower it on text that the original was not made for, and be the worse model. The choice is made
@@ -6,7 +7,7 @@
 #ifndef TSR_COMPRESS_CANDIDATES_H
 #define TSR_COMPRESS_CANDIDATES_H
 
-#include "compress/compress.h"
+#include "compress/recover.h"
 #include "eval/evaluate.h"
 
 typedef struct {
@@ -17,7 +18,8 @@ typedef struct {
     bool heals;
     bool may_guard_cheaply; /* if tsr_guard_can_be_cheap */
     tsr_sequences validation;
-    const tsr_model *source; /* to judge against: the original before it was cast to be cut */
+    const tsr_model *source;      /* to judge against: the original before it was cast to be cut */
+    const tsr_recovery *recovery; /* or NULL */
 } tsr_candidates;
 
 typedef struct {
@@ -26,7 +28,8 @@ typedef struct {
     const tsr_quantizer *quantizer; /* likewise */
     size_t windows;                 /* that it was calibrated on */
     float healing_share;            /* 0 if it is not healed */
-    double divergence;              /* on the validation windows, if there was a choice */
+    bool is_recovered;
+    double divergence; /* on the validation windows, if there was a choice */
     tsr_expert_coverage experts;
 } tsr_candidate;
 
@@ -39,6 +42,11 @@ typedef struct {
     /* The last unhealed one, and its loss on those. */
     size_t unhealed;
     double unhealed_loss;
+
+    /* Of a recovery, whether or not it was chosen; and the loss of the model that it started from.
+     */
+    tsr_history history;
+    double unrecovered_loss;
 
     double evaluation_seconds;
 } tsr_outcome;

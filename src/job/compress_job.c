@@ -12,6 +12,7 @@
 #include "job/job.h"
 #include "job/outcome.h"
 #include "job/replies.h"
+#include "job/train_options.h"
 #include "layout/gguf/gguf.h"
 #include "layout/gguf/mix.h"
 #include "layout/open.h"
@@ -34,6 +35,11 @@ bool tsr_compress_job_take(tsr_scope *sc, tsr_compress_job *c, const tsr_read_op
         return false;
     if (c->options.heal && c->options.no_heal)
         return tsr_fail(sc, "usage", NULL, "--heal and --no-heal exclude each other");
+    tsr_budget length = {0};
+    if (c->options.recover &&
+        !tsr_budget_parse(sc, "--recover", c->options.recover, TSR_IN_EITHER, &length))
+        return false;
+    c->recovery = (tsr_recovery){length.tokens, .seconds = length.seconds};
     c->imatrix_path = c->write.imatrix;
     if (c->takes_any_imatrix && !tsr_mix_named(c->write.dtype))
         c->write.imatrix = NULL;
@@ -128,9 +134,10 @@ bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weig
     tsr_json_set_count(sc, c->result, "weight_bytes_before", tsr_model_weight_bytes(sc, c->model));
     if (c->imatrix_path)
         TSR_PUSH(sc, &c->model->inputs, c->imatrix_path);
-    if (!tsr_compress_job_choose_quantizer(sc, c, changes_weights || c->heals))
+    changes_weights |= c->heals || tsr_recovers(&c->recovery);
+    if (!tsr_compress_job_choose_quantizer(sc, c, changes_weights))
         return false;
-    c->replaces_weights = changes_weights || c->heals || c->quantizer;
+    c->replaces_weights = changes_weights || c->quantizer;
     return !c->replaces_weights || make_replaceable(sc, c);
 }
 
@@ -212,10 +219,17 @@ void tsr_compress_job_note_count(tsr_scope *sc, tsr_compress_job *c, const char 
     tsr_compress_job_note(sc, c, option, value ? tsr_format(sc, "%" PRIu64, value) : NULL);
 }
 
+static tsr_budget length_of_recovery(const tsr_compress_job *c)
+{
+    return (tsr_budget){c->recovery.tokens, c->recovery.seconds};
+}
+
 static void note_settings(tsr_scope *sc, tsr_compress_job *c)
 {
     const tsr_engine_options *engine = &c->setup.engine;
     tsr_compress_job_note(sc, c, c->heals ? "--heal" : "--no-heal", c->only_trains ? NULL : "");
+    if (tsr_recovers(&c->recovery))
+        tsr_compress_job_note(sc, c, "--recover", tsr_budget_text(sc, length_of_recovery(c)));
     tsr_resources resources = c->setup.calibration.resources;
     tsr_resources_describe(sc, resources, c->result);
     tsr_compress_job_note(sc, c, "--precision", tsr_precision_name(resources.precision));
@@ -257,7 +271,8 @@ static void choose_precision(tsr_scope *sc, tsr_compress_job *c)
 {
     enum { NARROWEST = 256 };
     tsr_resources *resources = &c->setup.calibration.resources;
-    bool is_ours = c->heals || c->spec.solver == &tsr_admm_by_output ||
+    bool is_ours = c->heals || tsr_recovers(&c->recovery) ||
+                   c->spec.solver == &tsr_admm_by_output ||
                    c->quantizer == &tsr_quantizer_gptq_search;
     if (c->setup.engine.precision || !(is_ours || c->only_trains) ||
         !resources->backend->has_fast_bf16 || c->model->dims.hidden < NARROWEST)
@@ -270,12 +285,32 @@ static void choose_precision(tsr_scope *sc, tsr_compress_job *c)
              resources->backend->memory_bytes ? "device" : "CPU");
 }
 
+/* It shares the text of any other training that the job does. Until the cut is made, the original
+ * stands in for it. */
+static const tsr_training *plan_recovery(tsr_scope *sc, tsr_compress_job *c)
+{
+    tsr_calibration calibration = c->setup.calibration;
+    const tsr_backend *be = calibration.resources.backend;
+    tsr_budget length = length_of_recovery(c);
+    tsr_text_request text = tsr_text_request_for(sc, length, c->model, &c->setup.engine, be);
+    c->training.tokens = tsr_add(c->training.tokens, text.tokens);
+    c->training.is_bound |= text.is_bound;
+    c->recovery.likely_tokens = tsr_budget_likely_tokens(sc, length, c->model, be);
+
+    calibration.windows.length = tsr_window_length(c->model, &c->setup.engine);
+    tsr_recovery_start start = {c->model, c->setup.source, .spec = &c->spec};
+    tsr_training training = tsr_recovery_training(sc, &c->recovery, start, &calibration);
+    return tsr_clone(sc, &training, 1, sizeof training);
+}
+
 bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload workload,
                             tsr_json *report)
 {
     bool calibrates = c->heals || tsr_compress_needs_data(&c->spec) ||
                       workload.passes + workload.evaluations > 0 || workload.gathers_imatrix ||
                       workload.probed;
+    if (tsr_recovers(&c->recovery))
+        workload.trainings[0] = plan_recovery(sc, c);
     c->setup.splits =
         tsr_splits_plan(c->model, &c->setup.engine,
                         c->heals || c->training.tokens ? TSR_SPLITS_TO_CHOOSE : TSR_SPLITS_TO_CUT);
@@ -330,11 +365,14 @@ tsr_model *tsr_compress_job_make(tsr_scope *sc, tsr_compress_job *c)
                                  c->heals,
                                  c->may_guard_cheaply,
                                  c->setup.splits.validation,
-                                 c->setup.source};
+                                 c->setup.source,
+                                 &c->recovery};
+    c->recovery.text = c->setup.splits.domains;
     tsr_outcome outcome;
     if (!tsr_choose_candidate(sc, &candidates, &outcome))
         return NULL;
     c->judging_seconds = outcome.evaluation_seconds;
+    c->history = outcome.history;
     tsr_model *model =
         c->replaces_weights ? outcome.tried.at[outcome.chosen].model : tsr_model_copy(sc, c->model);
     return tsr_outcome_describe(sc, &candidates, &outcome, c->result) ? model : NULL;
@@ -397,6 +435,8 @@ bool tsr_compress_job_save(tsr_scope *sc, tsr_compress_job *c, tsr_model *model,
     bool ok = tsr_model_note_change(sc, model, c->name, c->result) &&
               tsr_side_json_set(sc, &model->files, TSR_CUT_RECORD, record) &&
               tsr_model_check(sc, model) && write_outputs(sc, c, model, update, report);
+    if (tsr_recovers(&c->recovery))
+        tsr_history_describe_speed(sc, &c->history, report);
     tsr_json_set_real(sc, report, "seconds", tsr_seconds() - c->setup.started);
     tsr_json_set_real(sc, report, "judging_seconds", c->judging_seconds);
     return ok;

@@ -5,12 +5,13 @@
  *     preflight     saving a model of the right shape; this claims the destination
  *     begin         the forecast, the kept work and the windows; a dry run ends here
  *     preflight     again, once the job has chosen what to cut
- *     make          the cut, healed or not, and evaluated on the held-out windows
+ *     make          the cut, perhaps healed and recovered, and evaluated on the held-out windows
  *     save          the model, with a record of all this
  *     end           the work goes, or after a failure is kept for the next run */
 #ifndef TSR_JOB_COMPRESS_JOB_H
 #define TSR_JOB_COMPRESS_JOB_H
 
+#include "compress/recover.h"
 #include "compress/setup.h"
 #include "container/gguf/imatrix.h"
 #include "layout/save.h"
@@ -33,11 +34,13 @@ typedef struct {
     const char *zeros_pattern; /* of those, or NULL */
     tsr_text_request training; /* the domains are then in setup.splits, once it has begun */
     tsr_compress_spec spec;
+    tsr_recovery recovery;
     tsr_dims output_dims;   /* by the last preflight */
     bool may_guard_cheaply; /* as in tsr_candidates */
     tsr_strings command;    /* words that would make this cut again */
     tsr_json *result;       /* what goes into both the report and the record */
     double judging_seconds;
+    tsr_history history; /* of the recovery */
 
     /* A cut that replaces no weight leaves any casting and rounding to the save. It is judged by
      * what that makes of the model of its last preflight. */
@@ -69,8 +72,8 @@ typedef bool tsr_header_check_fn(tsr_scope *sc, const tsr_compress_job *c, tsr_m
 bool tsr_compress_job_fetch(tsr_scope *sc, tsr_compress_job *c, tsr_header_check_fn *check,
                             const void *options);
 
-/* Readies c->model to be run and, if `changes_weights` or if it is healed, to have its weights
- * replaced. */
+/* Readies c->model to be run and, if `changes_weights` or if it is healed or recovered, to have its
+ * weights replaced. */
 bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weights);
 
 /* For a cut that may change widths, which cannot keep every zero. It is warned of if it does. */

@@ -152,7 +152,7 @@ static bool drop_and_measure(tsr_scope *sc, tsr_compress_job *job, const tsr_dro
                              tsr_drop_lists c, tsr_json *report)
 {
     tsr_drop_choice choice = {0};
-    job->heals = o->count && !o->method;
+    job->heals = (o->count || job->options.recover) && !o->method;
     if (!tsr_compress_job_open(sc, job, false) ||
         (o->count && !tsr_drop_choice_take(sc, job, o, &choice)))
         return false;
@@ -188,7 +188,8 @@ static bool drop_and_measure(tsr_scope *sc, tsr_compress_job *job, const tsr_dro
 
 static bool runs_model(const tsr_compress_job *job, const tsr_drop_options *o)
 {
-    return o->count || job->options.heal || tsr_has_data(&job->setup.engine);
+    return o->count || job->options.heal || job->options.recover ||
+           tsr_has_data(&job->setup.engine);
 }
 
 static bool check_headers(tsr_scope *sc, const tsr_compress_job *job, tsr_model *model,

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/context.h"
+#include "job/train_options.h"
 
 static void set_figure(tsr_scope *sc, tsr_json *json, const char *key, double value)
 {
@@ -39,6 +40,7 @@ static void describe_choice(tsr_scope *sc, const tsr_outcome *outcome, tsr_json 
     TSR_EACH(const tsr_candidate, candidate, &outcome->tried) {
         tsr_json *entry = tsr_json_push(sc, list, describe_method(sc, candidate));
         set_figure(sc, entry, "healing_share", candidate->healing_share);
+        tsr_json_set_bool(sc, entry, "recovered", candidate->is_recovered);
         set_divergence(sc, entry, candidate->divergence);
         tsr_json_set_bool(sc, entry, "chosen", candidate == chosen);
     }
@@ -76,7 +78,13 @@ bool tsr_outcome_describe(tsr_scope *sc, const tsr_candidates *candidates,
         describe_experts(sc, chosen->experts, json);
     if (!candidates->held_out.count)
         return true;
-    if (candidates->heals)
+    if (tsr_recovers(candidates->recovery)) {
+        tsr_json_set_bool(sc, json, "recovered", chosen->is_recovered);
+        set_figure(sc, json, "perplexity_unrecovered", exp(outcome->unrecovered_loss));
+        tsr_history_describe(sc, &outcome->history,
+                             tsr_json_set(sc, json, "recovery", tsr_json_object(sc)));
+    }
+    if (candidates->heals || tsr_recovers(candidates->recovery))
         describe_choice(sc, outcome, json);
     return describe_result(sc, candidates->original->path, &outcome->result, json);
 }

@@ -172,6 +172,8 @@ static bool prune_model(tsr_scope *sc, tsr_compress_job *c, const tsr_prune_opti
                         tsr_json *report)
 {
     c->heals = !o->method;
+    c->recovery.only_cut_matrices =
+        o->save_update || (o->include && *o->include) || (o->exclude && *o->exclude);
     c->may_guard_cheaply = !o->method || tsr_equal(o->method, tsr_admm_by_output.name);
     if (!tsr_compress_job_open(sc, c, true))
         return false;

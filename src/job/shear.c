@@ -61,6 +61,7 @@ static bool check_options(tsr_scope *sc, const tsr_shear_options *o, const tsr_c
                         "--upstream-export is a way to fold masks" TSR_FIX "pass --masks");
     const char *idle = o->kv_heads                        ? "--kv-heads"
                        : job->options.heal                ? "--heal"
+                       : job->options.recover             ? "--recover"
                        : tsr_has_data(&job->setup.engine) ? "--data"
                                                           : NULL;
     return !o->masks || !idle ||

@@ -104,6 +104,14 @@ static bool pack_by_search(tsr_scope *sc, const tsr_block_type *type, uint8_t *o
     return fits;
 }
 
+static bool refuse_value(tsr_scope *sc, const tsr_tensor *t)
+{
+    return tsr_fail(sc, "overflow", NULL,
+                    "tensor %s has NaN, infinity or a value too large for %s" TSR_FIX
+                    "run `tonsor doctor --deep` on the source, or keep its dtype",
+                    ((const packed *)t)->name, tsr_dtypes[t->dtype].name);
+}
+
 static bool read_packed(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
 {
     const packed *p = (const packed *)t;
@@ -120,10 +128,7 @@ static bool read_packed(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size
              (!importance || read_importance(sc, t, at, run * type->values, importance));
         if (ok && !(p->pack ? p->pack(to, values, run)
                             : pack_by_search(sc, type, to, values, importance, run)))
-            ok = tsr_fail(sc, "overflow", NULL,
-                          "tensor %s has NaN, infinity or a value too large for %s" TSR_FIX
-                          "run `tonsor doctor --deep` on the source, or keep its dtype",
-                          p->name, tsr_dtypes[t->dtype].name);
+            ok = refuse_value(sc, t);
     }
     tsr_scratch_release(sc, values);
     return ok;
@@ -144,6 +149,38 @@ const tsr_tensor *tsr_blocks_encode(tsr_scope *sc, const tsr_tensor *values, tsr
     if (codes == TSR_Q8_0 && !importance)
         p->pack = tsr_kernels_best()->has_avx2 ? TSR_IF_X86(tsr_to_q8_0_avx2) : tsr_to_q8_0;
     return tsr_blocks_decode(sc, &p->tensor, name);
+}
+
+static bool read_rescaled(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count,
+                          void *out)
+{
+    const tsr_block_type *type = types[t->dtype];
+    float *factors = tsr_scratch(sc, count * sizeof *factors);
+    bool ok = tsr_tensor_read(sc, t->inputs[0], first, count, out) &&
+              tsr_tensor_read(sc, t->inputs[1], first, count, factors);
+    for (size_t i = 0; ok && i < count; i++) {
+        uint8_t *block = (uint8_t *)out + i * type->bytes, codes[TSR_MOST_BLOCK_VALUES];
+        tsr_block_scales scales = {0};
+        type->unpack(&scales, codes, block);
+        scales.d *= factors[i];
+        scales.m *= factors[i];
+        ok = tsr_block_scales_narrow(&scales, 1) || refuse_value(sc, t);
+        if (ok)
+            tsr_blocks_pack(type, block, &scales, codes, 1);
+    }
+    tsr_scratch_release(sc, factors);
+    return ok;
+}
+
+const tsr_tensor *tsr_blocks_rescale(tsr_scope *sc, const tsr_tensor *blocks,
+                                     const tsr_tensor *factors, const char *name)
+{
+    assert(factors->count == blocks->count);
+    const tsr_tensor *inputs[] = {blocks, factors};
+    packed *p = tsr_recipe_new(sc, sizeof *p, "rescale", read_rescaled, blocks->dtype,
+                               blocks->shape, inputs, TSR_COUNT(inputs));
+    p->name = name;
+    return &p->tensor;
 }
 
 static const char *option(tsr_dtype codes)

@@ -20,4 +20,8 @@ const tsr_block_type *tsr_block_type_of(tsr_dtype dtype);
 const tsr_tensor *tsr_blocks_encode(tsr_scope *sc, const tsr_tensor *values, tsr_dtype codes,
                                     const tsr_tensor *importance, const char *name);
 
+/* Stored blocks of such a type, each with its f16 scales multiplied by one of the f32 factors. */
+const tsr_tensor *tsr_blocks_rescale(tsr_scope *sc, const tsr_tensor *blocks,
+                                     const tsr_tensor *factors, const char *name);
+
 #endif

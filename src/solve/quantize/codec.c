@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "quant/blocks.h"
+#include "quant/packed/grouped.h"
 #include "quant/retype.h"
 
 bool tsr_quant_type_is_fine(const tsr_quant_type *type)
@@ -205,6 +206,33 @@ const tsr_tensor *tsr_weight_rounded(tsr_scope *sc, const tsr_quant_type *type,
         return tsr_scheme_round(sc, &type->scheme, model, entry);
     return flip(sc, model, name,
                 tsr_tensor_retype(sc, flip(sc, model, name, entry->tensor), type->dtype, name));
+}
+
+static tsr_codes codes_of(tsr_scope *sc, const tsr_quant_type *type, const tsr_model *model,
+                          const tsr_entry *entry)
+{
+    if (type->dtype == TSR_U8) {
+        const tsr_grouped *integers = tsr_grouped_of(entry->tensor);
+        return (tsr_codes){{integers->codes, integers->scales, integers->zeros},
+                           2 + !!integers->zeros};
+    }
+    const tsr_packing *packing = tsr_tensor_packing(flip(sc, model, entry->name, entry->tensor));
+    tsr_codes codes = {0};
+    for (; codes.count < packing->part_count; codes.count++)
+        codes.arrays[codes.count] = packing->parts[codes.count].tensor;
+    return codes;
+}
+
+const tsr_tensor *tsr_weight_rescaled(tsr_scope *sc, const tsr_quant_type *type,
+                                      const tsr_model *model, const tsr_entry *entry,
+                                      const tsr_tensor *factors)
+{
+    tsr_codes codes = codes_of(sc, type, model, entry);
+    if (tsr_block_type_of(type->dtype))
+        codes.arrays[CODES] = tsr_blocks_rescale(sc, codes.arrays[CODES], factors, entry->name);
+    else
+        codes.arrays[SCALES] = tsr_tensor_scale(sc, codes.arrays[SCALES], factors, 1, 1);
+    return tsr_codes_weight(sc, type, model, entry->name, codes);
 }
 
 uint64_t tsr_weight_stored_bytes(tsr_scope *sc, const tsr_quant_type *type, const tsr_model *model,

@@ -81,6 +81,12 @@ const tsr_tensor *tsr_codes_weight(tsr_scope *sc, const tsr_quant_type *type,
 const tsr_tensor *tsr_weight_rounded(tsr_scope *sc, const tsr_quant_type *type,
                                      const tsr_model *model, const tsr_entry *entry);
 
+/* Such a weight with the same codes, and each block's values multiplied by a factor as nearly as
+ * its scales allow. The factors are f32: [the outputs of all its matrices, blocks]. */
+const tsr_tensor *tsr_weight_rescaled(tsr_scope *sc, const tsr_quant_type *type,
+                                      const tsr_model *model, const tsr_entry *entry,
+                                      const tsr_tensor *factors);
+
 /* What the entry takes in a file, once it has the type. */
 uint64_t tsr_weight_stored_bytes(tsr_scope *sc, const tsr_quant_type *type, const tsr_model *model,
                                  const tsr_entry *entry);
