@@ -30,6 +30,7 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
 TYPES = ["Q4_0", "Q4_K_M", "Q3_K_M", "W4A16"]
 GROUP_SIZE = "64"  # 128 does not divide SmolLM2-135M's width
 HEADING = ["Weights, MB", "KL", "Of the peer's", "Core-seconds"]
+CODE_HEADING = ["KL on code", "Of the peer's"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Row:
     weight_bytes: int
     divergence: float
     core_seconds: float
+    on_code: float | None = None
 
 
 def peers_text(documents: Path) -> str:
@@ -82,19 +84,18 @@ class Laboratory:
         words = [*self.llama("llama-imatrix", self.source(), WINDOWS), "--no-ppl", "-f", self.text]
         return self.made("imatrix.gguf", lambda out: [*words, "-o", out])
 
-    def judge_gguf(self, model: Path) -> float:
-        words = [*self.llama("llama-perplexity", self.source(), JUDGED_WINDOWS), "-f"]
-        logits = self.made(
-            "logits.bin", lambda out: [*words, self.arguments.judged, "--kl-divergence-base", out]
-        )
+    def judge_gguf(self, model: Path, text: Path) -> float:
+        words = [*self.llama("llama-perplexity", self.source(), JUDGED_WINDOWS), "-f", text]
+        name = "logits.bin" if text == self.arguments.judged else "code-logits.bin"
+        logits = self.made(name, lambda out: [*words, "--kl-divergence-base", out])
         words = [*self.llama("llama-perplexity", model, JUDGED_WINDOWS), "--kl-divergence"]
         words += ["--kl-divergence-base", logits]
         said = subprocess.check_output(words, text=True, stderr=subprocess.STDOUT, errors="replace")
         return float(re.findall(r"Mean +KLD: +(\S+)", said)[0])
 
-    def judge_folder(self, model: Path) -> float:
+    def judge_folder(self, model: Path, text: Path) -> float:
         sizes = [str(int(JUDGED_WINDOWS) // 2), WINDOW_TOKENS]  # llama.cpp counts half of each
-        words: Words = [sys.executable, PEER, "judge", self.model, model, self.arguments.judged]
+        words: Words = [sys.executable, PEER, "judge", self.model, model, text]
         return float(ask([*words, *sizes])[0])
 
     def by_tonsor(self, kind: str, method: str, out: Path) -> float:
@@ -125,14 +126,18 @@ class Laboratory:
                     self.by_peer(kind, out) if method is None else self.by_tonsor(kind, method, out)
                 )
                 tensors = ask([self.tonsor, "inspect", out, "--json"])[0]
-                divergence = self.judge_folder(out) if out.is_dir() else self.judge_gguf(out)
-            note.write_text(json.dumps([sum(tensors["dtypes"].values()), divergence, cost]))
+                judge = self.judge_folder if out.is_dir() else self.judge_gguf
+                row = [sum(tensors["dtypes"].values()), judge(out, self.arguments.judged), cost]
+                row += [judge(out, self.arguments.code)] if self.arguments.code else []
+            note.write_text(json.dumps(row))
         return Row(*json.loads(note.read_text()))
 
 
 def cells(name: str, row: Row, peer: Row) -> list[str]:
     figures = f"{row.weight_bytes / 1e6:.2f} {row.divergence:.4f}"
     figures += f" {row.divergence / peer.divergence:.2f} {row.core_seconds:.0f}"
+    if row.on_code and peer.on_code:
+        figures += f" {row.on_code:.4f} {row.on_code / peer.on_code:.2f}"
     return [name, *figures.split()]
 
 
@@ -154,6 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="documents of C4, as JSON or JSON Lines")
     parser.add_argument("judged", type=Path, help="WikiText-2's test split, as text")
+    parser.add_argument("--code", type=Path, help="source code, to judge on as well")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--types", nargs="+", default=TYPES, type=str.upper)
     parser.add_argument("--methods", nargs="+", help="Tonsor's published ones to show as well")
@@ -163,7 +169,8 @@ def main() -> None:
     arguments, panels = parser.parse_args(), dict[str, list[Point]]()
     for model in arguments.models:
         points = panels[Path(model).name] = []
-        print_table([Path(model).name, *HEADING], rows(Laboratory(model, arguments), points))
+        heading = [Path(model).name, *HEADING, *(CODE_HEADING if arguments.code else [])]
+        print_table(heading, rows(Laboratory(model, arguments), points))
     arguments.plot.write_text(draw({name: points for name, points in panels.items() if points}))
 
 
