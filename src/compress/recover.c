@@ -1,4 +1,4 @@
-/* The settings of a recovery, none of which the user gives. docs/training.md has their evidence. */
+/* The settings of a recovery, none of which the user gives. docs/recovery.md has their evidence. */
 #include "compress/recover.h"
 
 #include <math.h>
@@ -6,15 +6,14 @@
 #include "base/checked.h"
 #include "base/team.h"
 
-/* Rates are shares of each tensor's root mean square. A matrix's is this, over the hidden size,
+/* A tensor's rate is a share of its root mean square: this, over the hidden size,
  * times the square root of the divergence: the way back is that much longer. */
 #define RATE 0.6
 #define GREATEST_DIVERGENCE 2.0
 
-/* The others' rates, as multiples of that. */
-#define VECTOR_RATE 1.0F
-#define TABLE_RATE 0.0F
-#define SCALE_RATE 1.0F
+/* Adam moves a token's embedding as far for one sighting as for many, so a run must be long enough
+ * to see most tokens. */
+enum { TOKENS_PER_TABLE_ROW = 32 };
 
 /* ---- What is trained ------------------------------------------------------------------------ */
 
@@ -30,14 +29,15 @@ static size_t group_of(tsr_scope *sc, tsr_recovery_start start, const tsr_entry 
     return tsr_codec_of(sc, type, shape.dims[axis]).block;
 }
 
-static float rate_of(const tsr_recovery *r, tsr_recovery_start start, const tsr_entry *entry)
+static bool is_trained(const tsr_recovery *r, tsr_recovery_start start, const tsr_entry *entry)
 {
     const tsr_table *only = &start.spec->only;
     tsr_tensor_id id = tsr_model_identify(start.model, entry->name);
     bool is_spared = only->count && !tsr_table_get(only, entry->name);
     if (is_spared && (r->only_cut_matrices || tsr_is_block_matrix(id)))
-        return 0;
-    return entry->tensor->shape.rank == 1 ? VECTOR_RATE : id.in_block ? 1 : TABLE_RATE;
+        return false;
+    return id.in_block || entry->tensor->shape.rank == 1 ||
+           r->likely_tokens >= TOKENS_PER_TABLE_ROW * start.model->dims.vocab;
 }
 
 static const tsr_tuning *tunings_of(tsr_scope *sc, const tsr_recovery *r, tsr_recovery_start start)
@@ -46,7 +46,7 @@ static const tsr_tuning *tunings_of(tsr_scope *sc, const tsr_recovery *r, tsr_re
     tsr_tuning *tunings = TSR_ARRAY(sc, tsr_tuning, tensors->count);
     for (size_t i = 0; i < tensors->count; i++) {
         size_t group = group_of(sc, start, &tensors->at[i]);
-        tunings[i] = (tsr_tuning){group ? SCALE_RATE : rate_of(r, start, &tensors->at[i]),
+        tunings[i] = (tsr_tuning){group || is_trained(r, start, &tensors->at[i]) ? 1 : 0,
                                   .keeps_zeros = true, .group = group};
     }
     return tunings;

@@ -51,6 +51,14 @@ def test_zeros_stay_and_spared_matrices_do_too(run, source, tmp_path):
         assert (tensor != recovered[name]) == (".mlp." in name and name.endswith("weight"))
 
 
+@pytest.mark.parametrize(("tokens", "changes"), [("1k", False), ("9k", True)])
+def test_only_a_long_run_trains_the_embedding(run, source, tmp_path, tokens, changes):
+    model = source(num_hidden_layers=2)
+    assert run(model, f"drop --blocks 1 --recover {tokens}")["recovered"]
+    name = "model.embed_tokens.weight"
+    assert (read_weights(model)[name] != read_weights(tmp_path / "out")[name]) == changes
+
+
 def test_a_quantised_model_keeps_its_codes(run, source, tmp_path):
     words = "quantize --type w3a16_asym --method rtn"
     run(source(), words, "plain")
