@@ -6,8 +6,8 @@
 #include "base/checked.h"
 #include "base/team.h"
 
-/* A tensor's rate is a share of its root mean square: this, over the hidden size,
- * times the square root of the divergence: the way back is that much longer. */
+/* A tensor's rate is a share of its root mean square. The share is this over the hidden size, times
+ * the square root of the divergence, with which the way back grows. */
 #define RATE 0.6
 #define GREATEST_DIVERGENCE 2.0
 

@@ -54,7 +54,7 @@ def test_zeros_stay_and_spared_matrices_do_too(run, source, tmp_path):
 @pytest.mark.parametrize(("tokens", "changes"), [("1k", False), ("9k", True)])
 def test_only_a_long_run_trains_the_embedding(run, source, tmp_path, tokens, changes):
     model = source(num_hidden_layers=2)
-    assert run(model, f"drop --blocks 1 --recover {tokens}")["recovered"]
+    assert run(model, f"prune --sparsity 2:4 --method magnitude --recover {tokens}")["recovered"]
     name = "model.embed_tokens.weight"
     assert (read_weights(model)[name] != read_weights(tmp_path / "out")[name]) == changes
 
