@@ -86,6 +86,7 @@ def test_score(tonsor, dense, data):
         ("dense", "f32", "prune --sparsity 0.5 --method sparsegpt"),
         ("dense", "bf16", "drop --count 1"),
         ("dense", "f32", "shear --hidden 36 --heads 4 --ffn 40"),
+        ("dense", "f32", "prune --sparsity 2:4 --method magnitude --recover 100"),
         ("mixture", "f32", "prune --sparsity 2:4 --method wanda --heal"),
         ("mixture", "bf16", "prune --sparsity 2:4 --method sparsegpt --heal"),
     ],
@@ -104,13 +105,6 @@ def test_a_cut(tonsor, request, tmp_path, model, precision, cut):
     assert gpu["parameters"] == cpu["parameters"]
     assert gpu["kl_divergence"] == pytest.approx(cpu["kl_divergence"], rel=0.1)
     apart = tonsor.json("eval", tmp_path / "gpu", "--against", tmp_path / "cpu", *data)
-    print(
-        "FIGURES",
-        cut,
-        precision,
-        apart["kl_divergence"] / cpu["kl_divergence"],
-        gpu["kl_divergence"] / cpu["kl_divergence"],
-    )
     assert apart["kl_divergence"] < {"f32": 1e-3, "bf16": 0.3}[precision] * cpu["kl_divergence"]
 
 

@@ -41,6 +41,7 @@ def divergence(found, wanted):
         ("mixtral", "quantize --type q4_k_s --method gptq"),
         ("gpt2", "quantize --type q4_0"),
         ("gpt_neox", "quantize --type q4_1"),
+        ("qwen3", "quantize --type q2_k --method rtn --recover 1k"),
         ("gemma2", "quantize --type q4_0"),
         ("phi3", "shear --ffn 96 --layers 1 --dtype q4_0"),
         ("llama", "prune --sparsity 2:4 --dtype q4_k_m"),
@@ -51,6 +52,7 @@ def test_llama_cpp_has_the_reported_divergence(tonsor, llama_cpp, text, tmp_path
     model, out = source_of(tmp_path / "in", family), tmp_path / "out.gguf"
     command, *flags = words.split()
     report = tonsor.json(command, tmp_path / "in", out, *flags, *text.flags, "--no-sync")
+    assert report.get("recovered", True)
     llama_cpp.quantize(out, (floats := tmp_path / "f32.gguf"), "F32", "--allow-requantize")
     wanted, tokens = logits_of(model, text), list(text.held_out)
     exact, direct = (divergence(llama_cpp.logits(path, tokens), wanted) for path in (floats, out))

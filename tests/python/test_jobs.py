@@ -41,6 +41,7 @@ WRITES = {
     f"prune --sparsity 0.25 --method wanda --include mlp --exclude up_ --exclude .0. {ON_TEXT}": (
         TEXT | {"sparsity": 0.25, "method": "wanda", "include": "mlp", "exclude": ["up_", ".0."]}
     ),
+    f"drop --mlp 1 --recover 200 {ON_TEXT}": TEXT | {"mlp": 1, "recover": 200},
     f"quantize --bits 14.5 --method rtn {ON_TEXT}": TEXT | {"bits": 14.5, "method": "rtn"},
     f"shear --layers 2 --ffn 40 --heads 3 --kv-heads 1 --hidden 36 {ON_TEXT}": (
         TEXT | {"layers": 2, "ffn": 40, "heads": 3, "kv_heads": 1, "hidden": 36}

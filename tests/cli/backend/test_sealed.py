@@ -36,6 +36,7 @@ CUTS = [
     "shear --heads 4",
     "shear --ffn 24",
     "shear --hidden 36",
+    "prune --sparsity 2:4 --method magnitude --recover 200",
 ]
 VARYING = re.compile(r"command|device|destination|findings|forecast|.*_?seconds?")
 
@@ -109,6 +110,7 @@ def test_a_cut(sealed, model, data, tmp_path, line):
         "quantize --type w3a16_asym --pure --group-size 8",
         "quantize --type w4a16 --group-size 8 --method awq",
         "quantize --type w4a16 --group-size 8 --method imatrix",
+        "quantize --type w2a16 --group-size 8 --method rtn --recover 200",
         "prune --sparsity 2:4 --dtype fp8 --method sparsegpt",
     ],
 )
