@@ -106,7 +106,8 @@ GPTQ = {
 
 
 @pytest.mark.parametrize("case", GPTQ)
-def test_gptqmodel(decodes, base, out, case):
+def test_gptqmodel(decodes, base, out, monkeypatch, case):
+    monkeypatch.chdir(out.parent)  # where it leaves its logs
     settings = {"group_size": 32, "device": "cpu", "offload_to_disk": False} | GPTQ[case]
     model = gptqmodel.GPTQModel.load(str(base), gptqmodel.QuantizeConfig(**settings))
     model.quantize([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in TOKENS])
