@@ -60,7 +60,9 @@ typedef struct {
 typedef void tsr_finding_fn(void *user, const tsr_finding *finding);
 typedef void tsr_progress_fn(void *user, const char *task, uint64_t done, uint64_t total);
 
-/* Progress counts bytes, except in tasks whose names begin with this, which count tokens. */
+/* Progress counts bytes, except in tasks whose names begin with this, which count tokens. A task
+ * that resumes may not start at 0. After a comma in its name comes what changes as it goes, such as
+ * the loss. */
 #define TSR_TASK_RUNNING "running"
 
 /* Returns NULL when memory is short. */
@@ -267,6 +269,15 @@ typedef struct {
     const char *keep;       /* a share of the parameters: "75%" or "0.75" */
     const char *parameters; /* at most this many: "1.3B" */
     const tsr_calibration_options *calibration;
+
+    bool learn_masks;          /* to choose what stays; then give one of the next two */
+    const char *tokens, *time; /* to train for: "10M", "30min" */
+    const char *method;        /* "shearing", the published recipe; default: Tonsor's own */
+
+    /* For that recipe, as in tsr_train_options. */
+    double learning_rate;
+    const char *batch_tokens;
+    const char *const *reference_losses;
 } tsr_shear_options;
 
 /* The format and the group size are in tsr_write_options. */
@@ -278,6 +289,29 @@ typedef struct {
     const char *save_imatrix; /* also write the inputs' importances, for llama.cpp */
     const tsr_calibration_options *calibration;
 } tsr_quantize_options;
+
+/* Give `tokens` or `time`, and `engine->data` or a teacher. Each source of data is a domain. What
+ * is text here is read as the command reads it, so that "0" is not taken for the default. */
+typedef struct {
+    size_t size;
+    const char *tokens;       /* "10M" */
+    const char *time;         /* "30min" */
+    const char *teacher;      /* a source to distil from; without data, it writes the text */
+    const char *batch_tokens; /* default: about the square root of the tokens */
+    double learning_rate;     /* at the peak; default: by the model's width and the batch */
+    const char *warmup;       /* steps, or a share of them; default: "5%" */
+    const char *schedule;     /* "cosine", the default, "linear" or "constant" */
+    const char *final_lr;     /* a rate, or a share of the peak; default: "10%" */
+    double weight_decay;
+    const char *clip;  /* the gradients' greatest norm, or "0" for any; default: "1" */
+    const char *betas; /* default: "0.9,0.95" */
+    const char *const *reference_losses; /* "NAME=X"; default: the teacher's; NULL ends the list */
+    bool fixed_mix;                      /* keep the domains' proportions, even with a teacher */
+    int64_t eval_interval;   /* the steps between two measurements of the domains' losses */
+    const char *eval_tokens; /* of each domain for that; as many more are held out */
+    int64_t save_interval;   /* the steps between two checkpoints; default: by the clock */
+    const tsr_engine_options *engine;
+} tsr_train_options;
 
 typedef struct {
     size_t size;
@@ -338,6 +372,11 @@ TSR_API tsr_status tsr_shear(tsr_context *context, const char *source, const cha
 TSR_API tsr_status tsr_quantize(tsr_context *context, const char *source, const char *destination,
                                 const tsr_read_options *read, const tsr_write_options *write,
                                 const tsr_quantize_options *options);
+
+/* If the loss stops being finite it fails, and its error says where the last good weights are. */
+TSR_API tsr_status tsr_train(tsr_context *context, const char *source, const char *destination,
+                             const tsr_read_options *read, const tsr_write_options *write,
+                             const tsr_train_options *options);
 
 /* Lists what can run a model. Returns TSR_NO when a device fails its check. */
 TSR_API tsr_status tsr_devices(tsr_context *context, const tsr_devices_options *options);

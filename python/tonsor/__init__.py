@@ -25,6 +25,7 @@ from ._jobs import (
     save_update,
     score,
     shear,
+    train,
 )
 from ._library import lib as _lib
 from ._tensor import Tensor
@@ -51,4 +52,5 @@ __all__ = [
     "save_update",
     "score",
     "shear",
+    "train",
 ]

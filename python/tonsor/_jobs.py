@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,14 @@ from ._options import (
     Path,
     ReadOptions,
     Source,
+    TrainOptions,
     amount,
     device_name,
+    duration,
     json_text,
     layer_list,
     named_files,
+    named_numbers,
     other_source,
     required,
     text,
@@ -312,6 +316,55 @@ def shear(
         calibration=given.calibration(),
     )
     return _run(lib.tsr_shear, given, [source, destination], given.write(), own)
+
+
+def train(
+    source: Source,
+    destination: Path,
+    *,
+    tokens: float | str | None = None,
+    time: float | str | timedelta | None = None,
+    teacher: Source | None = None,
+    batch_tokens: int | str | None = None,
+    lr: float | None = None,
+    warmup: int | str | None = None,
+    schedule: str | None = None,
+    final_lr: float | str | None = None,
+    weight_decay: float = 0,
+    clip: float | None = None,
+    betas: Sequence[float] | str | None = None,
+    reference_loss: Mapping[str, float] | str | Iterable[str] = (),
+    fixed_mix: bool = False,
+    eval_interval: int | None = None,
+    eval_tokens: int | str | None = None,
+    save_interval: int | None = None,
+    **options: Unpack[TrainOptions],
+) -> Report:
+    """Goes on training, on `data` or from a `teacher`: for so many `tokens`, such as "10M", or for
+    a `time`, such as "30min" or a number of seconds."""
+    if lr is not None and not lr > 0:
+        raise ValueError(f"lr must be above 0, not {lr}")
+    given = Options(options, TrainOptions)
+    own = c.Train(
+        tokens=amount(tokens),
+        time=duration(time),
+        teacher=other_source(teacher, "teacher"),
+        batch_tokens=amount(batch_tokens),
+        learning_rate=lr or 0,
+        warmup=amount(warmup),
+        schedule=text(schedule),
+        final_lr=amount(final_lr),
+        weight_decay=weight_decay,
+        clip=amount(clip),
+        betas=text(betas if betas is None or isinstance(betas, str) else ",".join(map(str, betas))),
+        reference_losses=named_numbers(reference_loss),
+        fixed_mix=fixed_mix,
+        eval_interval=whole(eval_interval, "eval_interval"),
+        eval_tokens=amount(eval_tokens),
+        save_interval=whole(save_interval, "save_interval"),
+        engine=given.engine(),
+    )
+    return _run(lib.tsr_train, given, [source, destination], given.write(), own)
 
 
 def devices(*, check: bool = False, device: object = None, **options: Unpack[JobOptions]) -> Report:

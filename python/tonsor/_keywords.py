@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 
 SWITCHES = (
-    "chat check checklist compact deep dry-run force heal instruct logits masks no-heal no-shuffle "
-    "no-sync pure shuffle tensors upstream-export"
+    "chat check checklist compact deep dry-run fixed-mix force heal instruct logits masks no-heal "
+    "no-shuffle no-sync progress pure shuffle tensors upstream-export"
 )
 VALUED = (
-    "against atol attn bits blocks chat-template count data device device-memory dtype exclude "
-    "ffn format from group-size heads hidden imatrix include keep kv-heads layers like limit "
-    "max-shard-size max-tokens memory method mlp mp parameters precision prompt recover reserved "
-    "rtol samples save-imatrix save-items save-update scores scratch seed seq-len set shots "
-    "shots-from sparsity system target task temperature text-field threads to tokenizer type "
-    "update"
+    "against atol attn batch-tokens betas bits blocks chat-template clip count data device "
+    "device-memory dtype eval-interval eval-tokens exclude ffn final-lr format from group-size "
+    "heads hidden imatrix include keep kv-heads layers like limit lr max-shard-size max-tokens "
+    "memory method mlp mp parameters precision prompt recover reference-loss reserved rtol samples "
+    "save-imatrix save-interval save-items save-update schedule scores scratch seed seq-len set "
+    "shots shots-from sparsity system target task teacher temperature text-field threads time to "
+    "tokenizer tokens type update warmup weight-decay"
 )
 
 # The word after an option is its value if it is a number, a placeholder, a setting or a choice.

@@ -180,6 +180,13 @@ Shear = sized(
     keep=c_char_p,
     parameters=c_char_p,
     calibration=POINTER(Calibration),
+    learn_masks=c_bool,
+    tokens=c_char_p,
+    time=c_char_p,
+    method=c_char_p,
+    learning_rate=c_double,
+    batch_tokens=c_char_p,
+    reference_losses=Strings,
 )
 Quantize = sized(
     "tsr_quantize_options",
@@ -188,6 +195,26 @@ Quantize = sized(
     method=c_char_p,
     save_imatrix=c_char_p,
     calibration=POINTER(Calibration),
+)
+Train = sized(
+    "tsr_train_options",
+    tokens=c_char_p,
+    time=c_char_p,
+    teacher=c_char_p,
+    batch_tokens=c_char_p,
+    learning_rate=c_double,
+    warmup=c_char_p,
+    schedule=c_char_p,
+    final_lr=c_char_p,
+    weight_decay=c_double,
+    clip=c_char_p,
+    betas=c_char_p,
+    reference_losses=Strings,
+    fixed_mix=c_bool,
+    eval_interval=c_int64,
+    eval_tokens=c_char_p,
+    save_interval=c_int64,
+    engine=POINTER(Engine),
 )
 Devices = sized("tsr_devices_options", check=c_bool, device=c_char_p)
 
@@ -228,6 +255,7 @@ declare("tsr_drop", status, context, text, text, Read, Write, Drop)
 declare("tsr_prune", status, context, text, text, Read, Write, Prune)
 declare("tsr_quantize", status, context, text, text, Read, Write, Quantize)
 declare("tsr_shear", status, context, text, text, Read, Write, Shear)
+declare("tsr_train", status, context, text, text, Read, Write, Train)
 declare("tsr_devices", status, context, Devices)
 declare("tsr_checkpoint_open", status, POINTER(checkpoint), context, text, Read)
 declare("tsr_checkpoint_close", None, checkpoint)

@@ -12,6 +12,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any, SupportsIndex, TypedDict, Union
 
 from . import _library as c
@@ -85,6 +86,10 @@ class DataOptions(EngineOptions, total=False):
 
 
 class ConvertOptions(ReadOptions, WriteOptions, total=False):
+    pass
+
+
+class TrainOptions(DataOptions, WriteOptions, total=False):
     pass
 
 
@@ -225,6 +230,20 @@ def json_text(value: object) -> str:
 def amount(value: float | str | None) -> bytes | None:
     """What the library parses by itself: 0.5, "50%", "2:4", "1.3B"."""
     return None if value is None else required(str(value))
+
+
+def duration(value: float | str | timedelta | None) -> bytes | None:
+    """A number counts seconds."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    return amount(value if value is None or isinstance(value, str) else f"{value}s")
+
+
+def named_numbers(numbers: Mapping[str, float] | str | Iterable[str]) -> Any:
+    """From a dict, or from "NAME=X" as the command takes it."""
+    if isinstance(numbers, Mapping):
+        return texts(f"{name}={float(number)}" for name, number in numbers.items())
+    return texts(numbers)
 
 
 def whole(value: SupportsIndex | None, name: str, allowed: range = range(1, 2**31)) -> int | None:

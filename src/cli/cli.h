@@ -19,12 +19,13 @@ typedef struct {
 /* Everything that the command line can say. The option table fills it in by offset. */
 typedef struct {
     const char *operands[MAX_OPERANDS];
-    bool json, quiet, help;
+    bool json, quiet, progress, help;
     int64_t threads;
     char *blocks, *attn, *mlp; /* all that were given, joined */
 
     /* Each of these has room for every argument, and ends in zeros. */
-    const char **settings, **include, **exclude, **updates, **data, **tasks, **shot_files;
+    const char **settings, **include, **exclude, **updates, **data, **tasks, **shot_files,
+        **reference_losses;
     tsr_data_source *sources;
     const tsr_data_source **source_list;
     repeat *repeats;
@@ -43,6 +44,7 @@ typedef struct {
     tsr_prune_options prune;
     tsr_shear_options shear;
     tsr_quantize_options quantize;
+    tsr_train_options train;
     tsr_devices_options devices;
 } request;
 
@@ -67,6 +69,7 @@ typedef enum {
     FOR_READERS = 1 << 16,
     FOR_ALL = 1 << 17,  /* that run a job of the library */
     FOR_HELP = 1 << 18, /* and the rest too */
+    FOR_TRAIN = 1 << 19,
 } option_group;
 
 typedef struct {
@@ -77,6 +80,7 @@ typedef struct {
     unsigned groups;     /* besides those that groups_of adds */
     tsr_status (*run)(tsr_context *context, const request *r);
     void (*show)(json_object *report);
+    void (*draw)(FILE *out, json_object *report); /* the inside of its --plot */
     bool shows_findings;  /* they are its result, so they are not also printed as messages */
     bool is_about_tonsor; /* it reads no model, and prints text that is made from these tables */
 } command;
@@ -151,6 +155,8 @@ void show_drop(json_object *report); /* show_cut.c */
 void show_prune(json_object *report);
 void show_shear(json_object *report);
 void show_quantize(json_object *report);
+void show_replies(json_object *report);
+void show_train(json_object *report);   /* show_train.c */
 void show_devices(json_object *report); /* show_devices.c */
 
 json_object *member(json_object *object, const char *key);
@@ -165,7 +171,7 @@ void show_patch(json_object *report);
 void show_sparsity(json_object *report);
 void show_saved_update(json_object *update);
 
-/* ---- show_score.c and plot.c ---------------------------------------------------------------- */
+/* ---- show_score.c and the plots ------------------------------------------------------------- */
 
 typedef struct {
     const char *key, *title;
@@ -178,9 +184,12 @@ double importance_of(json_object *report, size_t kind, size_t layer);
 size_t scored_layers(json_object *report);
 void show_score(json_object *report);
 
+void draw_scores(FILE *out, json_object *report);
+void draw_curve(FILE *out, json_object *report);
+
 /* Both report what is wrong through complain. */
 bool check_plot_path(const request *r);
-bool write_plot(const request *r, const char *report);
+bool write_plot(const command *c, const request *r, const char *report);
 
 /* ---- show_run.c ----------------------------------------------------------------------------- */
 
@@ -213,7 +222,10 @@ bool complain(const request *r, const char *fix, const char *format, ...)
 /* The bar on stderr, which findings are printed above. */
 typedef struct {
     bool quiet, drawn;
+    bool is_log; /* not a terminal, so it gets a whole line now and then */
     double started, last_drawn;
+    char task[64];        /* up to any comma */
+    uint64_t first, last; /* done, when the task was first seen and when it was last */
 } progress_bar;
 
 tsr_progress_fn on_progress;

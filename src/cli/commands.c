@@ -71,6 +71,11 @@ static tsr_status run_quantize(tsr_context *context, const request *r)
     return tsr_quantize(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->quantize);
 }
 
+static tsr_status run_train(tsr_context *context, const request *r)
+{
+    return tsr_train(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->train);
+}
+
 static tsr_status run_devices(tsr_context *context, const request *r)
 {
     return tsr_devices(context, &r->devices);
@@ -209,6 +214,7 @@ static const command commands[] = {
         .groups = FOR_SCORE | FOR_WINDOWS | FOR_ENGINE,
         .run = run_score,
         .show = show_score,
+        .draw = draw_scores,
     },
     {
         .name = "drop",
@@ -275,6 +281,25 @@ static const command commands[] = {
         .groups = FOR_QUANTIZE | FOR_CUTTERS,
         .run = run_quantize,
         .show = show_quantize,
+    },
+    {
+        .name = "train",
+        .operands = {"SRC", "DST"},
+        .summary = "go on training a model, on text or from a teacher",
+        .description = "Trains every weight with AdamW, in as much memory as it is given. Each "
+                       "--data is a domain.\n"
+                       "With reference losses, or a teacher, the mix shifts toward the domains "
+                       "that lag, as in\n"
+                       "LLM-Shearing. Without --data, the teacher writes the text. The same "
+                       "command resumes a run.",
+        .examples =
+            "tonsor train llama/ out/ --data notes.txt --tokens 10M\n"
+            "tonsor train pruned/ out/ --teacher llama/ --data c4.json --time 30min\n"
+            "tonsor train sheared/ out/ --teacher llama/ --data for_ft/ --tokens 1B --device cuda",
+        .groups = FOR_TRAIN | FOR_WINDOWS | FOR_ENGINE | FOR_WRITERS,
+        .run = run_train,
+        .show = show_train,
+        .draw = draw_curve,
     },
     {
         .name = "devices",

@@ -84,7 +84,7 @@ void show_help(const command *c)
         if (!heading || strcmp(heading, own) != 0)
             printf("\n%s:\n", heading = own);
         int width = printf("  --%s %s", option->name, option->value ? option->value : "");
-        printf("%*s%s\n", 25 - width, "", option->help);
+        printf("%*s%s\n", width < 25 ? 25 - width : 1, "", option->help);
     }
     if (reads_a_model(c))
         show_sources(stdout);

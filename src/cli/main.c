@@ -81,10 +81,10 @@ static tsr_status cannot_start(void)
 
 static tsr_status run_with_progress(tsr_context *context, const command *c, const request *r)
 {
-    progress_bar bar = {.quiet = r->quiet};
+    progress_bar bar = {.quiet = r->quiet, .is_log = !isatty(STDERR_FILENO)};
     if (!c->shows_findings)
         tsr_context_on_finding(context, on_finding, &bar);
-    if (!r->quiet && isatty(STDERR_FILENO))
+    if (r->progress || !(r->quiet || bar.is_log))
         tsr_context_on_progress(context, on_progress, &bar);
 
     warn_of_repeats(context, r);
@@ -93,7 +93,8 @@ static tsr_status run_with_progress(tsr_context *context, const command *c, cons
     for (size_t i = 0; c->shows_findings && status == TSR_FAILED && tsr_context_finding(context, i);
          i++)
         on_finding(&bar, tsr_context_finding(context, i));
-    if (status == TSR_OK && r->plot && !write_plot(r, tsr_context_report(context)))
+    if (status == TSR_OK && r->plot && !r->write.dry_run &&
+        !write_plot(c, r, tsr_context_report(context)))
         return TSR_FAILED;
     if (r->json)
         fputs(tsr_context_report(context), stdout);
@@ -185,8 +186,8 @@ static tsr_status follow(const tsr_team *team, int argc, char **argv, request *r
 
 static bool allocate_lists(request *r, size_t room)
 {
-    const char ***lists[] = {&r->settings, &r->include, &r->exclude,   &r->updates,
-                             &r->data,     &r->tasks,   &r->shot_files};
+    const char ***lists[] = {&r->settings, &r->include, &r->exclude,    &r->updates,
+                             &r->data,     &r->tasks,   &r->shot_files, &r->reference_losses};
     r->settings = calloc(COUNT(lists) * room, sizeof *r->settings);
     r->sources = calloc(room, sizeof *r->sources);
     r->source_list = calloc(room, sizeof(void *));
@@ -201,6 +202,7 @@ static bool allocate_lists(request *r, size_t room)
     r->engine.sources = r->source_list;
     r->eval.tasks = r->tasks;
     r->eval.shot_files = r->shot_files;
+    r->train.reference_losses = r->reference_losses;
     return true;
 }
 
@@ -230,6 +232,7 @@ int main(int argc, char **argv)
                  .prune = {.size = sizeof r.prune, .calibration = &r.calibration},
                  .shear = {.size = sizeof r.shear, .calibration = &r.calibration},
                  .quantize = {.size = sizeof r.quantize, .calibration = &r.calibration},
+                 .train = {.size = sizeof r.train, .engine = &r.engine},
                  .devices = {.size = sizeof r.devices}};
     /* Found early, so that even a usage error is JSON. */
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)

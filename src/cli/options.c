@@ -72,6 +72,24 @@ static const option_row options[] = {
     {FOR_QUANTIZE, "method", "NAME", CHOICE, AT(quantize.method), "rtn, imatrix, gptq, awq or gptq-search (default)"},
     {FOR_QUANTIZE, "save-imatrix", "FILE", PATH, AT(quantize.save_imatrix), "also write llama.cpp's importance matrix"},
 
+    {FOR_TRAIN, "tokens", "N", TEXT, AT(train.tokens), "train on so many: 128k, 10M"},
+    {FOR_TRAIN, "time", "TIME", TEXT, AT(train.time), "or for so long: 90s, 30min, 2h"},
+    {FOR_TRAIN, "teacher", "MODEL", PATH, AT(train.teacher), "distil from this model"},
+    {FOR_TRAIN, "batch-tokens", "N", TEXT, AT(train.batch_tokens), "in a step (default: near the square root of --tokens)"},
+    {FOR_TRAIN, "lr", "X", REAL, AT(train.learning_rate), "the peak learning rate (default: by the width and the batch)"},
+    {FOR_TRAIN, "warmup", "N|SHARE", TEXT, AT(train.warmup), "the steps up to that peak (default: 5%)"},
+    {FOR_TRAIN, "schedule", "NAME", CHOICE, AT(train.schedule), "after it: cosine (default), linear or constant"},
+    {FOR_TRAIN, "final-lr", "X|SHARE", TEXT, AT(train.final_lr), "the rate at the end (default: 10%)"},
+    {FOR_TRAIN, "weight-decay", "X", REAL, AT(train.weight_decay), "of matrices (default: 0)"},
+    {FOR_TRAIN, "clip", "X", TEXT, AT(train.clip), "the gradients' greatest norm, or 0 for any (default: 1)"},
+    {FOR_TRAIN, "betas", "X,Y", TEXT, AT(train.betas), "Adam's (default: 0.9,0.95)"},
+    {FOR_TRAIN, "reference-loss", "NAME=X", LIST, AT(reference_losses), "the loss that a domain is to reach; repeatable"},
+    {FOR_TRAIN, "fixed-mix", NULL, FLAG, AT(train.fixed_mix), "keep the domains' proportions, even with a teacher"},
+    {FOR_TRAIN, "eval-interval", "N", POSITIVE, AT(train.eval_interval), "measure each domain's loss every N steps"},
+    {FOR_TRAIN, "eval-tokens", "N", TEXT, AT(train.eval_tokens), "on so many tokens; as many more are held out"},
+    {FOR_TRAIN, "save-interval", "N", POSITIVE, AT(train.save_interval), "checkpoint every N steps (default: in 2% of the time)"},
+    {FOR_TRAIN, "plot", "FILE.svg", PATH, AT(plot), "also draw the loss"},
+
     {FOR_DEVICES, "check", NULL, FLAG, AT(devices.check), "compare every operation with a reference"},
     {FOR_DEVICES, "device", "NAME", CHOICE, AT(devices.device), "only this one: cpu, cuda or cuda:N"},
 
@@ -114,6 +132,7 @@ static const option_row options[] = {
 
     {FOR_ALL, "json", NULL, FLAG, AT(json), "print one JSON object"},
     {FOR_ALL, "quiet", NULL, FLAG, AT(quiet), "no progress and no notes"},
+    {FOR_ALL, "progress", NULL, FLAG, AT(progress), "show it even in a log, as a line every 10 seconds"},
     {FOR_ALL, "threads", "N", POSITIVE, AT(threads), "default: the cores that this process may use"},
     {FOR_HELP, "help", NULL, FLAG, AT(help), "print this help"},
 };
@@ -128,6 +147,7 @@ static const struct {
     {AT(prune.method), "magnitude wanda sparsegpt admm admm-rows"},
     {AT(quantize.type), "q2_k q3_k_s q3_k_m q3_k_l q4_0 q4_1 q4_k_s q4_k_m iq4_nl iq4_xs q5_0 q5_1 q5_k_s q5_k_m q6_k q8_0 w2a16 w3a16 w4a16 w4a16_asym w8a16 fp8"},
     {AT(quantize.method), "rtn imatrix gptq awq gptq-search"},
+    {AT(train.schedule), "cosine linear constant"},
     {AT(devices.device), "cpu cuda"},
     {AT(engine.precision), "f32 bf16"},
     {AT(engine.device), "cpu cuda"},
@@ -223,6 +243,8 @@ static bool take_value(const option_row *option, const char *text, request *r)
     case REAL:
         *(double *)field = strtod(text, &end);
         expected = end == text || *end || !(*(double *)field >= 0) ? "a number from 0 up" : NULL;
+        if (option->offset == AT(train.learning_rate) && (expected || *(double *)field == 0))
+            expected = "a number above 0, such as 1e-4";
         break;
     }
     return !expected || complain(r, "", "--%s needs %s, not '%s'", option->name, expected, text);

@@ -72,7 +72,7 @@ static void show_reply(json_object *exchange, const char *key)
     putchar('\n');
 }
 
-static void show_replies(json_object *report)
+void show_replies(json_object *report)
 {
     json_object *list = member(report, "replies");
     for (size_t i = 0; i < length_of(list); i++) {

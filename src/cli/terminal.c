@@ -13,6 +13,7 @@ enum { BAR_CELLS = 24 };
 
 #define QUIET_SECONDS 0.2 /* work that ends sooner draws no bar */
 #define REDRAW_SECONDS 0.1
+#define LOG_SECONDS 10
 
 short_text size_text(uint64_t bytes)
 {
@@ -160,27 +161,62 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
+/* A task that resumes does not begin at 0, and its rate is of this run's work alone. */
+static void follow_task(progress_bar *bar, const char *task, uint64_t done, double time)
+{
+    char name[sizeof bar->task];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(task, ","), task);
+    if (done == 0 || done < bar->last || strcmp(name, bar->task) != 0) {
+        memcpy(bar->task, name, sizeof name);
+        bar->started = time;
+        bar->first = done;
+    }
+    bar->last = done;
+}
+
+static short_text time_text(double seconds)
+{
+    short_text out;
+    unsigned long whole = (unsigned long)(seconds < 1e9 ? seconds + 0.5 : 1e9);
+    if (whole < 3600)
+        snprintf(out.text, sizeof out.text, "%lu:%02lu", whole / 60, whole % 60);
+    else
+        snprintf(out.text, sizeof out.text, "%lu:%02lu:%02lu", whole / 3600, whole / 60 % 60,
+                 whole % 60);
+    return out;
+}
+
+/* The bar gives way to a long task's words, since a line that wraps cannot be drawn over. */
+static void draw_cells(const char *task, double share)
+{
+    char cells[BAR_CELLS + 1] = "";
+    size_t count = strlen(task) > BAR_CELLS ? BAR_CELLS / 4 : BAR_CELLS;
+    memset(cells, '-', count);
+    memset(cells, '#', (size_t)(share * (double)count));
+    fprintf(stderr, " [%s]", cells);
+}
+
 void on_progress(void *user, const char *task, uint64_t done, uint64_t total)
 {
     progress_bar *bar = user;
     double time = now();
-    if (done == 0)
-        bar->started = time;
-    if (time - bar->started < QUIET_SECONDS || time - bar->last_drawn < REDRAW_SECONDS ||
-        done > total)
+    follow_task(bar, task, done, time);
+    bool is_due = time - bar->last_drawn >= (bar->is_log ? LOG_SECONDS : REDRAW_SECONDS) ||
+                  (bar->is_log && done == total);
+    if (!is_due || time - bar->started < QUIET_SECONDS || done == bar->first || done > total)
         return;
     bar->last_drawn = time;
-    bar->drawn = true;
+    bar->drawn = !bar->is_log;
 
-    double share = (double)done / (double)total, rate = (double)done / (time - bar->started);
-    unsigned long left = (unsigned long)((double)(total - done) / rate + 0.5);
-    char cells[BAR_CELLS + 1] = "";
-    memset(cells, '-', BAR_CELLS);
-    memset(cells, '#', (size_t)(share * BAR_CELLS));
+    double share = (double)done / (double)total,
+           rate = (double)(done - bar->first) / (time - bar->started);
     bool tokens = strncmp(task, TSR_TASK_RUNNING, strlen(TSR_TASK_RUNNING)) == 0;
     short_text (*amount)(uint64_t) = tokens ? count_text : size_text;
-    fprintf(stderr, "\r%s [%s] %3.0f%% of %s%s  %s/s  %lu:%02lu left\033[K", task, cells,
-            100 * share, amount(total).text, tokens ? " tokens" : "", amount((uint64_t)rate).text,
-            left / 60, left % 60);
+    fprintf(stderr, "%s%s", bar->is_log ? "" : "\r", task);
+    if (!bar->is_log)
+        draw_cells(task, share);
+    fprintf(stderr, " %3.0f%% of %s%s  %s/s  %s left%s", 100 * share, amount(total).text,
+            tokens ? " tokens" : "", amount((uint64_t)rate).text,
+            time_text((double)(total - done) / rate).text, bar->is_log ? "\n" : "\033[K");
     fflush(stderr);
 }

@@ -5,8 +5,6 @@
 #include "base/context.h"
 #include "layout/tokens/model_tokenizer.h"
 
-#define FIX TSR_FIX "compare the two on tasks alone: pass --task, and no --data"
-
 /* A fine-tune may rename reserved tokens, which are a few in a hundred at most. Two tokenizers that
  * were trained apart agree on little but their bytes. */
 enum { TOKENS_PER_RENAMED = 10 };
@@ -28,7 +26,7 @@ static const uint64_t *hash_tokens(tsr_scope *sc, const tsr_model *model)
 }
 
 static bool compare_shared(tsr_scope *sc, const tsr_model *base, const uint64_t *ours,
-                           const uint64_t *theirs, uint64_t shared)
+                           const uint64_t *theirs, uint64_t shared, const char *fix)
 {
     uint64_t count = 0, first = 0;
     for (uint64_t id = 0; id < shared; id++)
@@ -42,17 +40,17 @@ static bool compare_shared(tsr_scope *sc, const tsr_model *base, const uint64_t 
                                    count, shared, first);
     if (count > shared / TOKENS_PER_RENAMED)
         return tsr_fail(sc, "config-mismatch", base->path,
-                        "%s, so their logits cannot be compared" FIX, found);
+                        "%s, so their logits cannot be compared" TSR_FIX "%s", found, fix);
     tsr_warn(sc, "config-mismatch", base->path, "%s; their logits are compared by id", found);
     return true;
 }
 
-static bool compare(tsr_scope *sc, const tsr_model *model, const tsr_model *base)
+static bool compare(tsr_scope *sc, const tsr_model *model, const tsr_model *base, const char *fix)
 {
     uint64_t our_count = model->dims.vocab, their_count = base->dims.vocab,
              shared = tsr_min(our_count, their_count);
     const uint64_t *theirs = hash_tokens(sc, base), *ours = theirs ? hash_tokens(sc, model) : NULL;
-    if (ours && !compare_shared(sc, base, ours, theirs, shared))
+    if (ours && !compare_shared(sc, base, ours, theirs, shared, fix))
         return false;
     bool is_padding = ours || our_count == their_count;
     for (uint64_t id = shared; is_padding && id < tsr_max(our_count, their_count); id++)
@@ -60,16 +58,18 @@ static bool compare(tsr_scope *sc, const tsr_model *model, const tsr_model *base
     return is_padding ||
            tsr_fail(sc, "config-mismatch", base->path,
                     "this model has %" PRIu64 " tokens and the other %" PRIu64
-                    ", %s, so their logits cannot be compared" FIX,
+                    ", %s, so their logits cannot be compared" TSR_FIX "%s",
                     their_count, our_count,
                     ours ? "and the rest are not just padding"
-                         : "and one has no tokenizer to show that the rest are padding");
+                         : "and one has no tokenizer to show that the rest are padding",
+                    fix);
 }
 
-bool tsr_vocabularies_match(tsr_scope *sc, const tsr_model *model, const tsr_model *base)
+bool tsr_vocabularies_match(tsr_scope *sc, const tsr_model *model, const tsr_model *base,
+                            const char *fix)
 {
     tsr_scope *tmp = tsr_scope_child(sc);
-    bool ok = compare(tmp, model, base);
+    bool ok = compare(tmp, model, base, fix);
     tsr_scope_free(tmp);
     return ok;
 }

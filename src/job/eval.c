@@ -63,7 +63,8 @@ static bool ranks_agree(tsr_scope *sc, const tsr_evaluation *job, const char *da
 static bool choose_text(tsr_scope *sc, const tsr_engine_options *engine, tsr_evaluation *job,
                         tsr_json *report)
 {
-    return (!job->base || tsr_vocabularies_match(sc, job->model, job->base)) &&
+    static const char fix[] = "compare the two on tasks alone: pass --task, and no --data";
+    return (!job->base || tsr_vocabularies_match(sc, job->model, job->base, fix)) &&
            tsr_windows_choose(sc, engine, job, report);
 }
 

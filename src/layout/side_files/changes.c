@@ -134,6 +134,22 @@ static void add_means(tsr_scope *sc, tsr_strings *phrases, const tsr_json *recor
         TSR_PUSH(sc, phrases, "healed the weights that remain");
 }
 
+static void add_training(tsr_scope *sc, tsr_strings *phrases, const tsr_json *record)
+{
+    const tsr_json *text = tsr_json_get(record, "text"), *sources = tsr_json_get(text, "sources");
+    const char *teacher = tsr_json_get_text(record, "teacher");
+    tsr_strings names = {0};
+    for (size_t i = 0; i < tsr_json_count(sources); i++)
+        TSR_PUSH(sc, &names, short_name(sc, tsr_json_get_text(tsr_json_at(sources, i), "path")));
+    if (text)
+        TSR_PUSH(sc, phrases,
+                 tsr_format(sc, "%s on %" PRIu64 " tokens %s%s",
+                            teacher ? tsr_format(sc, "distilled from %s", short_name(sc, teacher))
+                                    : "trained",
+                            tsr_json_get_count(record, "tokens", 0),
+                            names.count ? "of " : "that it wrote", tsr_join(sc, &names, ", ")));
+}
+
 static const char *step_of(tsr_scope *sc, const char *command, const tsr_json *record)
 {
     tsr_strings phrases = {0};
@@ -147,6 +163,7 @@ static const char *step_of(tsr_scope *sc, const char *command, const tsr_json *r
     add_zeros(sc, &phrases, record);
     add_types(sc, &phrases, record);
     add_means(sc, &phrases, record);
+    add_training(sc, &phrases, record);
     return tsr_format(sc, "`tonsor %s` %s.", command,
                       phrases.count ? tsr_join(sc, &phrases, "; ") : "changed the weights");
 }

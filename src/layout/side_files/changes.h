@@ -4,7 +4,7 @@
 
 #include "model/model.h"
 
-/* For a model that `command` ("drop", "prune", "shear" or "patch") has changed, as its report or
+/* For a model that `command` (a cut, "train" or "patch") has changed, as its report or
  * record says. Revises the card, and removes the old results, the old cut's record and the
  * settings that counted blocks. A cut gets a card even if it had none. */
 bool tsr_model_note_change(tsr_scope *sc, tsr_model *model, const char *command,
