@@ -210,6 +210,9 @@ def made_cheap(words, folder):
     if "--method" in words and "--data" not in words:  # The simpler examples write their own text.
         provide("wiki.txt", folder)
         words = [*words, "--data", "wiki.txt"]
+    if words[0] == "train":
+        length = ["--time", "0.01s"] if "--time" in words else ["--tokens", 32]
+        return [*words, *length, "--seq-len", 16, "--batch-tokens", 16]
     if "--task" in words:
         return [*words, "--limit", 1]
     if {"eval", "score", "prune", "--count", "--data", "--keep"} & set(words):
