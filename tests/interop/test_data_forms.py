@@ -53,6 +53,14 @@ def test_every_form_gives_the_same_tokens(tonsor, model, written, kind, count):
     assert found == dict.fromkeys(found, wanted)
 
 
+def test_train_takes_each_mds_folder_as_a_domain(tonsor, model, written, tmp_path):
+    shutil.copytree(written / "ids/uint16", data := tmp_path / "for_ft")
+    shutil.copytree(data / "wiki", data / "eval_merge")
+    options = ["--data", data, "--seq-len", 16, "--tokens", 64, "--teacher", model]
+    domains = tonsor.json("train", model, tmp_path / "out", *options)["domains"]
+    assert [domain["name"] for domain in domains] == ["book", "wiki"]
+
+
 def test_parquet_through_a_pipe(tonsor, model, written):
     under = ["sh", "-c", 'cat "$0" | "$@"', written / "chats/nested.parquet"]
     wanted = loss(tonsor, model, written / "chats.jsonl")

@@ -136,6 +136,26 @@ def test_a_cut(compare_cuts, model, words, samples):
     compare_cuts(model, *words.split(), "--samples", samples)
 
 
+@pytest.mark.parametrize("windows", [2, 7])  # the first leaves a rank with nothing
+def test_training(tonsor, ranks, model, text, data, out, alone, tmp_path, windows):
+    (other := tmp_path / "other.txt").write_bytes(text.read_bytes()[::-1])
+    flags = [*data, "--data", other, "--reference-loss", "text=5", "--reference-loss", "other=6"]
+    flags += ["--tokens", 6 * 16 * windows, "--batch-tokens", 16 * windows, "--lr", 1e-3]
+    one, many = tonsor.json("train", model, alone, *flags), ranks.json("train", model, out, *flags)
+    assert many["curve"]["losses"] == pytest.approx(one["curve"]["losses"], rel=1e-5)
+    for field in ("proportion", "loss", "tokens"):
+        wanted = [each[field] for each in one["domains"]]
+        assert [each[field] for each in many["domains"]] == pytest.approx(wanted, rel=1e-4)
+    tonsor("diff", alone, out, "--atol", 1e-4)
+
+
+def test_training_that_diverges_keeps_one_copy(ranks, model, data, out):
+    flags = "--tokens 2k --batch-tokens 48 --lr 0.001 --weight-decay 31000 --save-interval 1"
+    error = ranks.refuses("train", model, out, *data, *flags.split(), code="not-finite")
+    (kept,) = out.parent.iterdir()
+    assert error["message"].endswith(str(kept))
+
+
 @pytest.mark.parametrize("sparsity", ["0.5 --method admm", "2:4"])
 def test_more_ranks_than_outputs(compare_cuts, tmp_path, sparsity):
     narrow = Llama(vocab_size=256, intermediate_size=2, num_hidden_layers=1)

@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,11 @@ WRITES = {
         TEXT | {"sparsity": 0.25, "method": "wanda", "include": "mlp", "exclude": ["up_", ".0."]}
     ),
     f"drop --mlp 1 --recover 200 {ON_TEXT}": TEXT | {"mlp": 1, "recover": 200},
+    f"train --tokens 128 --lr 0.01 --betas 0.5,0.9 --clip 0 --warmup 1 --teacher llama {ON_TEXT}": (
+        TEXT
+        | {"tokens": 128, "lr": 0.01, "betas": (0.5, 0.9), "clip": 0, "warmup": 1}
+        | {"teacher": "llama"}
+    ),
     f"quantize --bits 14.5 --method rtn {ON_TEXT}": TEXT | {"bits": 14.5, "method": "rtn"},
     f"shear --layers 2 --ffn 40 --heads 3 --kv-heads 1 --hidden 36 {ON_TEXT}": (
         TEXT | {"layers": 2, "ffn": 40, "heads": 3, "kv_heads": 1, "hidden": 36}
@@ -89,6 +95,17 @@ def test_no_is_an_answer_and_not_an_error():
     assert read_weights(Path("again")) == read_weights(Path("sparse"))
     os.truncate("again/model.safetensors", 9000)
     assert codes(tonsor.doctor("again"), "error") == ["truncated"]
+
+
+@pytest.mark.filterwarnings("ignore::tonsor.TonsorWarning")
+def test_train():
+    Path("other.txt").write_text(Path("text.txt").read_text()[::-1])
+    data, losses = {"text.txt": 3, "other.txt": 1}, {"text": 5, "other": 4.5}
+    options = {"data": data, "reference_loss": losses, "seq_len": 16, "batch_tokens": 16}
+    report = tonsor.train("llama", "out", time=timedelta(microseconds=10), **options)
+    assert {each["name"]: each["reference_loss"] for each in report["domains"]} == losses
+    with pytest.raises(tonsor.Error, match='tokens="10M"'):
+        tonsor.train("llama", "again", **options)
 
 
 def test_quantize():
