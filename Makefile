@@ -25,6 +25,7 @@
 #   make bench         time conversions against cp
 #   make bench-engine  time eval against sgemm, transformers and llama.cpp
 #   make bench-cuts    time score and prune against PyTorch
+#   make bench-train   time train against PyTorch with fused AdamW
 #   make bench-tasks   time eval --task against lm-evaluation-harness, and compare their scores
 #   make bench-dequantize  time dequantising each packed format against cp
 #   make bench-quantize  time and judge GGUF's quantised types against llama-quantize
@@ -59,7 +60,7 @@ WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 .PHONY: default all cuda demo install deb wheel mpi gpu-build gpu-kit gpu-check clean
 .PHONY: test test-interop test-producers test-python test-wheel test-package test-mpi test-neon \
     test-cuda-host test-gpu sanitize races fuzz fuzzer lint
-.PHONY: bench bench-engine bench-tasks bench-data bench-cuts bench-gpu bench-quality \
+.PHONY: bench bench-train bench-engine bench-tasks bench-data bench-cuts bench-gpu bench-quality \
     bench-dequantize bench-quantize bench-quantize-quality bench-bits
 .NOTPARALLEL:
 
@@ -233,6 +234,10 @@ bench-engine: all
 bench-cuts: all
 	@scripts/install-packages.sh test
 	export PYTHONPATH=tests:tests/interop && $(WITH_JUDGES) bench/cuts.py $(ARGS)
+
+bench-train: all
+	@scripts/install-packages.sh test
+	export PYTHONPATH=tests && $(WITH_JUDGES) bench/train.py $(ARGS)
 
 bench-dequantize: all
 	@scripts/install-packages.sh test
