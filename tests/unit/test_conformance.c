@@ -7,6 +7,8 @@
 #include "backend/check/check.h"
 #include "backend/cpu/cpu.h"
 
+enum { MANY_THREADS = 13 }; /* so that attention's backward pass shares its work out differently */
+
 static tsr_check_result expect_to_pass(tsr_backend *be, tsr_check_form form)
 {
     tsr_check_result result;
@@ -38,7 +40,7 @@ static void every_kernel_set_passes_with_the_same_bits_on_any_threads(tsr_scope 
     for (size_t i = 0; (set = tsr_kernels_at(i)); i++) {
         assert_int_equal(setenv("TONSOR_KERNELS", set->name, 1), 0);
         uint64_t digest = digest_on(sc, 1);
-        assert_int_equal(digest_on(sc, 3), digest);
+        assert_int_equal(digest_on(sc, MANY_THREADS), digest);
 
         /* Vectors add up in another order, which shows that the digest is of the results. */
         assert_int_not_equal(digest, scalar_digest);

@@ -65,13 +65,23 @@ static void transpose_4_by_4(float *to, size_t to_stride, const float *from, siz
     *(quad *)(to + 3 * to_stride) = (quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
+/* It fills a whole line of each of `to`'s rows at a time. The CPU does not foresee such strides, so
+ * each step asks for four lines of either matrix that the next pass will need. */
 void tsr_cpu_transpose_thin(tsr_matrix to, tsr_matrix from)
 {
     size_t rows = to.rows / 4 * 4, columns = to.columns / 4 * 4;
-    for (size_t column = 0; column < columns; column += 4)
-        for (size_t row = 0; row < rows; row += 4)
-            transpose_4_by_4(tsr_cpu_row(to, row) + column, to.stride,
-                             tsr_cpu_row(from, column) + row, from.stride);
+    for (size_t first = 0; first < columns; first += TSR_LINE_FLOATS) {
+        size_t next = first + TSR_LINE_FLOATS, end = tsr_min(next, columns);
+        for (size_t row = 0; row < rows; row += 4) {
+            for (size_t i = row; i < row + 4; i++) {
+                tsr_cpu_prefetch(from, next + i % TSR_LINE_FLOATS, row - row % TSR_LINE_FLOATS);
+                tsr_cpu_prefetch(to, i, next);
+            }
+            for (size_t column = first; column < end; column += 4)
+                transpose_4_by_4(tsr_cpu_row(to, row) + column, to.stride,
+                                 tsr_cpu_row(from, column) + row, from.stride);
+        }
+    }
     for (size_t row = 0; row < to.rows; row++)
         for (size_t column = row < rows ? columns : 0; column < to.columns; column++)
             memcpy(tsr_cpu_row(to, row) + column, tsr_cpu_row(from, column) + row, sizeof(float));

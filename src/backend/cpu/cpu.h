@@ -43,6 +43,14 @@ static inline float *tsr_cpu_row(tsr_matrix m, size_t row)
     return tsr_cpu_floats(m.address) + row * m.stride;
 }
 
+enum { TSR_LINE_FLOATS = 16 };
+
+/* Asks for an entry's cache line. It may lie outside the matrix. */
+static inline void tsr_cpu_prefetch(tsr_matrix m, size_t row, size_t column)
+{
+    __builtin_prefetch(tsr_cpu_floats(tsr_matrix_part(m, row, 1, column, 1).address));
+}
+
 static inline tsr_matrix tsr_cpu_matrix(const void *at, size_t rows, size_t columns, size_t stride)
 {
     return (tsr_matrix){(uintptr_t)at, rows, columns, stride};
@@ -80,7 +88,7 @@ float tsr_cpu_norm_scale(const tsr_math *math, const tsr_norm_spec *spec, const 
 /* On this thread. */
 void tsr_cpu_copy_here(tsr_matrix to, tsr_matrix from);
 
-/* On this thread, for a matrix so thin that the cache holds a line of each row or column. */
+/* On this thread, for a matrix so thin that the cache holds a few lines of each row or column. */
 void tsr_cpu_transpose_thin(tsr_matrix to, tsr_matrix from);
 
 /* On this thread: masks all but the `keep` highest of each column. */

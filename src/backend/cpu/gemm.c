@@ -11,7 +11,7 @@ enum {
     BAND_ROWS = 43 * TSR_TILE_HEIGHT,
     DEPTH_STEP = 256,
     MOST_PANELS = 8,
-    TASKS_PER_WORKER = 12,
+    TASKS_PER_WORKER = 12, /* but the first: small tasks end together, and large ones reuse x */
 
     /* Widening bf16 in the kernel takes a tenth of its time. With more rows than this it is cheaper
      * to widen each part of a panel once. */
@@ -127,9 +127,10 @@ bool tsr_cpu_gemm_packed(tsr_backend *be, const tsr_packed_gemm *args)
     s.band_rows = even_share(args->out.rows, BAND_ROWS, TSR_TILE_HEIGHT);
     s.bands = tsr_ceil_div(args->out.rows, s.band_rows);
     s.depth_step = even_share(args->x.columns, DEPTH_STEP, 16);
-    size_t panels = tsr_panels(args->out.columns);
-    s.task_panels = tsr_max(
-        1, tsr_min(MOST_PANELS, s.bands * panels / (TASKS_PER_WORKER * tsr_pool_size(be->pool))));
+    size_t panels = tsr_panels(args->out.columns),
+           tasks = 1 + TASKS_PER_WORKER * (tsr_pool_size(be->pool) - 1);
+    s.task_panels =
+        even_share(panels, tsr_max(1, tsr_min(MOST_PANELS, s.bands * panels / tasks)), 1);
     return tsr_pool_run(be->pool, s.bands * tsr_ceil_div(panels, s.task_panels), multiply_band, &s);
 }
 

@@ -3,7 +3,7 @@
 /* exp(x), for the logarithm of a probability. */
 INLINE vec probability_of(vec x)
 {
-    return choose(x < TSR_LEAST_LOG_PROBABILITY, splat(0), exp_of(x));
+    return choose(x < TSR_LEAST_LOG_PROBABILITY, splat(0), exp_in_range(x));
 }
 
 /* The derivative of a soft cap, from its output over the cap. */
@@ -87,7 +87,7 @@ TARGET static void softmax_of_columns(tsr_column_softmax *softmax, const float *
     }
     for (const float *row = scores; row < end; row += TSR_PANEL)
         for (size_t c = 0; c < VECTORS; c++)
-            sums[c] += exp_of(load(row + c * LANES, LANES, 0) - most[c]);
+            sums[c] += probability_of(load(row + c * LANES, LANES, 0) - most[c]);
     for (size_t c = 0; c < VECTORS; c++) {
         store(softmax->max + c * LANES, LANES, most[c]);
         store(softmax->scale + c * LANES, LANES, 1 / sums[c]);

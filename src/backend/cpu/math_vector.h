@@ -49,12 +49,10 @@ TARGET static float dot(const float *a, const float *b, size_t count)
 /* ---- Exponentials --------------------------------------------------------------------------- */
 
 /* exp(x) = 2^n exp(r) with |r| <= ln 2 / 2, where seven terms of the series are good to a unit in
- * the last place. Results that would be subnormal, and slow everything after them, are zero. */
-INLINE vec exp_of(vec x)
+ * the last place. It is for an x from -80 to 80. */
+INLINE vec exp_in_range(vec x)
 {
-    const vec low = splat(-80), high = splat(80), rounder = splat(0x1.8p23F);
-    ivec vanishes = x < low;
-    x = choose(vanishes, low, choose(x > high, high, x));
+    const vec rounder = splat(0x1.8p23F);
     vec rounded = FMA(x, splat((float)M_LOG2E), rounder), n = rounded - rounder;
     vec r = FMA(n, splat(2.12194440e-4F), FMA(n, splat(-0.693359375F), x)); /* ln 2, in two parts */
     static const float terms[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2, 1, 1};
@@ -63,7 +61,16 @@ INLINE vec exp_of(vec x)
     for (size_t i = 0; i < sizeof terms / sizeof *terms; i++)
         series = FMA(series, r, splat(terms[i]));
     vec power = (vec)((((ivec)rounded + 127) & 0xFF) << 23);
-    return choose(vanishes, splat(0), series * power);
+    return series * power;
+}
+
+/* Results that would be subnormal, and slow everything after them, are zero. */
+INLINE vec exp_of(vec x)
+{
+    const vec low = splat(-80), high = splat(80);
+    ivec vanishes = x < low;
+    x = choose(vanishes, low, choose(x > high, high, x));
+    return choose(vanishes, splat(0), exp_in_range(x));
 }
 
 TARGET static float largest(const float *x, size_t count)

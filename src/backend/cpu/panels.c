@@ -1,6 +1,8 @@
 /* Packing a GEMM's right-hand factor into panels. */
 #include "backend/cpu/cpu.h"
 
+enum { ROWS_AHEAD = 16 }; /* whose lines are on their way */
+
 void tsr_panel_pack(float *panel, tsr_matrix from, bool transposed)
 {
     size_t depth = transposed ? from.columns : from.rows,
@@ -8,14 +10,14 @@ void tsr_panel_pack(float *panel, tsr_matrix from, bool transposed)
     tsr_matrix to = tsr_cpu_matrix(panel, depth, columns, TSR_PANEL);
     if (columns < TSR_PANEL)
         memset(panel, 0, depth * TSR_PANEL * sizeof *panel);
-    if (!transposed) {
-        for (size_t k = 0; k < depth; k++)
-            memcpy(tsr_cpu_row(to, k), tsr_cpu_row(from, k), columns * sizeof *panel);
+    if (transposed) {
+        tsr_cpu_transpose_thin(to, from);
         return;
     }
-    for (size_t k = 0; k < depth; k += TSR_PANEL) { /* in squares, which stay in L1 */
-        size_t rows = tsr_min(TSR_PANEL, depth - k);
-        tsr_cpu_transpose_thin(tsr_matrix_rows(to, k, rows), tsr_matrix_columns(from, k, rows));
+    for (size_t k = 0; k < depth; k++) {
+        for (size_t i = 0; i < columns; i += TSR_LINE_FLOATS)
+            tsr_cpu_prefetch(from, k + ROWS_AHEAD, i);
+        memcpy(tsr_cpu_row(to, k), tsr_cpu_row(from, k), columns * sizeof *panel);
     }
 }
 

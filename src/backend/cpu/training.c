@@ -130,12 +130,24 @@ bool tsr_cpu_add_rows(tsr_backend *be, const tsr_row_sums *sums)
     return tsr_cpu_for(be, sums->to.columns, TASK_COLUMNS, add_columns, sums);
 }
 
+/* Groups of one, in a loop that the compiler can vectorise. */
+static void multiply(float *out, const float *a, const float *b, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        out[i] = a[i] * b[i];
+}
+
 static void dot_groups(const tsr_math *math, const void *arg, size_t row)
 {
     const tsr_group_args *args = arg;
     const float *a = tsr_cpu_row(args->a, row), *b = tsr_cpu_row(args->b, row);
     float *dots = tsr_cpu_row(args->out, row);
-    for (size_t first = 0, count = args->a.columns; first < count; first += args->group)
+    size_t count = args->a.columns;
+    if (args->group == 1) {
+        multiply(dots, a, b, count);
+        return;
+    }
+    for (size_t first = 0; first < count; first += args->group)
         *dots++ = math->dot(a + first, b + first, tsr_min(args->group, count - first));
 }
 
@@ -151,9 +163,8 @@ static void scale_groups(const tsr_math *math, const void *arg, size_t row)
     const float *x = tsr_cpu_row(args->a, row), *scales = tsr_cpu_row(args->b, row);
     float *out = tsr_cpu_row(args->out, row);
     size_t count = args->a.columns, group = args->group;
-    if (group == 1) { /* a loop that the compiler can vectorise */
-        for (size_t i = 0; i < count; i++)
-            out[i] = x[i] * scales[i];
+    if (group == 1) {
+        multiply(out, x, scales, count);
         return;
     }
     for (size_t first = 0; first < count; first += group) {
