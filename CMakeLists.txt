@@ -89,7 +89,7 @@ if(NOT SKBUILD) # A wheel has a layout of its own.
 endif()
 
 # For tests/interop, which looks for them beside the program.
-foreach(driver logits gradients token_ids render_chats)
+foreach(driver logits gradients masks token_ids render_chats)
   add_executable(${driver} EXCLUDE_FROM_ALL tests/interop/${driver}.c)
   target_include_directories(${driver} PRIVATE src)
   target_link_libraries(${driver} PRIVATE libtonsor PkgConfig::JSON)

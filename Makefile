@@ -121,7 +121,7 @@ test-interop test-python: export PYTHONPATH = $(abspath $(BUILD))/python
 
 test-interop: all
 	@scripts/install-packages.sh test
-	cmake --build $(BUILD) --target token_ids logits gradients render_chats
+	cmake --build $(BUILD) --target token_ids logits gradients masks render_chats
 	$(WITH_JUDGES) -m pytest -q tests/interop $(ARGS)
 
 PRODUCERS = $(abspath $(BUILD))/producers

@@ -12,9 +12,9 @@
 /* Factors on a dense sublayer's activations, as LLM-Shearing learns them. Any may be NULL. The
  * backward pass sets their gradients. */
 typedef struct {
-    const float *hidden;   /* of the normed input; a channel that has 0 takes no part in any norm */
-    const float *channels; /* of the output projection's inputs */
-    const float *output;   /* of what is added to the hidden states */
+    float *hidden;   /* of the normed input; a channel that has 0 takes no part in any norm */
+    float *channels; /* of the output projection's inputs */
+    float *output;   /* of what is added to the hidden states */
     double *d_hidden, *d_channels, *d_output;
 } tsr_gates;
 

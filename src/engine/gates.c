@@ -22,7 +22,7 @@ static float find_open_channels(const tsr_engine *e)
 {
     size_t hidden = e->net->arch->hidden, open = 0;
     for (size_t i = 0; i < hidden; i++) {
-        e->open_channels[i] = e->tape.gates.hidden[i] != 0;
+        e->open_channels[i] = e->tape.gates.hidden[i] != 0 ? 1.0F : 0.0F;
         open += e->tape.gates.hidden[i] != 0;
     }
     return open ? sqrtf((float)hidden / (float)open) : 1;

@@ -35,6 +35,7 @@ static tsr_trainer *new_trainer(tsr_scope *sc, const tsr_training *job, size_t w
 {
     tsr_trainer_plan plan = job->trainer;
     plan.windows = windows;
+    plan.gate_bytes = job->masks ? job->masks->bytes : 0;
     return tsr_trainer_new(sc, &plan);
 }
 
@@ -92,8 +93,24 @@ static bool advance(const run *r, size_t own, size_t all)
     return tsr_progress_advance(r->sc, r->micro_windows * r->job->trainer.length * all / own);
 }
 
-/* The means over all ranks' windows, of which this one has `own`. A weight of 0 asks for no
- * gradients. */
+/* A weight of 0 asks for no gradients. `place` is that of the first window in the whole batch. */
+static bool run_micro_batch(const run *r, tsr_sequences windows, size_t place, float weight,
+                            tsr_losses *sums)
+{
+    tsr_l0 *masks = r->job->masks;
+    if (masks && weight == 0)
+        tsr_l0_settle(r->sc, masks, false);
+    else if (masks)
+        tsr_l0_sample(masks, r->history->steps * r->job->batch_windows + place);
+    if (!tsr_trainer_forward(r->trainer, windows, masks ? masks->gates : NULL, sums) ||
+        (weight != 0 && !tsr_trainer_backward(r->trainer, weight)))
+        return false;
+    if (masks && weight != 0)
+        tsr_l0_backward(masks);
+    return true;
+}
+
+/* The means over all ranks' windows, of which this one has `own`. */
 static bool run_windows(const run *r, tsr_sequences own, size_t all, float weight,
                         tsr_losses *means)
 {
@@ -101,9 +118,8 @@ static bool run_windows(const run *r, tsr_sequences own, size_t all, float weigh
     bool ok = true;
     for (size_t first = 0; ok && first < own.count; first += r->micro_windows)
         ok = (!first || weight == 0 || advance(r, own.count, all)) &&
-             tsr_trainer_forward(r->trainer, tsr_sequences_part(own, first, r->micro_windows), NULL,
-                                 &sums) &&
-             (weight == 0 || tsr_trainer_backward(r->trainer, weight));
+             run_micro_batch(r, tsr_sequences_part(own, first, r->micro_windows),
+                             tsr_team_share(r->sc, all).first + first, weight, &sums);
     double values[] = {sums.loss, sums.teacher_loss, sums.divergence},
            count = predictions_in(r, all);
     ok = ok && tsr_team_sum(r->sc, values, TSR_COUNT(values));
@@ -174,12 +190,17 @@ static bool take_step(const run *r, bool *finite)
                      &losses) ||
         !tsr_optimizer_gather(r->sc, masters, &squares))
         return false;
+    if (job->masks && !tsr_l0_gather(r->sc, job->masks, h->steps, planned_steps(r), &squares))
+        return false;
     double loss = job->trainer.teacher ? losses.divergence : losses.loss;
     *finite = isfinite(loss) && isfinite(squares);
     if (!*finite)
         return true;
 
     tsr_adamw_step step = tsr_optimizer_step(&job->optimizer, h->steps, planned_steps(r), squares);
+    if (job->masks)
+        tsr_l0_update(job->masks, step,
+                      tsr_optimizer_schedule(&job->optimizer, h->steps, planned_steps(r)));
     add_to_curve(h, loss);
     h->steps++;
     h->tokens += job->batch_windows * job->trainer.length;
@@ -312,6 +333,8 @@ static bool resume(run *r, tsr_scope *keeper, tsr_work *work, const char *name)
                            job->steps ? "steps" : "seconds");
     tsr_step_add_result(r->step, r->history, sizeof *r->history);
     tsr_domains_keep(&job->domains, r->step);
+    if (job->masks)
+        tsr_l0_keep(job->masks, r->step);
     tsr_masters_keep(tsr_trainer_masters(r->trainer), r->step);
     return tsr_step_add_log(r->step, keeper) && tsr_step_resume(r->step);
 }

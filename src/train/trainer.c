@@ -78,7 +78,7 @@ static void allocate_side(tsr_allocator *a, side *s, tsr_engine_plan plan, tsr_b
 
 static bool keeps_outputs(const tsr_trainer *t)
 {
-    return tsr_backward_needs_outputs(t->student.net, t->plan.has_gates);
+    return tsr_backward_needs_outputs(t->student.net, t->plan.gate_bytes > 0);
 }
 
 static void allocate_kept(tsr_allocator *a, tsr_trainer *t, size_t rows)
@@ -120,6 +120,7 @@ void tsr_trainer_allocate(tsr_allocator *a, void *arg)
     t->stats = tsr_allocate_host(a, batch.rows, sizeof *t->stats);
     t->targets = tsr_allocate_host(a, batch.rows, sizeof *t->targets);
     t->weights = tsr_allocate_host(a, batch.rows, sizeof *t->weights);
+    tsr_allocator_count_host(a, t->plan.gate_bytes);
 
     t->masters = tsr_masters_allocate(a, t->student.net, t->student.engine, t->plan.tunings);
     allocate_kept(a, t, batch.rows);

@@ -15,7 +15,7 @@ typedef struct {
     const tsr_model *teacher;
 
     size_t length, windows; /* of a window, and of a micro-batch at most */
-    bool has_gates;
+    uint64_t gate_bytes; /* that its gates take, with all that they are made from; or 0 for none */
 } tsr_trainer_plan;
 
 /* Sums over the predictions of all but each window's first token. */

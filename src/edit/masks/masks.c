@@ -1,63 +1,16 @@
-/* From trained logits to the deterministic masks that LLM-Shearing evaluates and exports with: a
- * sigmoid of each logit, and zero for the smallest of each row. The arithmetic is f32, as there. */
+/* From a checkpoint's logits to the deterministic masks that LLM-Shearing exports with. */
 #include "edit/masks/masks.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "base/context.h"
+#include "edit/masks/hard_concrete.h"
 #include "layout/composer/composer.h"
-
-#define TEMPERATURE (2.0F / 3)
-#define SHARPNESS 0.8F
-#define LOGIT_LIMIT 4.605170186F /* ln 100 */
-/* Of the stretched interval, the part below 0 over the part above. */
-#define LEFT_STRETCH (1.0F / 11)
 
 typedef struct {
     const char *name, *target_key, *option;
     uint64_t rows, width, target;
 } description;
-
-static float sigmoid(float x)
-{
-    return 1 / (1 + expf(-x));
-}
-
-/* How many of the row's units a training mask would zero, on average. */
-static uint64_t expected_zeros(const float *logits, uint64_t width)
-{
-    double sum = 0;
-    for (uint64_t i = 0; i < width; i++)
-        sum += sigmoid(TEMPERATURE * logf(LEFT_STRETCH) - logits[i]);
-    return (uint64_t)nearbyint(sum);
-}
-
-/* Trained logits gather at the limits, so ties are common: the later unit goes first. */
-static int by_factor(const void *left, const void *right)
-{
-    const float *a = *(float *const *)left, *b = *(float *const *)right;
-    return *a != *b ? (*a > *b) - (*a < *b) : (a < b) - (a > b);
-}
-
-/* Turns a row of logits into factors, in place. Returns whether the cut fell among equals. */
-static bool logits_to_factors(tsr_scope *sc, float *row, uint64_t width, uint64_t target)
-{
-    float **order = tsr_scratch(sc, width * sizeof *order);
-    for (uint64_t i = 0; i < width; i++)
-        row[i] = fminf(fmaxf(row[i], -LOGIT_LIMIT), LOGIT_LIMIT);
-    uint64_t zeros = target ? width - target : expected_zeros(row, width);
-    for (uint64_t i = 0; i < width; i++) {
-        row[i] = sigmoid(row[i] / TEMPERATURE * SHARPNESS);
-        order[i] = &row[i];
-    }
-    qsort(order, width, sizeof *order, by_factor);
-    bool tied = zeros && zeros < width && *order[zeros - 1] == *order[zeros];
-    for (uint64_t i = 0; i < zeros; i++)
-        *order[i] = 0;
-    tsr_scratch_release(sc, order);
-    return tied;
-}
 
 static bool read_mask(tsr_scope *sc, const tsr_model *model, description d, tsr_mask *mask)
 {
@@ -90,7 +43,7 @@ static bool read_mask(tsr_scope *sc, const tsr_model *model, description d, tsr_
 
     uint64_t tied = 0;
     for (uint64_t row = 0; row < d.rows; row++)
-        tied += logits_to_factors(sc, mask->factors + row * d.width, d.width, d.target);
+        tied += tsr_concrete_settle(sc, mask->factors + row * d.width, d.width, d.target);
     if (tied)
         tsr_note(sc, "mask-ties", model->path,
                  "in %" PRIu64
