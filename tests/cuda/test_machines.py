@@ -78,9 +78,12 @@ def test_a_fault_at_any_stage_is_reported_once(tonsor, mixture, data, usage):
 
 
 def test_a_cut_resumes_after_a_fault(tonsor, dense, data, tmp_path, usage):
+    """Most of a job's calls are the check's, which comes first."""
     flags = ["--count", 1, *data, *GPU]
+    tonsor("generate", dense, "--prompt", "ā", "--max-tokens", 1, *GPU, env=usage.env)
     tonsor("drop", dense, tmp_path / "whole/out", *flags, env=usage.env)
-    fault = {"STANDIN_FAIL_AT": usage.take()[0]["calls"] * 4 // 5}
+    check, whole = (process["calls"] for process in usage.take())
+    fault = {"STANDIN_FAIL_AT": check + (whole - check) * 4 // 5}
 
     words = ["drop", dense, tmp_path / "parent/out", *flags]
     report = tonsor.json(*words, env=fault, status=2)

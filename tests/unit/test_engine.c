@@ -359,7 +359,8 @@ static void forward_three_linears(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
 
 static void use_three_linears(const tsr_builder *b)
 {
-    static const tsr_sublayer_type type = {describe_three_linears, forward_three_linears};
+    static const tsr_sublayer_type type = {describe_three_linears,
+                                           .forward = forward_three_linears};
     b->sublayer->branches.count = 0;
     b->sublayer->type = &type;
     type.describe(b);
