@@ -11,6 +11,9 @@
 #define RATE 0.6
 #define GREATEST_DIVERGENCE 2.0
 
+/* Of the loss on hidden states. A new hidden size has another basis, and goes without. */
+#define HIDDEN_WEIGHT 8.0F
+
 /* Adam moves a token's embedding as far for one sighting as for many, so a run must be long enough
  * to see most tokens. */
 enum { TOKENS_PER_TABLE_ROW = 32 };
@@ -68,8 +71,11 @@ tsr_training tsr_recovery_training(tsr_scope *sc, const tsr_recovery *r, tsr_rec
     double tokens = (double)r->likely_tokens,
            damage = sqrt(fmax(0, fmin(start.divergence, GREATEST_DIVERGENCE)));
     size_t windows = batch_windows(sc, tokens, length);
+    tsr_domains text = r->text;
+    text.substitution = tsr_substitution_for(r->likely_tokens, start.model->dims.vocab);
     return (tsr_training){.trainer = {start.model, start.spec->dropped, tunings_of(sc, r, start),
-                                      start.teacher, .length = length},
+                                      start.teacher, start.spec->hidden ? 0 : HIDDEN_WEIGHT,
+                                      .length = length},
                           .optimizer = {.rate = RATE * damage / (double)start.model->dims.hidden,
                                         .is_relative = true,
                                         .beta1 = 0.9,
@@ -78,7 +84,7 @@ tsr_training tsr_recovery_training(tsr_scope *sc, const tsr_recovery *r, tsr_rec
                                         .warmup_steps = 2,
                                         .warmup_share = 0.03,
                                         .decay = TSR_DECAY_LINEAR},
-                          .domains = r->text,
+                          .domains = text,
                           .batch_windows = windows,
                           .steps = tsr_ceil_div(r->tokens, windows * length),
                           .seconds = r->seconds,

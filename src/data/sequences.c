@@ -1,6 +1,8 @@
 /* Parts of a list of sequences. */
 #include "data/sequences.h"
 
+#include <math.h>
+
 #include "base/checked.h"
 #include "base/team.h"
 
@@ -24,6 +26,22 @@ bool tsr_sequences_load(tsr_scope *sc, tsr_sequences *s)
     s->tokens = tokens;
     s->file = NULL;
     return tsr_file_read(sc, file, s->file_offset, count * sizeof *tokens, tokens);
+}
+
+tsr_substitution tsr_substitution_for(uint64_t tokens, uint64_t vocabulary)
+{
+    const double largest_share = 0.15, draws_per_token_of_vocabulary = 0.25;
+    double draws = draws_per_token_of_vocabulary * (double)vocabulary;
+    return (tsr_substitution){fmin(largest_share, draws / (double)tokens), vocabulary};
+}
+
+void tsr_substitute(uint32_t *tokens, size_t count, uint64_t seed, tsr_substitution how)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint64_t draw = tsr_hash(seed, &tokens[i], sizeof *tokens);
+        if ((uint32_t)draw < how.share * 0x1p32)
+            tokens[i] = (uint32_t)((draw >> 32) % how.vocabulary);
+    }
 }
 
 uint64_t tsr_sequences_hash(uint64_t seed, tsr_sequences s)

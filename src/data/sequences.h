@@ -37,6 +37,20 @@ tsr_sequences tsr_sequences_part(tsr_sequences s, size_t first, size_t most);
 /* Reads their tokens into the scope, if those are in a file. */
 bool tsr_sequences_load(tsr_scope *sc, tsr_sequences *s);
 
+/* A text shows a few thousand of a model's tokens, and a fit to those alone gives up whatever only
+ * the others need. So some may be replaced by others, drawn from the whole vocabulary. */
+typedef struct {
+    double share;
+    uint64_t vocabulary;
+} tsr_substitution;
+
+/* For a text of so many tokens. One that is long beside the vocabulary needs fewer replaced. */
+tsr_substitution tsr_substitution_for(uint64_t tokens, uint64_t vocabulary);
+
+/* A token has one replacement throughout a sequence, like a name that the model has not met, so
+ * what is copied from earlier in the text still can be. Each sequence needs a seed of its own. */
+void tsr_substitute(uint32_t *tokens, size_t count, uint64_t seed, tsr_substitution how);
+
 /* Of their number and their tokens, which must not be in a file. */
 uint64_t tsr_sequences_hash(uint64_t seed, tsr_sequences s);
 

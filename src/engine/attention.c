@@ -66,21 +66,25 @@ static void rotate(const tsr_pass *pass, const tsr_attention_args *args, bool in
                        args->segments);
 }
 
-/* Returns the output projection's input. The queries and keys are left normed and rotated. */
-static tsr_matrix attend(tsr_pass *pass, const tsr_attention_args *args)
+static void norm_and_rotate(const tsr_pass *pass, const tsr_attention_args *args)
 {
     tsr_backend *be = pass->backend;
-    tsr_matrix attended = tsr_pass_take(pass, args->spec->heads * args->spec->v_dim);
     if (args->spec->qk_norm) {
         tsr_norm(be, args->queries, args->queries, &pass->arch->norm,
                  tsr_pass_weight(pass, Q_NORM));
         tsr_norm(be, args->keys, args->keys, &pass->arch->norm, tsr_pass_weight(pass, K_NORM));
     }
     rotate(pass, args, false);
+}
+
+/* Returns the output projection's input. */
+static tsr_matrix attend(tsr_pass *pass, const tsr_attention_args *args)
+{
+    tsr_matrix attended = tsr_pass_take(pass, args->spec->heads * args->spec->v_dim);
     if (pass->batch->shares_cache)
-        attend_in_turn(be, attended, args);
+        attend_in_turn(pass->backend, attended, args);
     else
-        tsr_attend(be, attended, args);
+        tsr_attend(pass->backend, attended, args);
     return attended;
 }
 
@@ -90,6 +94,7 @@ static void forward(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
     if (!tsr_pass_linear(pass, QKV, qkv, x))
         return;
     tsr_attention_args args = split(pass, qkv);
+    norm_and_rotate(pass, &args);
     tsr_pass_linear(pass, OUT, out, attend(pass, &args));
 }
 
@@ -103,7 +108,11 @@ static void backward(tsr_pass *pass, tsr_matrix d_x, tsr_matrix d_out, tsr_matri
         tsr_copy(pass->backend, qkv, projected);
     }
     tsr_attention_args args = split(pass, qkv);
-    tsr_matrix attended = attend(pass, &args), d_attended = tsr_pass_take(pass, attended.columns);
+    norm_and_rotate(pass, &args);
+    tsr_matrix attended = tsr_pass_attended(pass);
+    if (!attended.address)
+        attended = attend(pass, &args);
+    tsr_matrix d_attended = tsr_pass_take(pass, attended.columns);
 
     tsr_pass_linear_backward(pass, OUT, d_attended, d_out, attended);
     tsr_attend_backward(

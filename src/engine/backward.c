@@ -102,6 +102,11 @@ tsr_matrix tsr_pass_project(tsr_pass *pass, tsr_matrix x)
     return projected;
 }
 
+tsr_matrix tsr_pass_attended(const tsr_pass *pass)
+{
+    return pass->engine->tape.attended;
+}
+
 /* An expert's weight for a token times that weight's gradient is the dot product of the expert's
  * output and the gradient that it was given. The output need not be made for that. */
 static void note_expert_gradient(const tsr_pass *pass, const tsr_master *w, tsr_matrix d_x,

@@ -18,9 +18,11 @@ typedef struct {
     double *d_hidden, *d_channels, *d_output;
 } tsr_gates;
 
-/* What the forward pass through one sublayer leaves for the backward. */
+/* What the forward pass through a dense sublayer leaves for the backward. A matrix may have no
+ * address, to save memory. */
 typedef struct {
-    tsr_matrix projected; /* by a dense one's first linear layer; or no address, to save memory */
+    tsr_matrix projected; /* the first linear layer's output */
+    tsr_matrix attended;  /* in attention, the output projection's input */
     tsr_gates gates;
 } tsr_tape;
 

@@ -81,6 +81,8 @@ bool tsr_pass_linear(tsr_pass *pass, size_t index, tsr_matrix out, tsr_matrix x)
     if (pass->has_stopped)
         return false;
     const tsr_tape *tape = &pass->engine->tape;
+    if (linear->is_out_proj && tape->attended.address)
+        tsr_copy(pass->backend, tape->attended, x);
     if (linear->is_out_proj)
         tsr_gate(pass->backend, x, x, tape->gates.channels);
     tsr_linear_forward(pass->backend, out, x, tsr_pass_weight(pass, linear->param));

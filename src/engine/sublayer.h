@@ -71,6 +71,9 @@ enum { TSR_BACKWARD_WORK = 4 };
 /* The first linear layer's output, from the tape or computed again. It may be used up. */
 tsr_matrix tsr_pass_project(tsr_pass *pass, tsr_matrix x);
 
+/* Attention's output, if the tape has it. */
+tsr_matrix tsr_pass_attended(const tsr_pass *pass);
+
 /* Sets d_x, and adds to the gradients of the layer's weights. */
 void tsr_pass_linear_backward(tsr_pass *pass, size_t index, tsr_matrix d_x, tsr_matrix d_out,
                               tsr_matrix x);

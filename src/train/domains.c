@@ -28,12 +28,17 @@ static uint64_t permute(uint64_t seed, uint64_t index, uint64_t count)
     return index;
 }
 
-static tsr_domain *choose(const tsr_domains *d)
+static uint64_t next_draw(const tsr_domains *d)
 {
     uint64_t drawn = 0;
     for (size_t i = 0; i < d->count; i++)
         drawn += d->at[i].state.drawn;
-    double left = ldexp((double)(random_at(d->seed, drawn) >> 11), -53);
+    return random_at(d->seed, drawn);
+}
+
+static tsr_domain *choose(const tsr_domains *d, uint64_t draw)
+{
+    double left = ldexp((double)(draw >> 11), -53);
     tsr_domain *domain = d->at;
     for (; domain < d->at + d->count - 1 && left >= domain->state.proportion; domain++)
         left -= domain->state.proportion;
@@ -57,12 +62,15 @@ bool tsr_domains_draw(tsr_scope *sc, const tsr_domains *d, size_t count, size_t 
     uint32_t *tokens = tsr_alloc(sc, end - first, length * sizeof *tokens);
     *windows = (tsr_sequences){tokens, end - first, .length = length};
     for (size_t i = 0; i < count; i++) {
-        tsr_sequences window = next_window(d, choose(d));
+        uint64_t draw = next_draw(d);
+        tsr_sequences window = next_window(d, choose(d, draw));
         if (i < first || i >= end)
             continue;
         if (!tsr_sequences_load(sc, &window))
             return false;
-        memcpy(tokens + (i - first) * length, window.tokens, length * sizeof *tokens);
+        memcpy(tokens, window.tokens, length * sizeof *tokens);
+        tsr_substitute(tokens, length, draw, d->substitution);
+        tokens += length;
     }
     return true;
 }

@@ -41,6 +41,7 @@ typedef struct {
     uint64_t interval; /* the steps between two evaluations, or 0 */
     uint64_t hash;     /* of the text and the first proportions, if they were read from data */
     bool is_fixed;     /* so the proportions do not change after each evaluation */
+    tsr_substitution substitution; /* in the windows that are drawn */
 } tsr_domains;
 
 /* Draws the next `count` windows, and reads those from `first` up to `end` of them into the scope.

@@ -1,28 +1,33 @@
 /* The forward pass keeps each sublayer's input, from which the backward pass can compute all else
- * again. Where there is memory to spare it also keeps the first linear layer's output, which is
- * nearly all of that work. Logits are never kept: the head is gone through once for the softmax's
- * sums, and again for the gradients. */
+ * again. Where there is memory to spare it also keeps the first linear layer's output and
+ * attention's, which are nearly all of that work. The head is gone through a part at a time, once
+ * for the softmax's sums and again for the gradients. Only its first parts' logits are kept. */
 #include "train/trainer.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/checked.h"
 #include "base/context.h"
 #include "eval/evaluate.h"
 #include "train/embedding.h"
+#include "train/hidden_loss.h"
+
+enum { MOST_KEPT_LOGITS = 1 << 24 }; /* of each side, whatever the vocabulary and the batch */
 
 /* The model or its teacher. */
 typedef struct {
     const tsr_network *net;
     tsr_engine *engine;
     tsr_hidden_states hidden;
-    tsr_matrix logits; /* of one part of the head */
+    tsr_matrix logits;               /* of one part of the head */
+    TSR_VEC(tsr_matrix) kept_logits; /* of its first parts */
 } side;
 
 /* What is kept of a sublayer. */
 typedef struct {
     tsr_stored input, output;
-    tsr_matrix projected;
+    tsr_matrix projected, attended;
 } kept;
 
 struct tsr_trainer {
@@ -34,6 +39,7 @@ struct tsr_trainer {
     tsr_masters *masters;
     tsr_offload activations;
     kept *kept; /* for each sublayer, and then the final norm */
+    tsr_hidden_loss hidden_loss;
     tsr_matrix d_hidden;
 
     /* Of the micro-batch. */
@@ -93,18 +99,41 @@ static void allocate_kept(tsr_allocator *a, tsr_trainer *t, size_t rows)
             t->kept[s->index].output = tsr_offload_add(a, &t->activations, rows, net->arch->hidden);
     }
     t->kept[net->sublayers.count].input = tsr_offload_add(a, &t->activations, rows, net->width);
+    t->hidden_loss = tsr_hidden_loss_allocate(a, net, t->plan.hidden_weight, &t->activations, rows);
     tsr_offload_place(a, &t->activations);
 }
 
-static void allocate_projected(tsr_allocator *a, const tsr_trainer *t, size_t rows)
+static size_t head_parts(const tsr_trainer *t)
+{
+    return tsr_ceil_div(t->vocab, t->backend->head_rows);
+}
+
+static tsr_matrix optional_matrix(tsr_allocator *a, size_t rows, size_t columns)
+{
+    return tsr_matrix_at(tsr_allocate_optional(a, tsr_matrix_bytes(rows, columns)), rows, columns);
+}
+
+static void allocate_tapes(tsr_allocator *a, const tsr_trainer *t, size_t rows)
 {
     TSR_EACH(const tsr_sublayer, s, &t->student.net->sublayers) {
         if (!tsr_sublayer_is_dense(s))
             continue;
-        size_t columns = tsr_linear_param(s->branches.at, s->branches.at->linears.at)->outputs;
-        t->kept[s->index].projected =
-            tsr_matrix_at(tsr_allocate_optional(a, tsr_matrix_bytes(rows, columns)), rows, columns);
+        const tsr_branch *branch = s->branches.at;
+        const tsr_linear *first = branch->linears.at, *last = first + branch->linears.count - 1;
+        kept *k = &t->kept[s->index];
+        k->projected = optional_matrix(a, rows, tsr_linear_param(branch, first)->outputs);
+        if (s->kind == TSR_ATTENTION)
+            k->attended = optional_matrix(a, rows, tsr_linear_param(branch, last)->inputs);
     }
+}
+
+static void allocate_kept_logits(tsr_allocator *a, const tsr_trainer *t, side *s)
+{
+    size_t rows = s->logits.rows, columns = s->logits.columns,
+           parts = tsr_min(head_parts(t) - 1, MOST_KEPT_LOGITS / (rows * columns));
+    memset(&s->kept_logits, 0, sizeof s->kept_logits);
+    for (size_t i = 0; i < parts; i++)
+        TSR_PUSH(a->sc, &s->kept_logits, optional_matrix(a, rows, columns));
 }
 
 /* Spare memory goes first to what would otherwise be written to disk the most often. */
@@ -125,11 +154,14 @@ void tsr_trainer_allocate(tsr_allocator *a, void *arg)
     t->masters = tsr_masters_allocate(a, t->student.net, t->student.engine, t->plan.tunings);
     allocate_kept(a, t, batch.rows);
     tsr_masters_place_moments(a, t->masters);
-    allocate_projected(a, t, batch.rows);
-    if (t->teacher.net)
+    allocate_tapes(a, t, batch.rows);
+    if (t->teacher.net) {
         allocate_side(a, &t->teacher,
                       (tsr_engine_plan){.residency = TSR_KEEP_WHAT_FITS, .has_head = true},
                       tsr_batches_of(a->sc, a->backend, most));
+        allocate_kept_logits(a, t, &t->teacher);
+    }
+    allocate_kept_logits(a, t, &t->student);
 
     uint64_t offloaded =
         tsr_masters_offloaded_bytes(t->masters) + tsr_offloaded_bytes(&t->activations);
@@ -189,30 +221,34 @@ static void supply(const tsr_trainer *t, const tsr_param_group *group, bool with
 /* `index` is a sublayer's, or one more for the final norm. */
 static const kept *set_tape(const tsr_trainer *t, size_t index)
 {
-    tsr_tape tape = {.projected = rows_of(t, t->kept[index].projected)};
+    const kept *k = &t->kept[index];
+    tsr_tape tape = {.projected = rows_of(t, k->projected), .attended = rows_of(t, k->attended)};
     if (t->gates)
         tape.gates = t->gates[index];
     tsr_engine_set_tape(t->student.engine, tape);
-    return &t->kept[index];
+    return k;
 }
 
-static tsr_matrix logits_of(const tsr_trainer *t, const side *s, size_t part)
+/* They may be used up. */
+static tsr_matrix logits_of(const tsr_trainer *t, const side *s, size_t part, bool is_backward)
 {
+    tsr_matrix copy =
+        part < s->kept_logits.count ? rows_of(t, s->kept_logits.at[part]) : (tsr_matrix){0};
+    if (copy.address && is_backward)
+        return copy;
     tsr_matrix all = tsr_engine_logits(s->engine, part, s->logits, rows_of(t, s->hidden.all));
+    if (copy.address)
+        tsr_copy(t->backend, copy, all);
     return tsr_matrix_columns(all, 0,
                               tsr_min(all.columns, t->vocab - part * t->backend->head_rows));
 }
 
-static size_t head_parts(const tsr_trainer *t)
+static tsr_logit_part run_head_part(const tsr_trainer *t, size_t part, bool is_backward)
 {
-    return tsr_ceil_div(t->vocab, t->backend->head_rows);
-}
-
-static tsr_logit_part run_head_part(const tsr_trainer *t, size_t part, bool with_gradients)
-{
-    supply(t, t->masters->head.at[part], with_gradients);
-    return (tsr_logit_part){logits_of(t, &t->student, part),
-                            t->teacher.net ? logits_of(t, &t->teacher, part) : (tsr_matrix){0},
+    supply(t, t->masters->head.at[part], is_backward);
+    return (tsr_logit_part){logits_of(t, &t->student, part, is_backward),
+                            t->teacher.net ? logits_of(t, &t->teacher, part, is_backward)
+                                           : (tsr_matrix){0},
                             part * t->backend->head_rows, t->targets};
 }
 
@@ -227,9 +263,13 @@ static bool run_teacher(const tsr_trainer *t)
 {
     const side *s = &t->teacher;
     tsr_runner r = {s->engine, &s->hidden, tsr_batches_of(t->batch_scope, t->backend, t->windows)};
-    if (!tsr_run_embedding(r, t->windows.tokens) ||
-        !tsr_run_sublayers(r, 0, s->net->sublayers.count))
+    if (!tsr_run_embedding(r, t->windows.tokens))
         return false;
+    for (size_t index = 0; index < s->net->sublayers.count; index++) {
+        if (!tsr_run_sublayers(r, index, index + 1))
+            return false;
+        tsr_hidden_loss_keep(&t->hidden_loss, index + 1, rows_of(t, s->hidden.all));
+    }
     tsr_engine_final_norm(s->engine, rows_of(t, s->hidden.all));
     return true;
 }
@@ -353,9 +393,12 @@ bool tsr_trainer_backward(tsr_trainer *t, float weight)
     for (size_t row = 0; row < t->batch.rows; row++)
         t->weights[row] = is_predicted(t, row) ? weight : 0;
     backward_head(t, d_hidden);
-    for (size_t index = net->sublayers.count; index--;)
+    for (size_t index = net->sublayers.count; index--;) {
+        tsr_hidden_loss_backward(&t->hidden_loss, index + 1, d_hidden,
+                                 rows_of(t, t->student.hidden.all), t->weights);
         if (!backward_sublayer(t, &net->sublayers.at[index], d_hidden))
             return false;
+    }
     tsr_embedding_backward(t->sc, t->masters, residual_of(t, d_hidden), t->windows);
     return tsr_backend_ok(t->backend);
 }

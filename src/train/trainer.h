@@ -13,6 +13,7 @@ typedef struct {
     /* With one, the loss is the KL divergence from it, and otherwise the cross-entropy. Logits that
      * only one of the two has are left out. */
     const tsr_model *teacher;
+    float hidden_weight; /* of the loss in hidden_loss.h, which is added to the divergence; or 0 */
 
     size_t length, windows; /* of a window, and of a micro-batch at most */
     uint64_t gate_bytes; /* that its gates take, with all that they are made from; or 0 for none */

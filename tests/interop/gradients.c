@@ -3,8 +3,9 @@
  *     gradients SOURCE REQUEST OUT
  *
  * REQUEST is a JSON object: `tokens`, in whole windows of `length`, which go two at a time; and
- * perhaps a `teacher`, a `group` for all matrices, and `spare` bytes of memory. OUT gets a line
- * with each tensor's name and size, and then its floats. The loss is printed. */
+ * perhaps a `teacher` and a whole `hidden_weight`, a `group` for all matrices, and `spare` bytes of
+ * memory. OUT gets a line with each tensor's name and size, and then its floats. The loss is
+ * printed. */
 #include <stdio.h>
 
 #include "base/context.h"
@@ -43,8 +44,11 @@ static bool write_gradients(tsr_scope *sc, void *arg)
     const char *teacher = tsr_json_get_text(request, "teacher");
     tsr_sequences windows = windows_of(sc, request);
     tsr_trainer_plan plan = {
-        model, .tunings = tunings_for(sc, model, tsr_json_get_count(request, "group", 0)),
-        .teacher = teacher ? tsr_model_open(sc, teacher, &read) : NULL, .length = windows.length,
+        model,
+        .tunings = tunings_for(sc, model, tsr_json_get_count(request, "group", 0)),
+        .teacher = teacher ? tsr_model_open(sc, teacher, &read) : NULL,
+        .length = windows.length,
+        .hidden_weight = (float)tsr_json_get_count(request, "hidden_weight", 0),
         .windows = 2};
     tsr_trainer *t = tsr_trainer_new(sc, &plan);
     if (!t || !allocate(sc, t, tsr_json_get_count(request, "spare", 1 << 30)))

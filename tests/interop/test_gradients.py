@@ -25,7 +25,20 @@ def loss_of(model, tokens, teacher=None):
     return (wanted.exp() * (wanted - found)).sum(-1).mean()
 
 
-def autograd(source, folder, tokens, teacher):
+def hidden_loss_of(model, tokens, teacher):
+    def inputs(of):
+        base, found = of.base_model, []
+        norm = getattr(base, "norm", None) or base.final_layer_norm
+        for module in [*base.layers[1:], norm]:
+            module.register_forward_pre_hook(lambda _, args: found.append(args[0][:, :-1]))
+        base(tokens, use_cache=False)
+        return torch.stack(found)
+
+    ours, theirs = inputs(model), inputs(teacher).detach()
+    return ((ours - theirs).square().sum(-1) / theirs.square().sum(-1)).mean()
+
+
+def autograd(source, folder, tokens, teacher, hidden_weight):
     """The gradients get the checkpoint's names and shapes by being saved as its weights."""
     model = reference(source)
     for module in model.modules():
@@ -33,6 +46,8 @@ def autograd(source, folder, tokens, teacher):
             module.padding_idx = None
     loss = loss_of(model, tokens, teacher and reference(teacher))
     loss.backward()
+    if hidden_weight:
+        (hidden_weight * hidden_loss_of(model, tokens, reference(teacher))).backward()
     for parameter in model.parameters():
         parameter.data = parameter.grad
     model.save_pretrained(folder)
@@ -66,7 +81,8 @@ def agrees(tonsor, tmp_path):
         said = driver(source, tmp_path / "request.json", tmp_path / "gradients")
         assert ("spilling" in said.stderr) == ("spare" in request)
 
-        loss, wanted = autograd(source, tmp_path / "autograd", tokens, teacher)
+        weight = request.get("hidden_weight")
+        loss, wanted = autograd(source, tmp_path / "autograd", tokens, teacher, weight)
         found, weights = dict(read_gradients(tmp_path / "gradients")), judge.weights(source)
         assert float(said.stdout) == pytest.approx(loss, rel=1e-5)
         assert set(found) == set(wanted)
@@ -98,7 +114,18 @@ def test_each_variant_of_the_arithmetic(agrees, tmp_path, variant):
 @pytest.mark.parametrize("vocabularies", [(256, 256), (4200, 4100), (4000, 4200)])
 def test_the_divergence_from_a_teacher(agrees, tmp_path, vocabularies):
     student = saved(tmp_path / "in", "gemma2", vocab_size=vocabularies[0])
-    agrees(student, saved(tmp_path / "teacher", "granite", vocab_size=vocabularies[1]))
+    teacher = saved(tmp_path / "teacher", "granite", vocab_size=vocabularies[1])
+    assert agrees(student, teacher) == agrees(student, teacher, spare=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_the_loss_on_hidden_states(agrees, tmp_path, family):
+    teacher, cut = saved(tmp_path / "in", family), tmp_path / "cut"
+    model = reference(teacher)
+    for weight in model.parameters():
+        weight.data *= torch.rand(weight.shape, generator=torch.Generator().manual_seed(1)) + 0.5
+    model.save_pretrained(cut)
+    assert agrees(cut, teacher, hidden_weight=3) == agrees(cut, teacher, hidden_weight=3, spare=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "gpt_neox", "mixtral"])
