@@ -286,6 +286,12 @@ def quantize(
     return _run(lib.tsr_quantize, given, [source, destination], given.write(), own)
 
 
+def _rate(lr: float | None) -> float:
+    if lr is not None and not lr > 0:
+        raise ValueError(f"lr must be above 0, not {lr}")
+    return lr or 0
+
+
 def shear(
     source: Source,
     destination: Path,
@@ -299,9 +305,17 @@ def shear(
     hidden: int | None = None,
     masks: bool = False,
     upstream_export: bool = False,
+    learn_masks: bool = False,
+    tokens: float | str | None = None,
+    time: float | str | timedelta | None = None,
+    method: str | None = None,
+    lr: float | None = None,
+    batch_tokens: int | str | None = None,
+    reference_loss: Mapping[str, float] | str | Iterable[str] = (),
     **options: Unpack[CutOptions],
 ) -> Report:
-    """Cuts a model to a smaller shape: chosen, given, or by an LLM-Shearing run's `masks`."""
+    """Cuts a model to a smaller shape: chosen, given, or by an LLM-Shearing run's `masks`. With
+    `learn_masks`, what stays is chosen by training for so many `tokens`, or for a `time`."""
     given = Options(options, CutOptions)
     own = c.Shear(
         keep=amount(keep),
@@ -313,6 +327,13 @@ def shear(
         hidden=whole(hidden, "hidden"),
         masks=masks,
         upstream_export=upstream_export,
+        learn_masks=learn_masks,
+        tokens=amount(tokens),
+        time=duration(time),
+        method=text(method),
+        learning_rate=_rate(lr),
+        batch_tokens=amount(batch_tokens),
+        reference_losses=named_numbers(reference_loss),
         calibration=given.calibration(),
     )
     return _run(lib.tsr_shear, given, [source, destination], given.write(), own)
@@ -342,15 +363,13 @@ def train(
 ) -> Report:
     """Goes on training, on `data` or from a `teacher`: for so many `tokens`, such as "10M", or for
     a `time`, such as "30min" or a number of seconds."""
-    if lr is not None and not lr > 0:
-        raise ValueError(f"lr must be above 0, not {lr}")
     given = Options(options, TrainOptions)
     own = c.Train(
         tokens=amount(tokens),
         time=duration(time),
         teacher=other_source(teacher, "teacher"),
         batch_tokens=amount(batch_tokens),
-        learning_rate=lr or 0,
+        learning_rate=_rate(lr),
         warmup=amount(warmup),
         schedule=text(schedule),
         final_lr=amount(final_lr),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 SWITCHES = (
-    "chat check checklist compact deep dry-run fixed-mix force heal instruct logits masks no-heal "
-    "no-shuffle no-sync progress pure shuffle tensors upstream-export"
+    "chat check checklist compact deep dry-run fixed-mix force heal instruct learn-masks logits "
+    "masks no-heal no-shuffle no-sync progress pure shuffle tensors upstream-export"
 )
 VALUED = (
     "against atol attn batch-tokens betas bits blocks chat-template clip count data device "

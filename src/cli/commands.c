@@ -252,14 +252,15 @@ static const command commands[] = {
     {
         .name = "shear",
         .operands = {"SRC", "DST"},
-        .summary = "cut a model to a smaller shape, without training",
+        .summary = "cut a model to a smaller shape",
         .description =
-            "What stays is chosen and healed on --data, or on text that the model writes. With "
-            "--masks,\n"
-            "the result computes what an LLM-Shearing run's masked model computed in training.",
+            "What stays is chosen and healed on --data, or on text that the model writes. With\n"
+            "--learn-masks it is chosen by training. With --masks, the result computes what an\n"
+            "LLM-Shearing run's masked model computed in training.",
         .examples =
             "tonsor shear llama/ out/ --keep 75% --data c4.json\n"
             "tonsor shear llama-2-7b/ out/ --layers 24 --hidden 2048 --heads 16 --ffn 5504\n"
+            "tonsor shear llama/ out/ --keep 50% --data c4.json --learn-masks --tokens 10M\n"
             "tonsor shear run/ out/ --masks --like meta-llama/Llama-2-7b-hf\n"
             "tonsor shear run/latest-rank0.pt pruned.pt --masks --to composer",
         .groups = FOR_SHEAR | FOR_CUTTERS,

@@ -202,7 +202,7 @@ static bool allocate_lists(request *r, size_t room)
     r->engine.sources = r->source_list;
     r->eval.tasks = r->tasks;
     r->eval.shot_files = r->shot_files;
-    r->train.reference_losses = r->reference_losses;
+    r->train.reference_losses = r->shear.reference_losses = r->reference_losses;
     return true;
 }
 

@@ -64,6 +64,13 @@ static const option_row options[] = {
     {FOR_SHEAR, "kv-heads", "N", POSITIVE, AT(shear.kv_heads), "KV heads to keep; the others' heads go with them"},
     {FOR_SHEAR, "ffn", "N", POSITIVE, AT(shear.ffn), "MLP channels to keep, or each expert's"},
     {FOR_SHEAR, "hidden", "N", POSITIVE, AT(shear.hidden), "hidden channels to keep"},
+    {FOR_SHEAR, "learn-masks", NULL, FLAG, AT(shear.learn_masks), "choose what stays by training masks with the weights"},
+    {FOR_SHEAR, "tokens", "N", TEXT, AT(shear.tokens), "for so many tokens: 10M"},
+    {FOR_SHEAR, "time", "TIME", TEXT, AT(shear.time), "or for so long: 30min"},
+    {FOR_SHEAR, "method", "NAME", CHOICE, AT(shear.method), "shearing: by LLM-Shearing's recipe, and not Tonsor's own"},
+    {FOR_SHEAR, "lr", "X", REAL, AT(shear.learning_rate), "that recipe's peak rate for the weights (default: 1e-4)"},
+    {FOR_SHEAR, "batch-tokens", "N", TEXT, AT(shear.batch_tokens), "its batch (default: for 3,200 steps, up to 131,072)"},
+    {FOR_SHEAR, "reference-loss", "NAME=X", LIST, AT(reference_losses), "its loss for a domain to reach; repeatable"},
     {FOR_SHEAR, "masks", NULL, FLAG, AT(shear.masks), "cut by an LLM-Shearing run's L0 masks and config.pt"},
     {FOR_SHEAR, "upstream-export", NULL, FLAG, AT(shear.upstream_export), "reproduce LLM-Shearing's export, flaws and all"},
 
@@ -145,6 +152,7 @@ static const struct {
     {AT(drop.method), "similarity consecutive iterative loss"},
     {AT(drop.target), "block attn mlp all"},
     {AT(prune.method), "magnitude wanda sparsegpt admm admm-rows"},
+    {AT(shear.method), "shearing"},
     {AT(quantize.type), "q2_k q3_k_s q3_k_m q3_k_l q4_0 q4_1 q4_k_s q4_k_m iq4_nl iq4_xs q5_0 q5_1 q5_k_s q5_k_m q6_k q8_0 w2a16 w3a16 w4a16 w4a16_asym w8a16 fp8"},
     {AT(quantize.method), "rtn imatrix gptq awq gptq-search"},
     {AT(train.schedule), "cosine linear constant"},
@@ -243,7 +251,7 @@ static bool take_value(const option_row *option, const char *text, request *r)
     case REAL:
         *(double *)field = strtod(text, &end);
         expected = end == text || *end || !(*(double *)field >= 0) ? "a number from 0 up" : NULL;
-        if (option->offset == AT(train.learning_rate) && (expected || *(double *)field == 0))
+        if (strcmp(option->name, "lr") == 0 && (expected || *(double *)field == 0))
             expected = "a number above 0, such as 1e-4";
         break;
     }

@@ -10,8 +10,9 @@ static bool unhealed_is_same_cut(json_object *report)
 {
     json_object *unhealed = member(report, "unhealed");
     const char *method = text_of(unhealed, "method");
-    return count_of(unhealed, "windows") == count_of(member(report, "calibration"), "windows") &&
-           (!*method || strcmp(method, text_of(report, "method")) == 0);
+    return member(unhealed, "learned_masks") ||
+           (count_of(unhealed, "windows") == count_of(member(report, "calibration"), "windows") &&
+            (!*method || strcmp(method, text_of(report, "method")) == 0));
 }
 
 static void show_quality(json_object *report)
@@ -34,6 +35,24 @@ static void show_quality(json_object *report)
            100 * real_of(report, "top1_agreement"));
 }
 
+static void show_candidate(json_object *each, json_object *calibration)
+{
+    double share = real_of(each, "healing_share");
+    bool has_masks = member(each, "learned_masks");
+    if (json_object_get_boolean(member(each, "recovered"))) {
+        fputs("recovered", stdout);
+    } else if (share > 0) {
+        fputs(has_masks ? "as the masks chose, healed" : "healed", stdout);
+        if (share < 1)
+            printf(", %.0f%% of the way", 100 * share);
+    } else if (has_masks) {
+        fputs("trained with the masks", stdout);
+    } else {
+        bool is_quick = count_of(each, "windows") < count_of(calibration, "windows");
+        fputs(is_quick ? "unhealed, quickly" : "unhealed", stdout);
+    }
+}
+
 static void show_candidates(json_object *report)
 {
     json_object *list = member(report, "candidates"), *calibration = member(report, "calibration");
@@ -42,16 +61,8 @@ static void show_candidates(json_object *report)
     puts("candidates, by KL divergence on the validation windows:");
     for (size_t i = 0; i < length_of(list); i++) {
         json_object *each = json_object_array_get_idx(list, i);
-        double share = real_of(each, "healing_share");
         printf("  %-9.3g ", real_of(each, "kl_divergence"));
-        if (json_object_get_boolean(member(each, "recovered")))
-            fputs("recovered", stdout);
-        else if (share > 0)
-            printf(share < 1 ? "healed, %.0f%% of the way" : "healed", 100 * share);
-        else
-            fputs(count_of(each, "windows") < count_of(calibration, "windows") ? "unhealed, quickly"
-                                                                               : "unhealed",
-                  stdout);
+        show_candidate(each, calibration);
         puts(json_object_get_boolean(member(each, "chosen")) ? " (chosen)" : "");
     }
 }
@@ -177,6 +188,22 @@ void show_quantize(json_object *report)
     }
 }
 
+static void show_learning(json_object *learning)
+{
+    if (!learning)
+        return;
+    printf("learned masks on %s tokens, in %" PRIu64 " steps",
+           count_text(count_of(learning, "tokens")).text, count_of(learning, "steps"));
+    const char *before = "; sparsity reached: ";
+    json_object_object_foreach(member(learning, "masks"), name, mask)
+    {
+        printf("%s%s %.0f%% of %.0f%%", before, name, 100 * real_of(mask, "expected_sparsity"),
+               100 * real_of(mask, "target_sparsity"));
+        before = ", ";
+    }
+    putchar('\n');
+}
+
 void show_shear(json_object *report)
 {
     static const char *const sizes[][2] = {{"layers", "layers"},
@@ -188,6 +215,7 @@ void show_shear(json_object *report)
         printf("%s %" PRIu64 " -> %" PRIu64 "%s", sizes[i][1],
                count_of(member(report, "shape_before"), sizes[i][0]),
                count_of(member(report, "shape"), sizes[i][0]), i + 1 < COUNT(sizes) ? ", " : "\n");
+    show_learning(member(report, "learning"));
     show_dropped(report);
     show_outcome(report);
 }

@@ -8,6 +8,7 @@
 #include "base/context.h"
 #include "compress/splits.h"
 #include "compress/trial.h"
+#include "compress/width/rotate.h"
 
 enum { GUARD_TOKENS = 2048, SAFE_TOKENS_PER_INPUT = 8 };
 #define LITTLE_WORK 2e10 /* parameters times tokens: a few seconds' worth */
@@ -26,7 +27,6 @@ typedef struct {
 static bool evaluate(const chooser *c, const char *name, tsr_evaluation job,
                      tsr_eval_result *result)
 {
-    job.skipped = c->of->spec->dropped;
     job.resources = c->of->calibration->resources;
     job.resources.precision = TSR_PRECISION_F32;
     double start = tsr_seconds();
@@ -35,20 +35,21 @@ static bool evaluate(const chooser *c, const char *name, tsr_evaluation job,
     return ok;
 }
 
-static bool measure_divergence(const chooser *c, const char *name, const tsr_model *model,
-                               double *divergence)
+static bool measure_divergence(const chooser *c, const char *name, tsr_candidate *cut)
 {
     tsr_eval_result result;
-    tsr_evaluation job = {model, c->of->source, .sequences = c->of->validation};
+    tsr_evaluation job = {cut->model, c->of->source, cut->spec->dropped,
+                          .sequences = c->of->validation};
     bool ok = evaluate(c, name, job, &result);
-    *divergence = result.divergence;
+    cut->divergence = result.divergence;
     return ok;
 }
 
-static bool measure_loss(const chooser *c, const char *name, const tsr_model *model, double *loss)
+static bool measure_loss(const chooser *c, const char *name, const tsr_candidate *cut, double *loss)
 {
     tsr_eval_result result;
-    bool ok = evaluate(c, name, (tsr_evaluation){model, .sequences = c->of->held_out}, &result);
+    tsr_evaluation job = {cut->model, NULL, cut->spec->dropped, .sequences = c->of->held_out};
+    bool ok = evaluate(c, name, job, &result);
     *loss = result.loss;
     return ok;
 }
@@ -73,7 +74,9 @@ static tsr_candidate whole_cut(const chooser *c)
 {
     return (tsr_candidate){.solver = c->of->spec->solver,
                            .quantizer = c->of->spec->quantizer,
-                           .windows = c->of->calibration->windows.count};
+                           .windows = c->of->calibration->windows.count,
+                           .spec = c->of->spec,
+                           .has_learned_masks = c->of->spec == &c->outcome->learned.spec};
 }
 
 /* ---- Unhealed ------------------------------------------------------------------------------- */
@@ -83,9 +86,9 @@ static bool try_unhealed(const chooser *c, bool has_rival)
     tsr_candidate cut = whole_cut(c);
     tsr_calibration calibration = *c->of->calibration;
     calibration.experts = &cut.experts;
+    calibration.kept = &cut.kept;
     cut.model = tsr_compress(c->sc, c->of->original, c->of->spec, &calibration);
-    if (!cut.model ||
-        (has_rival && !measure_divergence(c, "validating-unhealed", cut.model, &cut.divergence)))
+    if (!cut.model || (has_rival && !measure_divergence(c, "validating-unhealed", &cut)))
         return false;
     c->outcome->chosen = c->outcome->unhealed = enter(c, cut);
     return true;
@@ -124,9 +127,11 @@ static bool measure_quick_cut(tsr_scope *sc, void *arg, const tsr_calibration *f
     spec.solver = quick_solver(&c);
     spec.quantizer = quick_quantizer(&c);
     c.work = few->work;
-    const tsr_model *model = tsr_compress(sc, c.of->original, &spec, few);
-    return model && measure_divergence(&c, "validating", model, &figures[DIVERGENCE]) &&
-           measure_loss(&c, "judging", model, &figures[LOSS]);
+    tsr_candidate cut = {tsr_compress(sc, c.of->original, &spec, few), .spec = &spec};
+    if (!cut.model || !measure_divergence(&c, "validating", &cut))
+        return false;
+    figures[DIVERGENCE] = cut.divergence;
+    return measure_loss(&c, "judging", &cut, &figures[LOSS]);
 }
 
 static bool try_quick_cut(chooser *c)
@@ -157,7 +162,7 @@ static bool interpolate(const chooser *c, size_t *best)
             tsr_model_interpolate(c->sc, c->of->original, whole.model, c->of->spec, shares[i]);
         milder.healing_share = shares[i];
         const char *name = tsr_format(c->sc, "validating-interpolated-%zu", i + 1);
-        if (!measure_divergence(c, name, milder.model, &milder.divergence))
+        if (!measure_divergence(c, name, &milder))
             return false;
         size_t index = enter(c, milder);
         if (!beats(c, index, *best))
@@ -173,13 +178,14 @@ static bool try_healed(const chooser *c, size_t *best)
     tsr_candidate cut = whole_cut(c);
     tsr_calibration calibration = *c->of->calibration;
     calibration.experts = &cut.experts;
+    calibration.kept = &cut.kept;
     cut.healing_share = 1;
     *best = NONE;
     if (!tsr_compress_healed(c->sc, c->of->original, c->of->spec, &calibration, &cut.model))
         return false;
     if (!cut.model)
         return true;
-    if (!measure_divergence(c, "validating-healed", cut.model, &cut.divergence))
+    if (!measure_divergence(c, "validating-healed", &cut))
         return false;
     *best = enter(c, cut);
     return !tsr_compress_only_drops(c->of->spec) || interpolate(c, best);
@@ -211,17 +217,71 @@ static bool compare(chooser *c)
     return true;
 }
 
+/* The original, cut as the masks have chosen. */
+static bool try_healed_by_masks(const chooser *c)
+{
+    tsr_outcome *outcome = c->outcome;
+    tsr_compress_spec *spec = &outcome->learned.spec;
+    tsr_calibration calibration = *c->of->calibration;
+    tsr_candidates of = *c->of;
+    size_t healed;
+    calibration.work = tsr_work_part(c->sc, c->work, "by-masks");
+    of.calibration = &calibration;
+    of.spec = spec;
+    if (spec->hidden && !tsr_rotation_make(c->sc, of.original, spec->rotation.basis, spec->hidden,
+                                           &calibration, &spec->rotation))
+        return false;
+    if (!try_healed(&(chooser){c->sc, &of, outcome, calibration.work}, &healed))
+        return false;
+    if (beats(c, healed, outcome->chosen))
+        outcome->chosen = healed;
+    return true;
+}
+
+/* Masks that are learned as published have no earlier cut to start from, or to fall back on. */
+static bool try_learned(const chooser *c)
+{
+    const tsr_candidates *of = c->of;
+    tsr_outcome *outcome = c->outcome;
+    tsr_learned_masks *learned = &outcome->learned;
+    bool is_first = !outcome->tried.count;
+    tsr_candidate cut = is_first ? whole_cut(c) : outcome->tried.at[outcome->chosen];
+    tsr_mask_start start = {of->original, of->source, of->spec, cut.kept, cut.divergence};
+    if (!tsr_learn_masks(c->sc, of->learning, &start, of->calibration, learned))
+        return false;
+    if (!learned->model) {
+        tsr_say(c->sc, is_first ? TSR_ERROR : TSR_WARNING, "not-finite", of->original->path,
+                "the loss stopped being finite at step %" PRIu64 " of learning the masks%s",
+                learned->history.failed_step,
+                is_first ? TSR_FIX "lower --lr, or look for the cause with `tonsor doctor --deep`"
+                         : ", so the cut is made without them");
+        return !is_first;
+    }
+    cut = (tsr_candidate){learned->model, .spec = &learned->spec, .has_learned_masks = true};
+    if (!measure_divergence(c, "validating-learned", &cut))
+        return false;
+    size_t index = enter(c, cut);
+    if (beats(c, index, outcome->chosen))
+        outcome->chosen = index;
+    if (of->heals && !try_healed_by_masks(c))
+        return false;
+    if (!outcome->tried.at[outcome->chosen].has_learned_masks)
+        tsr_note(c->sc, "masks-unused", NULL,
+                 "the masks did not bring the model nearer the original than the cut that they "
+                 "started from, which is taken instead" TSR_FIX "more tokens may help");
+    return true;
+}
+
 static bool try_recovered(const chooser *c)
 {
     tsr_outcome *outcome = c->outcome;
     const tsr_candidate before = outcome->tried.at[outcome->chosen];
     tsr_candidate after = before;
     after.is_recovered = true;
-    tsr_recovery_start start = {before.model, c->of->source, c->of->spec, before.divergence};
+    tsr_recovery_start start = {before.model, c->of->source, before.spec, before.divergence};
     after.model = tsr_recover(c->sc, c->of->recovery, start, c->of->calibration, &outcome->history);
-    if (!after.model ||
-        !measure_divergence(c, "validating-recovered", after.model, &after.divergence) ||
-        !measure_loss(c, "judging-unrecovered", before.model, &outcome->unrecovered_loss))
+    if (!after.model || !measure_divergence(c, "validating-recovered", &after) ||
+        !measure_loss(c, "judging-unrecovered", &before, &outcome->unrecovered_loss))
         return false;
     if (outcome->history.failed_step)
         tsr_warn(c->sc, "not-finite", NULL,
@@ -243,14 +303,15 @@ static bool try_recovered(const chooser *c)
 static bool judge(const chooser *c)
 {
     tsr_outcome *outcome = c->outcome;
-    const tsr_model *chosen = outcome->tried.at[outcome->chosen].model,
-                    *unhealed = outcome->tried.at[outcome->unhealed].model;
-    tsr_evaluation job = {chosen, c->of->source, .sequences = c->of->held_out};
+    const tsr_candidate *chosen = &outcome->tried.at[outcome->chosen],
+                        *unhealed = &outcome->tried.at[outcome->unhealed];
+    tsr_evaluation job = {chosen->model, c->of->source, chosen->spec->dropped,
+                          .sequences = c->of->held_out};
     if (!evaluate(c, "judging", job, &outcome->result))
         return false;
     if (unhealed == chosen)
         outcome->unhealed_loss = outcome->result.loss;
-    return !unhealed || unhealed == chosen ||
+    return !unhealed->model || unhealed == chosen ||
            measure_loss(c, "judging-unhealed", unhealed, &outcome->unhealed_loss);
 }
 
@@ -261,6 +322,9 @@ bool tsr_choose_candidate(tsr_scope *sc, const tsr_candidates *candidates, tsr_o
     if (!candidates->held_out.count)
         return try_unhealed(&c, false);
     bool recovers = tsr_recovers(candidates->recovery);
-    return (candidates->heals ? compare(&c) : try_unhealed(&c, recovers)) &&
-           (!recovers || try_recovered(&c)) && judge(&c);
+    const tsr_mask_learning *learning = candidates->learning;
+    if (!(learning && learning->is_published) &&
+        !(candidates->heals ? compare(&c) : try_unhealed(&c, recovers || learning)))
+        return false;
+    return (!learning || try_learned(&c)) && (!recovers || try_recovered(&c)) && judge(&c);
 }

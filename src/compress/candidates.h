@@ -7,7 +7,7 @@
 #ifndef TSR_COMPRESS_CANDIDATES_H
 #define TSR_COMPRESS_CANDIDATES_H
 
-#include "compress/recover.h"
+#include "compress/width/learn_masks.h"
 #include "eval/evaluate.h"
 
 typedef struct {
@@ -20,6 +20,7 @@ typedef struct {
     tsr_sequences validation;
     const tsr_model *source;      /* to judge against: the original before it was cast to be cut */
     const tsr_recovery *recovery; /* or NULL */
+    const tsr_mask_learning *learning; /* likewise */
 } tsr_candidates;
 
 typedef struct {
@@ -31,6 +32,11 @@ typedef struct {
     bool is_recovered;
     double divergence; /* on the validation windows, if there was a choice */
     tsr_expert_coverage experts;
+
+    /* The job's, unless masks have chosen otherwise. A healed one has only their choice. */
+    const tsr_compress_spec *spec;
+    tsr_kept kept;
+    bool has_learned_masks;
 } tsr_candidate;
 
 /* Evaluations are always in f32. */
@@ -48,6 +54,7 @@ typedef struct {
     tsr_history history;
     double unrecovered_loss;
 
+    tsr_learned_masks learned;
     double evaluation_seconds;
 } tsr_outcome;
 

@@ -12,12 +12,19 @@ typedef struct {
     size_t calibrated, undersampled;
 } tsr_expert_coverage;
 
+/* Which of its inputs each output projection keeps: NULL where none were chosen. */
+typedef struct {
+    const bool **flags; /* by tsr_kept_index */
+    size_t count;
+} tsr_kept;
+
 typedef struct {
     tsr_sequences windows;
     tsr_resources resources;
     tsr_work *work; /* keeps finished steps and new weights; may be NULL for scoring alone */
     bool is_trial;  /* so its shortcomings are no news */
     tsr_expert_coverage *experts; /* is told how far the text went, unless NULL or in a trial */
+    tsr_kept *kept;               /* is told what a cut has chosen, unless NULL */
 } tsr_calibration;
 
 /* The original model in the basis of its residual stream's leading principal components. */
@@ -37,6 +44,7 @@ typedef struct {
 
     uint64_t heads, kv_heads, ffn, hidden; /* to keep, or 0 for all */
     tsr_rotation rotation;                 /* for `hidden`; a forecast does without */
+    tsr_kept kept;                         /* the heads and channels, if they are chosen already */
 
     const tsr_quantizer *quantizer; /* for the matrices whose planned types have codes, or NULL */
     tsr_type_plan types;            /* by the original's names, for the shapes after the cut */

@@ -98,13 +98,19 @@ static need need_of(tsr_scope *sc, const tsr_saving *saving)
     return (need){saving->stage->home, saving->bytes, tsr_kept_bytes(sc, saving->stage->fresh)};
 }
 
+/* A second healed cut, with a rotation of its own; and the whole model rotated, in f32. */
+static uint64_t copies_for_masks(const tsr_compress_job *c)
+{
+    return c->learning ? c->heals + (c->spec.hidden ? 3U : 0) : 0;
+}
+
 /* The new weights are the rotated model's, the unhealed cut's and the healed one's. Every rank has
  * its own, and a folder that the user names is taken to be the machine's. */
 bool tsr_compress_job_check_space(tsr_scope *sc, tsr_compress_job *c, uint64_t weight_bytes)
 {
     uint64_t copies = (uint64_t)c->heals +
                       (c->spec.solver || c->quantizer || tsr_compress_needs_data(&c->spec)) +
-                      (c->spec.hidden != 0),
+                      (c->spec.hidden != 0) + copies_for_masks(c),
              ranks = c->scratch_is_beside ? tsr_team_size(sc) : tsr_team_on_machine(sc);
     need needs[3] = {
         {c->setup.engine.scratch,

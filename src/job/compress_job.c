@@ -22,6 +22,7 @@
 #include "quant/retype.h"
 
 enum { RECORD_VERSION = 1 };
+enum { DRY_RUN_TOKENS = 1 << 22 }; /* of the data to train on: enough to find what is wrong */
 
 /* ---- Before --------------------------------------------------------------------------------- */
 
@@ -39,6 +40,8 @@ bool tsr_compress_job_take(tsr_scope *sc, tsr_compress_job *c, const tsr_read_op
     if (c->options.recover &&
         !tsr_budget_parse(sc, "--recover", c->options.recover, TSR_IN_EITHER, &length))
         return false;
+    if (c->options.recover) /* in one spelling, for the record */
+        c->options.recover = tsr_budget_text(sc, length);
     c->recovery = (tsr_recovery){length.tokens, .seconds = length.seconds};
     c->imatrix_path = c->write.imatrix;
     if (c->takes_any_imatrix && !tsr_mix_named(c->write.dtype))
@@ -219,23 +222,19 @@ void tsr_compress_job_note_count(tsr_scope *sc, tsr_compress_job *c, const char 
     tsr_compress_job_note(sc, c, option, value ? tsr_format(sc, "%" PRIu64, value) : NULL);
 }
 
-static tsr_budget length_of_recovery(const tsr_compress_job *c)
-{
-    return (tsr_budget){c->recovery.tokens, c->recovery.seconds};
-}
-
 static void note_settings(tsr_scope *sc, tsr_compress_job *c)
 {
     const tsr_engine_options *engine = &c->setup.engine;
     tsr_compress_job_note(sc, c, c->heals ? "--heal" : "--no-heal", c->only_trains ? NULL : "");
-    if (tsr_recovers(&c->recovery))
-        tsr_compress_job_note(sc, c, "--recover", tsr_budget_text(sc, length_of_recovery(c)));
+    tsr_compress_job_note(sc, c, "--recover", c->options.recover);
     tsr_resources resources = c->setup.calibration.resources;
     tsr_resources_describe(sc, resources, c->result);
     tsr_compress_job_note(sc, c, "--precision", tsr_precision_name(resources.precision));
     if (resources.backend->memory_bytes)
         tsr_compress_job_note(sc, c, "--device", tsr_device_kind(sc, resources.backend));
     tsr_data_list_options(sc, engine, &c->command);
+    if (c->training.tokens && tsr_has_data(engine) && !engine->shuffle) /* it orders the windows */
+        tsr_compress_job_note_count(sc, c, "--seed", engine->seed);
     tsr_compress_job_note_count(sc, c, "--seq-len", c->setup.splits.calibration.length);
     tsr_compress_job_note_count(sc, c, "--samples", (uint64_t)engine->samples);
     tsr_compress_job_note(sc, c, "--from", c->read.layout);
@@ -274,7 +273,7 @@ static void choose_precision(tsr_scope *sc, tsr_compress_job *c)
     bool is_ours = c->heals || tsr_recovers(&c->recovery) ||
                    c->spec.solver == &tsr_admm_by_output ||
                    c->quantizer == &tsr_quantizer_gptq_search;
-    if (c->setup.engine.precision || !(is_ours || c->only_trains) ||
+    if (c->setup.engine.precision || !(is_ours || c->only_trains || c->learning) ||
         !resources->backend->has_fast_bf16 || c->model->dims.hidden < NARROWEST)
         return;
     resources->precision = TSR_PRECISION_BF16;
@@ -291,7 +290,7 @@ static const tsr_training *plan_recovery(tsr_scope *sc, tsr_compress_job *c)
 {
     tsr_calibration calibration = c->setup.calibration;
     const tsr_backend *be = calibration.resources.backend;
-    tsr_budget length = length_of_recovery(c);
+    tsr_budget length = {c->recovery.tokens, c->recovery.seconds};
     tsr_text_request text = tsr_text_request_for(sc, length, c->model, &c->setup.engine, be);
     c->training.tokens = tsr_add(c->training.tokens, text.tokens);
     c->training.is_bound |= text.is_bound;
@@ -314,6 +313,10 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     c->setup.splits =
         tsr_splits_plan(c->model, &c->setup.engine,
                         c->heals || c->training.tokens ? TSR_SPLITS_TO_CHOOSE : TSR_SPLITS_TO_CUT);
+    if (c->write.dry_run && c->training.tokens > DRY_RUN_TOKENS && tsr_has_data(&c->setup.engine)) {
+        c->training.tokens = DRY_RUN_TOKENS;
+        c->training.is_bound = true;
+    }
     tsr_splits_ask_to_train(&c->setup.splits, c->training);
     if (!calibrates)
         tsr_splits_pass_over(&c->setup.splits);
@@ -366,16 +369,23 @@ tsr_model *tsr_compress_job_make(tsr_scope *sc, tsr_compress_job *c)
                                  c->may_guard_cheaply,
                                  c->setup.splits.validation,
                                  c->setup.source,
-                                 &c->recovery};
+                                 &c->recovery,
+                                 c->learning};
     c->recovery.text = c->setup.splits.domains;
     tsr_outcome outcome;
     if (!tsr_choose_candidate(sc, &candidates, &outcome))
         return NULL;
     c->judging_seconds = outcome.evaluation_seconds;
     c->history = outcome.history;
+    c->history.tokens += outcome.learned.history.tokens;
+    c->history.seconds += outcome.learned.history.seconds;
     tsr_model *model =
         c->replaces_weights ? outcome.tried.at[outcome.chosen].model : tsr_model_copy(sc, c->model);
-    return tsr_outcome_describe(sc, &candidates, &outcome, c->result) ? model : NULL;
+    if (!tsr_outcome_describe(sc, &candidates, &outcome, c->result))
+        return NULL;
+    if (outcome.tried.at[outcome.chosen].has_learned_masks)
+        c->spec = outcome.learned.spec;
+    return model;
 }
 
 /* ---- After ---------------------------------------------------------------------------------- */
@@ -435,7 +445,7 @@ bool tsr_compress_job_save(tsr_scope *sc, tsr_compress_job *c, tsr_model *model,
     bool ok = tsr_model_note_change(sc, model, c->name, c->result) &&
               tsr_side_json_set(sc, &model->files, TSR_CUT_RECORD, record) &&
               tsr_model_check(sc, model) && write_outputs(sc, c, model, update, report);
-    if (tsr_recovers(&c->recovery))
+    if (c->history.tokens)
         tsr_history_describe_speed(sc, &c->history, report);
     tsr_json_set_real(sc, report, "seconds", tsr_seconds() - c->setup.started);
     tsr_json_set_real(sc, report, "judging_seconds", c->judging_seconds);

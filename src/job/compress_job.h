@@ -13,6 +13,7 @@
 
 #include "compress/recover.h"
 #include "compress/setup.h"
+#include "compress/width/learn_masks.h"
 #include "container/gguf/imatrix.h"
 #include "layout/save.h"
 
@@ -35,12 +36,13 @@ typedef struct {
     tsr_text_request training; /* the domains are then in setup.splits, once it has begun */
     tsr_compress_spec spec;
     tsr_recovery recovery;
-    tsr_dims output_dims;   /* by the last preflight */
-    bool may_guard_cheaply; /* as in tsr_candidates */
-    tsr_strings command;    /* words that would make this cut again */
-    tsr_json *result;       /* what goes into both the report and the record */
+    tsr_mask_learning *learning; /* or NULL; making the cut may then change the spec */
+    tsr_dims output_dims;        /* by the last preflight */
+    bool may_guard_cheaply;      /* as in tsr_candidates */
+    tsr_strings command;         /* words that would make this cut again */
+    tsr_json *result;            /* what goes into both the report and the record */
     double judging_seconds;
-    tsr_history history; /* of the recovery */
+    tsr_history history; /* of the recovery, with the tokens and seconds of any masks added */
 
     /* A cut that replaces no weight leaves any casting and rounding to the save. It is judged by
      * what that makes of the model of its last preflight. */

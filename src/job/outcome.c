@@ -25,6 +25,8 @@ static tsr_json *describe_method(tsr_scope *sc, const tsr_candidate *candidate)
     if (candidate->quantizer)
         tsr_json_set_text(sc, json, "quantizer", candidate->quantizer->name);
     tsr_json_set_count(sc, json, "windows", candidate->windows);
+    if (candidate->has_learned_masks)
+        tsr_json_set_bool(sc, json, "learned_masks", true);
     return json;
 }
 
@@ -51,6 +53,25 @@ static void describe_experts(tsr_scope *sc, tsr_expert_coverage experts, tsr_jso
     tsr_json *entry = tsr_json_set(sc, json, "experts", tsr_json_object(sc));
     tsr_json_set_count(sc, entry, "calibrated", experts.calibrated);
     tsr_json_set_count(sc, entry, "undersampled", experts.undersampled);
+}
+
+static void describe_masks(tsr_scope *sc, const tsr_candidates *candidates,
+                           const tsr_outcome *outcome, tsr_json *json)
+{
+    const tsr_learned_masks *learned = &outcome->learned;
+    tsr_json_set_bool(sc, json, "learned_masks",
+                      outcome->tried.at[outcome->chosen].has_learned_masks);
+    tsr_json_set_count(sc, json, "tokens", learned->history.tokens + outcome->history.tokens);
+    if (candidates->learning->is_published)
+        tsr_json_set(sc, json, "domains", tsr_domains_describe(sc, &learned->text));
+    tsr_json *run = tsr_json_set(sc, json, "learning", tsr_json_object(sc));
+    tsr_history_describe(sc, &learned->history, run);
+    tsr_json *masks = tsr_json_set(sc, run, "masks", tsr_json_object(sc));
+    TSR_EACH(const tsr_l0_mask, mask, &learned->masks->masks) {
+        tsr_json *entry = tsr_json_set(sc, masks, mask->name, tsr_json_object(sc));
+        set_figure(sc, entry, "expected_sparsity", tsr_l0_sparsity(mask));
+        set_figure(sc, entry, "target_sparsity", tsr_l0_target_sparsity(mask));
+    }
 }
 
 static bool describe_result(tsr_scope *sc, const char *path, const tsr_eval_result *result,
@@ -84,6 +105,8 @@ bool tsr_outcome_describe(tsr_scope *sc, const tsr_candidates *candidates,
         tsr_history_describe(sc, &outcome->history,
                              tsr_json_set(sc, json, "recovery", tsr_json_object(sc)));
     }
+    if (candidates->learning)
+        describe_masks(sc, candidates, outcome, json);
     if (candidates->heals || tsr_recovers(candidates->recovery))
         describe_choice(sc, outcome, json);
     return describe_result(sc, candidates->original->path, &outcome->result, json);

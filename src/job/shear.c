@@ -1,10 +1,12 @@
-/* shear: cut a model to a smaller shape, chosen from data or by the masks of a pruning run. */
+/* shear: cut a model to a smaller shape, chosen from data or by masks: a pruning run's, or new
+ * ones. */
 #include "base/context.h"
 #include "compress/width/shape.h"
 #include "edit/drop/drop.h"
 #include "edit/masks/masks.h"
 #include "job/compress_job.h"
 #include "job/job.h"
+#include "job/shear_learn.h"
 #include "layout/composer/composer.h"
 #include "layout/side_files/changes.h"
 #include "model/dropped.h"
@@ -146,18 +148,20 @@ static bool shear_by_masks(tsr_scope *sc, tsr_compress_job *job, const tsr_dims 
 /* The shape that is asked for or, for a budget, one that stands in until the trials. Where sizes
  * are given, budget->parameters is 0. */
 static bool read_target(tsr_scope *sc, const tsr_compress_job *job, const tsr_model *model,
-                        const tsr_shear_options *o, tsr_budget *budget, tsr_dims *target,
+                        const tsr_shear_options *o, tsr_shape_budget *budget, tsr_dims *target,
                         size_t *trials)
 {
     tsr_shape_limits limits = tsr_save_limits(job->layout, model, &job->write);
-    *budget = (tsr_budget){.heads_fill_hidden =
-                               limits.heads_fill_hidden || tsr_heads_must_fill(sc, model),
-                           .ranks = limits.ranks,
-                           .group_size = limits.group_size,
-                           .periodic = limits.periodic,
-                           .keeps_zeros = job->sparse_matrix != NULL};
+    *budget = (tsr_shape_budget){.heads_fill_hidden =
+                                     limits.heads_fill_hidden || tsr_heads_must_fill(sc, model),
+                                 .ranks = limits.ranks,
+                                 .group_size = limits.group_size,
+                                 .periodic = limits.periodic,
+                                 .keeps_zeros = job->sparse_matrix != NULL};
     *target = model->dims;
     *trials = 0;
+    if (!tsr_learning_check(sc, job, model, o))
+        return false;
     if (!o->keep && !o->parameters) {
         tsr_dims wanted = sizes_of(o);
         return tsr_shape_resolve(sc, model, &wanted, target) &&
@@ -211,38 +215,45 @@ static bool preflight(tsr_scope *sc, tsr_compress_job *job, const tsr_dims *targ
 }
 
 /* Until the cut is chosen, one of the right kinds stands in for it. */
-static bool prepare(tsr_scope *sc, tsr_compress_job *job, const tsr_dims *target, size_t trials,
-                    bool periodic, tsr_json *report)
+static void stand_in(tsr_scope *sc, tsr_compress_job *job, const tsr_dims *target, bool periodic)
 {
     const tsr_dims *d = &job->model->dims;
     tsr_drop_choice last = {.count = d->layers - target->layers, .periodic = periodic};
-    bool rotates = target->hidden < d->hidden || trials == TSR_KINDS_OF_CUT;
     job->spec = tsr_spec_of_widths(job->model, target);
-    job->spec.hidden = rotates ? target->hidden : 0;
+    job->spec.hidden = target->hidden < d->hidden ? target->hidden : 0;
     job->spec.dropped = last.count ? tsr_drop_last(sc, job->model, &last) : NULL;
-    tsr_workload workload = {.passes = (last.count || trials) + rotates};
+}
+
+static bool prepare(tsr_scope *sc, tsr_compress_job *job, const tsr_shear_options *o,
+                    const tsr_dims *target, size_t trials, bool periodic, tsr_json *report)
+{
+    stand_in(sc, job, target, periodic);
+    if (trials == TSR_KINDS_OF_CUT)
+        job->spec.hidden = target->hidden;
+    tsr_workload workload = {.passes = (job->spec.dropped || trials) + (job->spec.hidden > 0)};
     if (job->heals)
         workload.healings = (double)trials / 2;
     else
         workload.cuts = (double)trials / 2;
-    return preflight(sc, job, target, report) && tsr_compress_job_begin(sc, job, workload, report);
+    return tsr_learning_plan(sc, job, o, target, &workload) && preflight(sc, job, target, report) &&
+           tsr_compress_job_begin(sc, job, workload, report) && tsr_learning_take_text(sc, job, o);
 }
 
 static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shear_options *o,
                             tsr_json *report)
 {
     const tsr_model *original = job->model;
-    tsr_budget budget;
+    tsr_shape_budget budget;
     size_t trials;
     tsr_dims target;
-    job->heals = job->may_guard_cheaply = true;
+    job->heals = job->may_guard_cheaply = !o->method;
     if (!tsr_compress_job_open(sc, job, true) || !tsr_compress_job_find_zeros(sc, job) ||
         !read_target(sc, job, original, o, &budget, &target, &trials))
         return false;
     note_options(sc, job, o);
     describe(sc, job->result, "shape_before", original->dims);
     describe(sc, job->result, "shape", target);
-    if (!prepare(sc, job, &target, trials, budget.periodic, report))
+    if (!prepare(sc, job, o, &target, trials, budget.periodic, report))
         return false;
     if (job->write.dry_run && budget.parameters)
         tsr_note(sc, "forecast", NULL,
@@ -257,8 +268,13 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
         return false;
     if (budget.parameters)
         describe_trials(sc, job->result, &cache);
-    if (!tsr_spec_for_shape(sc, sc, original, &target, &cache, &job->spec) ||
-        !preflight(sc, job, &target, report))
+    if (job->learning)
+        job->learning->target = target;
+    if (o->method) /* the masks alone choose */
+        stand_in(sc, job, &target, false);
+    else if (!tsr_spec_for_shape(sc, sc, original, &target, &cache, &job->spec))
+        return false;
+    if (!preflight(sc, job, &target, report))
         return false;
     tsr_model *model = tsr_compress_job_make(sc, job);
     if (!model)
@@ -275,7 +291,7 @@ static bool check_headers(tsr_scope *sc, const tsr_compress_job *job, tsr_model 
     if (o->masks)
         return check_source(sc, model);
     return tsr_model_is_runnable(sc, model) &&
-           read_target(sc, job, model, o, &(tsr_budget){0}, &(tsr_dims){0}, &(size_t){0});
+           read_target(sc, job, model, o, &(tsr_shape_budget){0}, &(tsr_dims){0}, &(size_t){0});
 }
 
 static tsr_status shear(tsr_scope *sc, void *arg, tsr_json *report)
@@ -285,7 +301,8 @@ static tsr_status shear(tsr_scope *sc, void *arg, tsr_json *report)
     tsr_compress_job job = {.name = "shear", .source = a->source, .destination = a->destination};
     if (!TSR_TAKE(sc, &o, a->options) ||
         !tsr_compress_job_take(sc, &job, a->read, a->write, o.calibration) ||
-        !check_options(sc, &o, &job) || !tsr_compress_job_fetch(sc, &job, check_headers, &o))
+        !check_options(sc, &o, &job) || !tsr_learning_take(sc, &job, &o) ||
+        !tsr_compress_job_fetch(sc, &job, check_headers, &o))
         return TSR_FAILED;
     tsr_dims wanted = sizes_of(&o);
     bool ok = o.masks ? shear_by_masks(sc, &job, &wanted, o.upstream_export, report)

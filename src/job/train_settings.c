@@ -224,11 +224,9 @@ static bool plan_evaluations(tsr_scope *sc, tsr_compress_job *c, tsr_train_setti
     return true;
 }
 
-/* --shuffle has all of the text read, since that takes less memory than drawing from it. A dry run
- * reads only enough to find what is wrong. */
+/* --shuffle has all of the text read, since that takes less memory than drawing from it. */
 static void ask_for_text(tsr_scope *sc, tsr_compress_job *c, const tsr_train_settings *s)
 {
-    enum { DRY_RUN_TOKENS = 1 << 22 };
     tsr_engine_options *engine = &c->setup.engine;
     tsr_budget used = {s->run.steps * s->run.batch_windows * s->run.trainer.length, s->run.seconds};
     c->training =
@@ -237,8 +235,6 @@ static void ask_for_text(tsr_scope *sc, tsr_compress_job *c, const tsr_train_set
     if (engine->shuffle)
         c->training = (tsr_text_request){INT64_MAX / sizeof(uint32_t), .is_bound = true};
     engine->shuffle = false;
-    if (c->write.dry_run && c->training.tokens > DRY_RUN_TOKENS)
-        c->training = (tsr_text_request){DRY_RUN_TOKENS, .is_bound = true};
 }
 
 static void note_optimizer(tsr_scope *sc, tsr_compress_job *c, const tsr_train_options *given,
@@ -270,8 +266,6 @@ static void note_run(tsr_scope *sc, tsr_compress_job *c, const tsr_train_setting
     tsr_compress_job_note(sc, c, "--fixed-mix", given->fixed_mix ? "" : NULL);
     tsr_compress_job_note_count(sc, c, "--eval-interval", s->run.domains.interval);
     tsr_compress_job_note_count(sc, c, "--eval-tokens", c->training.evaluation_tokens);
-    if (tsr_has_data(&c->setup.engine))
-        tsr_compress_job_note_count(sc, c, "--seed", c->setup.engine.seed);
 
     tsr_json_set_text(sc, c->result, "teacher", given->teacher);
     tsr_json_set_count(sc, c->result, "batch_tokens", batch);

@@ -12,6 +12,10 @@ enum { ROUNDS = 4 }; /* for single channels; heads are few, and go at once */
 static void keep_best(tsr_scope *sc, const double *scores, size_t inputs, tsr_keep_spec q,
                       bool *kept)
 {
+    if (q.chosen) {
+        memcpy(kept, q.chosen, inputs * sizeof *kept);
+        return;
+    }
     size_t units = inputs / q.unit / q.groups; /* in a group */
     double *worth = TSR_ARRAY(sc, double, inputs / q.unit),
            *totals = TSR_ARRAY(sc, double, q.groups);
@@ -67,7 +71,7 @@ static const double *saliencies(const tsr_problem *p, tsr_matrix w)
 static bool by_refits(const tsr_problem *p, tsr_matrix w, tsr_matrix zeros, tsr_workspace work)
 {
     tsr_keep_spec keep = p->keep;
-    size_t rounds = keep.unit == 1 && keep.groups == 1 ? ROUNDS : 1,
+    size_t rounds = keep.unit == 1 && keep.groups == 1 && !keep.chosen ? ROUNDS : 1,
            surplus = w.rows / keep.unit / keep.groups - keep.kept_units;
     tsr_matrix rhs = tsr_workspace_take(&work, w.rows, w.columns);
     tsr_refit_rhs_of_own_outputs(p->refit, rhs, w);

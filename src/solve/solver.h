@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     size_t unit, groups;
     size_t kept_groups, kept_units;
+    const bool *chosen; /* [inputs]: those that stay, or NULL for the solver to choose */
 } tsr_keep_spec;
 
 typedef struct {

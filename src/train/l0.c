@@ -103,41 +103,77 @@ void tsr_l0_settle(tsr_scope *sc, tsr_l0 *l0, bool at_target)
 
 /* ---- Constraints ---------------------------------------------------------------------------- */
 
-static double sparsity_of(const float *logits, size_t count)
+/* If the logits were all raised by `shift`. */
+static double sparsity_of(const float *logits, size_t count, float shift)
 {
     double zeros = 0;
     for (size_t i = 0; i < count; i++)
-        zeros += tsr_concrete_zero_probability(logits[i]);
+        zeros += tsr_concrete_zero_probability(tsr_concrete_clamp(logits[i] + shift));
     return zeros / (double)count;
 }
 
 double tsr_l0_sparsity(const tsr_l0_mask *mask)
 {
-    return sparsity_of(mask->logits, units_of(mask));
+    return sparsity_of(mask->logits, units_of(mask), 0);
+}
+
+double tsr_l0_target_sparsity(const tsr_l0_mask *mask)
+{
+    return 1 - (double)mask->target / (double)mask->width;
+}
+
+/* The derivative of the probability of a zero. */
+static double zero_slope(float logit)
+{
+    double p = tsr_concrete_zero_probability(logit);
+    return -p * (1 - p);
 }
 
 static void constrain(const tsr_l0_mask *mask, double sparsity)
 {
     for (size_t first = 0; first < units_of(mask); first += mask->width) {
-        double surplus = sparsity_of(mask->logits + first, mask->width) - sparsity,
+        double surplus = sparsity_of(mask->logits + first, mask->width, 0) - sparsity,
                d_sparsity = mask->multipliers[0] + 2 * mask->multipliers[1] * surplus;
         mask->d_multipliers[0] += surplus / (double)mask->rows;
         mask->d_multipliers[1] += surplus * surplus / (double)mask->rows;
-        for (size_t i = first; i < first + mask->width; i++) {
-            double p = tsr_concrete_zero_probability(mask->logits[i]);
-            mask->d_logits[i] -= d_sparsity * p * (1 - p) / (double)units_of(mask);
-        }
+        for (size_t i = first; i < first + mask->width; i++)
+            mask->d_logits[i] += d_sparsity * zero_slope(mask->logits[i]) / (double)units_of(mask);
     }
+}
+
+/* The multiplier of a row is what a zero costs in it on average. The logits of the units that are
+ * worth more then rise, and the others fall. */
+static void constrain_exactly(const tsr_l0_mask *mask)
+{
+    for (size_t first = 0; first < units_of(mask); first += mask->width) {
+        double cost = 0, zeros = 0;
+        for (size_t i = first; i < first + mask->width; i++) {
+            cost += mask->d_logits[i];
+            zeros += zero_slope(mask->logits[i]);
+        }
+        for (size_t i = first; i < first + mask->width; i++)
+            mask->d_logits[i] -= cost / zeros * zero_slope(mask->logits[i]);
+    }
+}
+
+void tsr_l0_make_exact(tsr_l0 *l0)
+{
+    l0->is_exact = true;
+    TSR_EACH(tsr_l0_mask, mask, &l0->masks)
+        mask->first_sparsity = tsr_l0_sparsity(mask);
 }
 
 bool tsr_l0_gather(tsr_scope *sc, tsr_l0 *l0, uint64_t step, uint64_t steps, double *squares)
 {
     if (!tsr_team_sum(sc, l0->gradients, l0->count))
         return false;
-    double warmup = l0->warmup_share * (double)steps,
-           share = (double)step < warmup ? (double)step / warmup : 1;
+    double warmup = l0->warmup_share * (double)steps;
+    l0->warmth = (double)step < warmup ? (double)step / warmup : 1;
     TSR_EACH(const tsr_l0_mask, mask, &l0->masks)
-        constrain(mask, share * (1 - (double)mask->target / (double)mask->width));
+        if (l0->is_exact)
+            constrain_exactly(mask);
+        else
+            constrain(mask, l0->warmth * tsr_l0_target_sparsity(mask));
     for (size_t i = 0; i < l0->count; i++)
         *squares += l0->gradients[i] * l0->gradients[i];
     return true;
@@ -162,11 +198,31 @@ static void descend(tsr_l0 *l0, float *values, size_t count, const tsr_adamw_ste
     }
 }
 
+/* Even the lowest logit is not always drawn as 0, so in the end a row is asked only for the
+ * sparsity that it has with every logit at a limit. */
+static void shift_rows(const tsr_l0_mask *mask, double warmth)
+{
+    enum { HALVINGS = 12 };
+    double target = tsr_l0_target_sparsity(mask),
+           last = target * tsr_concrete_zero_probability(-TSR_LOGIT_LIMIT) +
+                  (1 - target) * tsr_concrete_zero_probability(TSR_LOGIT_LIMIT),
+           sparsity = mask->first_sparsity + warmth * (last - mask->first_sparsity);
+    for (float *row = mask->logits; row < mask->logits + units_of(mask); row += mask->width) {
+        float shift = 0, stride = TSR_LOGIT_LIMIT;
+        for (size_t i = 0; i < HALVINGS; i++, stride /= 2)
+            shift += sparsity_of(row, mask->width, shift) > sparsity ? stride : -stride;
+        for (size_t i = 0; i < mask->width; i++)
+            row[i] += shift;
+    }
+}
+
 void tsr_l0_update(tsr_l0 *l0, tsr_adamw_step step, double share)
 {
     TSR_EACH(tsr_l0_mask, mask, &l0->masks) {
         descend(l0, mask->logits, units_of(mask), &step, share * l0->rate);
         descend(l0, mask->multipliers, TSR_L0_MULTIPLIERS, &step, -share * l0->rate);
+        if (l0->is_exact)
+            shift_rows(mask, l0->warmth);
         for (size_t i = 0; i < units_of(mask); i++)
             mask->logits[i] = tsr_concrete_clamp(mask->logits[i]);
     }

@@ -25,6 +25,7 @@ typedef struct {
     tsr_l0_kind kind;
     const char *name;
     size_t rows, width, target; /* the last is how many of each row stay */
+    double first_sparsity;      /* that the warm-up starts from */
     float *logits, *multipliers;
     double *d_logits, *d_multipliers;
     float *factors, *slopes; /* of the moment, and their derivatives by the logits */
@@ -34,25 +35,33 @@ typedef struct {
     tsr_dims dims;
     TSR_VEC(tsr_l0_mask) masks;         /* for the sizes that are cut */
     tsr_l0_mask *of_kind[TSR_L0_KINDS]; /* or NULL */
-    tsr_gates *gates; /* the factors, as tsr_trainer_forward takes them */
-    uint64_t bytes;   /* of memory, in all */
+    tsr_gates *gates;                   /* the factors, as tsr_trainer_forward takes them */
+    uint64_t bytes;                     /* of memory, in all */
 
     /* These start as LLM-Shearing has them, as do the logits. */
     double rate;         /* at the peak: the logits descend, and the multipliers ascend */
     double warmup_share; /* of the steps, over which the sparsity that is asked for rises */
+    bool is_exact;       /* see tsr_l0_make_exact */
     uint64_t seed;
 
     /* All the logits and multipliers, and then AdamW's two moments of each. */
     size_t count;
     float *state;      /* [3, count] */
     double *gradients; /* [count] */
+    double warmth;     /* how far the step in hand is through the warm-up */
 } tsr_l0;
 
 /* For a dense MLP, if its width is cut, and for RMS norms, if the hidden size is. */
 tsr_l0 *tsr_l0_new(tsr_scope *sc, const tsr_dims *dims, const tsr_dims *target, uint64_t seed);
 
-/* The share of the mask's factors that are expected to be 0. */
+/* Has each row's multiplier solved for in every step, rather than learned, so that the row has just
+ * the sparsity that is asked for. Learned ones overshoot, and take hundreds of steps to settle. The
+ * warm-up then starts from the logits as they are now. */
+void tsr_l0_make_exact(tsr_l0 *l0);
+
+/* The share of the mask's factors that are expected to be 0, and that are to be in the end. */
 double tsr_l0_sparsity(const tsr_l0_mask *mask);
+double tsr_l0_target_sparsity(const tsr_l0_mask *mask);
 
 /* Makes what a run changes a step's result. */
 void tsr_l0_keep(tsr_l0 *l0, tsr_step *step);

@@ -35,8 +35,9 @@ static product hidden_at(const tsr_l0 *l0, size_t sublayer, size_t channel)
 static product head_at(const tsr_l0 *l0, size_t sublayer, size_t channel)
 {
     size_t head = tsr_sublayer_layer(sublayer) * l0->dims.heads + channel / l0->dims.head_dim,
- group = l0->dims.heads / l0->dims.kv_heads;
-    return (product){{l0->of_kind[TSR_L0_KV_HEADS], head / group}, {l0->of_kind[TSR_L0_QUERIES], head}};
+           group = l0->dims.heads / l0->dims.kv_heads;
+    return (product){{l0->of_kind[TSR_L0_KV_HEADS], head / group},
+                     {l0->of_kind[TSR_L0_QUERIES], head}};
 }
 
 static product ffn_at(const tsr_l0 *l0, size_t sublayer, size_t channel)

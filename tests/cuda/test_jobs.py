@@ -87,6 +87,7 @@ def test_score(tonsor, dense, data):
         ("dense", "bf16", "drop --count 1"),
         ("dense", "f32", "shear --hidden 36 --heads 4 --ffn 40"),
         ("dense", "f32", "prune --sparsity 2:4 --method magnitude --recover 100"),
+        ("dense", "f32", "shear --hidden 36 --ffn 40 --learn-masks --tokens 64 --method shearing"),
         ("mixture", "f32", "prune --sparsity 2:4 --method wanda --heal"),
         ("mixture", "bf16", "prune --sparsity 2:4 --method sparsegpt --heal"),
     ],

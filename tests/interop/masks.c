@@ -2,8 +2,8 @@
  *
  *     masks SOURCE REQUEST OUT
  *
- * REQUEST is a JSON object: `tokens`, in whole windows of `length`; the target's `layers`, `hidden`,
- * `heads`, `kv_heads` and `ffn`; and one of these.
+ * REQUEST is a JSON object: `tokens`, in whole windows of `length`; the target's `layers`,
+ * `hidden`, `heads`, `kv_heads` and `ffn`; and one of these.
  *
  *     values   the logits and multipliers, at which one step's gradients are taken. OUT gets the
  *              weights', as gradients.c writes them.
@@ -80,14 +80,15 @@ static bool take_gradients(tsr_scope *sc, tsr_training job, const tsr_json *valu
     return write_all(sc, tsr_trainer_masters(t), out);
 }
 
-/* Progress is shown before each step, and after the last. */
+/* Progress is shown between micro-batches too, and those are passed over. */
 static void print_state(void *user, const char *task, uint64_t done, uint64_t total)
 {
     static uint64_t shown;
-    const tsr_l0 *l0 = user;
+    const tsr_training *job = user;
+    const tsr_l0 *l0 = job->masks;
     (void)task;
     (void)total;
-    if (done <= shown)
+    if (done <= shown || done % (BATCH * job->trainer.length))
         return;
     shown = done;
     printf("\nvalues");
@@ -109,7 +110,7 @@ static bool take_steps(tsr_scope *sc, tsr_training job, double rate, const char 
                                     .decay = TSR_DECAY_COSINE,
                                     .final_share = 0.1};
     job.resources.backend->batch_rows = job.trainer.length / 2 + 1; /* for two at a time */
-    tsr_context_on_progress(tsr_scope_context(sc), print_state, job.masks);
+    tsr_context_on_progress(tsr_scope_context(sc), print_state, &job);
     tsr_work *work = tsr_work_open(sc, folder, tsr_json_object(sc));
     return work && tsr_train_as_step(sc, &job, work, "learning", &(tsr_trained){0});
 }

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import judge
+import test_cuts as cuts
 from harness.program import Program
 from judge import FAMILIES
 from masked import LIMIT, Masked
@@ -121,7 +122,7 @@ def test_learning_step_for_step(learn, tmp_path, kv_heads, heads):
             group["lr"] = peak * ((step + 1) / warmup if step < warmup else falling)
         optimizer.zero_grad()
         add_gradients(masked, batch, noises, warmth=min(1, step / (steps / 5)))
-        torch.nn.utils.clip_grad_norm_(sum(groups, []), 1)
+        torch.nn.utils.clip_grad_norm_([each for group in groups for each in group], 1)
         optimizer.step()
         for mask in masks:
             mask.logits.data.clamp_(-LIMIT, LIMIT)
@@ -130,3 +131,22 @@ def test_learning_step_for_step(learn, tmp_path, kv_heads, heads):
         assert (found["values"][step] - flat(masked.parameters())).abs().max() < 2e-3, step
         assert (found["sparsities"][step] - sparsities).abs().max() < 1e-4, step
     assert sparsities.min() > 0.1
+
+
+@pytest.mark.parametrize("recipe", ["", "--method shearing"])
+def test_from_learning_to_a_model_that_transformers_loads(tonsor, tmp_path, recipe):
+    """The steps of docs/shearing.md, with the figures that each reports."""
+    source, text = cuts.saved(tmp_path / "in", "llama"), cuts.Text(tmp_path)
+    words = f"--layers 3 --hidden 36 --heads 2 --kv-heads 1 --ffn 23 --learn-masks {recipe}".split()
+    pruned, trained = tmp_path / "pruned", tmp_path / "trained"
+    report = tonsor.json("shear", source, pruned, *words, "--tokens", "2k", *text.flags)
+    perplexity = cuts.perplexity(cuts.load(pruned), text.held_out)
+    assert report["perplexity_after"] == pytest.approx(perplexity, rel=1e-4)
+
+    flags = [*text.flags[:4], "--teacher", source, "--tokens", "2k"]
+    tonsor("train", pruned, trained, *flags)
+    before, after = (
+        cuts.divergence(cuts.load(each), cuts.load(source), text.calibration)
+        for each in (pruned, trained)
+    )
+    assert after < before

@@ -149,6 +149,17 @@ def test_training(tonsor, ranks, model, text, data, out, alone, tmp_path, window
     tonsor("diff", alone, out, "--atol", 1e-4)
 
 
+@pytest.mark.parametrize("words", ["--recover 2k", "--learn-masks --tokens 2k"])
+def test_a_cut_that_trains(tonsor, ranks, model, data, out, alone, words):
+    """Each rank draws masks of its own, as each micro-batch does."""
+    flags = ["--ffn", 40, *words.split(), *data, "--samples", 25]
+    one, many = tonsor.json("shear", model, alone, *flags), ranks.json("shear", model, out, *flags)
+    assert many["recovered"]
+    assert many["recovery"]["steps"] == one["recovery"]["steps"]
+    tolerance = 0.2 if "--learn-masks" in words else 1e-3
+    assert many["kl_divergence"] == pytest.approx(one["kl_divergence"], rel=tolerance)
+
+
 def test_training_that_diverges_keeps_one_copy(ranks, model, data, out):
     flags = "--tokens 2k --batch-tokens 48 --lr 0.001 --weight-decay 31000 --save-interval 1"
     error = ranks.refuses("train", model, out, *data, *flags.split(), code="not-finite")

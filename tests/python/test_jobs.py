@@ -48,6 +48,9 @@ WRITES = {
         | {"tokens": 128, "lr": 0.01, "betas": (0.5, 0.9), "clip": 0, "warmup": 1}
         | {"teacher": "llama"}
     ),
+    f"shear --ffn 40 --learn-masks --tokens 128 --method shearing --lr 0.01 {ON_TEXT}": (
+        TEXT | {"ffn": 40, "learn_masks": True, "tokens": 128, "method": "shearing", "lr": 0.01}
+    ),
     f"quantize --bits 14.5 --method rtn {ON_TEXT}": TEXT | {"bits": 14.5, "method": "rtn"},
     f"shear --layers 2 --ffn 40 --heads 3 --kv-heads 1 --hidden 36 {ON_TEXT}": (
         TEXT | {"layers": 2, "ffn": 40, "heads": 3, "kv_heads": 1, "hidden": 36}

@@ -34,7 +34,7 @@ static const tsr_model *deep_model(tsr_scope *sc, size_t layers)
 static size_t work_of_choosing(tsr_scope *sc, size_t layers)
 {
     const tsr_model *model = deep_model(sc, layers);
-    tsr_budget budget = {
+    tsr_shape_budget budget = {
         .parameters = tsr_model_parameters(sc, model) / 2, .ranks = 1, .group_size = 1};
     names_parsed = 0;
     assert_true(tsr_shape_choose(sc, model, budget, NULL, false, &(tsr_dims){0}, &(size_t){0}));

@@ -37,6 +37,7 @@ tsr_linear_job tsr_linear_job_for(const tsr_layerwise *w, const tsr_sublayer *s,
     if (tsr_keep_spec_for(w->model, w->spec, job.parts->id, &job.keep)) {
         job.solver = &tsr_prune_width;
         job.kept_index = tsr_kept_index(w->model, job.parts->id);
+        job.keep.chosen = w->spec->kept.count ? w->spec->kept.flags[job.kept_index] : NULL;
     }
     return job;
 }

@@ -309,7 +309,7 @@ static bool solve_parts(solving *s, tsr_moments *m, tsr_workspace work)
     tsr_layerwise *w = s->w;
     const tsr_linear_job *job = s->job;
     if (job->keep.kept_units) {
-        s->problem.kept = TSR_ARRAY(w->tmp, bool, m->inputs);
+        s->problem.kept = TSR_ARRAY(w->sc, bool, m->inputs);
         w->kept.flags[job->kept_index] = s->problem.kept;
     }
     if (!prepare(s, m, &work))

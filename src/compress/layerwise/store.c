@@ -102,7 +102,7 @@ static bool replay(tsr_layerwise *w, tsr_record r, uint64_t *offset)
         return true;
     }
     tsr_bytes flags;
-    if (!tsr_file_load(w->tmp, w->step->log, *offset, r.count, &flags))
+    if (!tsr_file_load(w->sc, w->step->log, *offset, r.count, &flags))
         return false;
     w->kept.flags[r.index] = (const bool *)flags.at;
     *offset += r.count;

@@ -287,7 +287,7 @@ static bool start(tsr_layerwise *w, const tsr_model *original, tsr_resources res
     w->net = tsr_network_new(w->tmp, w->model, length, w->spec->dropped);
     if (!w->net || !tsr_allocate_all(w->tmp, resources, allocate, w))
         return false;
-    w->kept = tsr_kept_new(w->tmp, w->model);
+    w->kept = tsr_kept_new(w->sc, w->model);
     w->codes = TSR_ARRAY(w->tmp, tsr_code_pieces, w->model->tensors.count);
     if (runs_model(w) && !tsr_engine_start(w->cut.engine, length))
         return false;
@@ -319,6 +319,8 @@ static void explain(const tsr_layerwise *w, const tsr_calibration *calibration)
     tsr_expert_coverage experts = tsr_coverage_explain(w);
     if (calibration->experts)
         *calibration->experts = experts;
+    if (calibration->kept)
+        *calibration->kept = w->kept;
     if (w->solving.redamped)
         tsr_note(w->sc, "singular", NULL, "%zu Hessians were singular, and were given more damping",
                  w->solving.redamped);

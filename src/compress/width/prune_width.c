@@ -21,10 +21,10 @@ bool tsr_keep_spec_for(const tsr_model *model, const tsr_compress_spec *spec,
     const tsr_dims *d = &model->dims;
     *keep = (tsr_keep_spec){0};
     if (out_proj.group == TSR_GROUP_ATTN && spec->heads)
-        *keep =
-            (tsr_keep_spec){d->head_dim, d->kv_heads, spec->kv_heads, spec->heads / spec->kv_heads};
+        *keep = (tsr_keep_spec){d->head_dim, d->kv_heads, spec->kv_heads,
+                                .kept_units = spec->heads / spec->kv_heads};
     else if (ffn_applies(model, out_proj.group))
-        *keep = (tsr_keep_spec){1, 1, 1, spec->ffn};
+        *keep = (tsr_keep_spec){1, 1, 1, .kept_units = spec->ffn};
     return keep->kept_units;
 }
 

@@ -8,12 +8,6 @@
 bool tsr_keep_spec_for(const tsr_model *model, const tsr_compress_spec *spec,
                        tsr_tensor_id out_proj, tsr_keep_spec *keep);
 
-/* Which those are, for each output projection: NULL where none were chosen. */
-typedef struct {
-    const bool **flags;
-    size_t count;
-} tsr_kept;
-
 tsr_kept tsr_kept_new(tsr_scope *sc, const tsr_model *model);
 
 /* Where the flags are that apply to a tensor. */

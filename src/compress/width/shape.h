@@ -93,12 +93,12 @@ typedef struct {
     uint64_t group_size;    /* values of a row that are quantised together, or 1 */
     bool periodic;          /* as in tsr_drop_choice */
     bool keeps_zeros;       /* which a new hidden size would fill in */
-} tsr_budget;
+} tsr_shape_budget;
 
 /* The shape within the budget that should do the least damage. Each kind of cut is tried
  * alone to learn its sensitivity; without a cache, all are taken to be alike. `trials` says how
  * many there are, or would be. */
-bool tsr_shape_choose(tsr_scope *sc, const tsr_model *model, tsr_budget budget,
+bool tsr_shape_choose(tsr_scope *sc, const tsr_model *model, tsr_shape_budget budget,
                       tsr_importance_cache *cache, bool heal, tsr_dims *target, size_t *trials);
 
 #endif

@@ -66,7 +66,7 @@ typedef struct {
     const tsr_model *model;
     tsr_param_count params;
     double budget;
-    tsr_budget rules;
+    tsr_shape_budget rules;
     double sensitivities[KINDS]; /* the damage of cutting all of a kind; infinite if it is not to be
                                     cut */
 } shape_search;
@@ -240,7 +240,7 @@ static bool find_divergence(shape_trial t, size_t kind, double *divergence)
     return tsr_trial_run(t.keeper, calibration, trial, divergence, 1);
 }
 
-bool tsr_shape_choose(tsr_scope *sc, const tsr_model *model, tsr_budget budget,
+bool tsr_shape_choose(tsr_scope *sc, const tsr_model *model, tsr_shape_budget budget,
                       tsr_importance_cache *cache, bool heal, tsr_dims *target, size_t *trials)
 {
     shape_search m = {

@@ -1,5 +1,6 @@
 /* The hard-concrete distribution (Louizos et al., 2018) with LLM-Shearing's constants. A unit has a
- * logit, from which its factor is drawn: exactly 0, exactly 1, or between. The arithmetic is f32. */
+ * logit, from which its factor is drawn: exactly 0, exactly 1, or between. The arithmetic is f32.
+ */
 #ifndef TSR_EDIT_MASKS_HARD_CONCRETE_H
 #define TSR_EDIT_MASKS_HARD_CONCRETE_H
 

@@ -210,6 +210,8 @@ def made_cheap(words, folder):
     if "--method" in words and "--data" not in words:  # The simpler examples write their own text.
         provide("wiki.txt", folder)
         words = [*words, "--data", "wiki.txt"]
+    if "--learn-masks" in words:
+        return [*words, "--tokens", 32, "--seq-len", 16, "--samples", 4]
     if words[0] == "train":
         length = ["--time", "0.01s"] if "--time" in words else ["--tokens", 32]
         return [*words, *length, "--seq-len", 16, "--batch-tokens", 16]
