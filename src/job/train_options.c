@@ -160,8 +160,8 @@ bool tsr_batch_parse(tsr_scope *sc, const char *text, size_t length, size_t *win
                         "--batch-tokens counts tokens, and %" PRIu64 " are fewer than one window's "
                         "%zu" TSR_FIX "for so many windows, pass --batch-tokens %" PRIu64,
                         batch.tokens, length, batch.tokens * length);
-    *windows = (batch.tokens + length / 2) / length;
-    if (batch.tokens % length)
+    *windows = (batch.tokens + length / 2) / tsr_max(length, 1);
+    if (*windows * length != batch.tokens)
         tsr_note(sc, "assumed", NULL, "a batch is whole windows, so it has %zu tokens",
                  *windows * length);
     return true;

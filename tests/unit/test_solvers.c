@@ -370,7 +370,8 @@ static void admm_follows_its_three_steps(tsr_scope *sc)
 /* ---- Widths --------------------------------------------------------------------------------- */
 
 /* Channels; heads that share one KV head; heads in groups; and with a group fewer. */
-static const tsr_keep_spec widths[] = {{1, 1, 1, 97}, {10, 1, 1, 8}, {10, 3, 3, 2}, {5, 5, 3, 4}};
+static const tsr_keep_spec widths[] = {
+    {1, 1, 1, 97, NULL}, {10, 1, 1, 8, NULL}, {10, 3, 3, 2, NULL}, {5, 5, 3, 4, NULL}};
 
 static void keep_best(const double *scores, tsr_keep_spec keep, bool *kept)
 {

@@ -212,6 +212,8 @@ def made_cheap(words, folder):
         words = [*words, "--data", "wiki.txt"]
     if "--learn-masks" in words:
         return [*words, "--tokens", 32, "--seq-len", 16, "--samples", 4]
+    if "--recover" in words:
+        return [*words, "--recover", 32, "--seq-len", 16, "--samples", 4]
     if words[0] == "train":
         length = ["--time", "0.01s"] if "--time" in words else ["--tokens", 32]
         return [*words, *length, "--seq-len", 16, "--batch-tokens", 16]
