@@ -32,6 +32,7 @@
 #   make bench-data    peak memory in reading 1 GB of data: ARGS="TEXT"
 #   make bench-gpu     time a GPU against PyTorch; offline, installs nothing, takes KIT too
 #   make bench-quality cut real models, and redraw docs/quality.svg: ARGS="CALIBRATION JUDGED"
+#   make bench-recovery  the same cuts with and without --recover: ARGS="CALIBRATION JUDGED"
 #   make bench-quantize-quality  likewise for `quantize` and its peers, and docs/quantize.svg
 #   make bench-bits    `quantize --bits` against the mixes of its size: ARGS="CALIBRATION JUDGED"
 #
@@ -61,7 +62,7 @@ WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
 .PHONY: test test-interop test-producers test-python test-wheel test-package test-mpi test-neon \
     test-cuda-host test-gpu sanitize races fuzz fuzzer lint
 .PHONY: bench bench-train bench-engine bench-tasks bench-data bench-cuts bench-gpu bench-quality \
-    bench-dequantize bench-quantize bench-quantize-quality bench-bits
+    bench-dequantize bench-quantize bench-quantize-quality bench-bits bench-recovery
 .NOTPARALLEL:
 
 # A toolkit that cannot build the plug-in does not fail the build.
@@ -270,6 +271,10 @@ bench-bits: all
 bench-quality: all
 	@scripts/install-packages.sh test
 	PYTHONPATH=tests $(PYTHON) bench/quality.py $(ARGS)
+
+bench-recovery: all
+	@scripts/install-packages.sh test
+	PYTHONPATH=tests $(PYTHON) bench/recovery.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(addprefix $(BUILD)-,asan lint races second wheel)

@@ -126,13 +126,18 @@ def rows(lab: Laboratory, model: str, cuts: list[Cut], points: list[Point]) -> I
         points.append(Point(cut.name, size, published["perplexity"], healed["perplexity"]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that a Laboratory reads."""
     parser.add_argument("calibration", help="documents of C4, as JSON or JSON Lines")
     parser.add_argument("judged", help="WikiText-2's test split, as text")
     parser.add_argument("--afresh", action="store_true")
     parser.add_argument("--task", action="append", default=[], metavar="NAME=FILE")
     parser.add_argument("--limit", type=int, default=500, help="items of each task")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
     names = [cut.name for cut in CUTS + SHAPES]
     parser.add_argument("--without", action="append", default=[], choices=names)
     lab, panels = Laboratory(parser.parse_args()), dict[str, list[Point]]()
