@@ -186,9 +186,10 @@ void show_score(json_object *report);
 
 void draw_scores(FILE *out, json_object *report);
 void draw_curve(FILE *out, json_object *report);
+void draw_curves_of_cut(FILE *out, json_object *report);
 
 /* Both report what is wrong through complain. */
-bool check_plot_path(const request *r);
+bool check_plot(const command *c, const request *r);
 bool write_plot(const command *c, const request *r, const char *report);
 
 /* ---- show_run.c ----------------------------------------------------------------------------- */

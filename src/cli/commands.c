@@ -234,6 +234,7 @@ static const command commands[] = {
         .groups = FOR_DROP | FOR_CUTTERS,
         .run = run_drop,
         .show = show_drop,
+        .draw = draw_curves_of_cut,
     },
     {
         .name = "prune",
@@ -248,6 +249,7 @@ static const command commands[] = {
         .groups = FOR_PRUNE | FOR_CUTTERS,
         .run = run_prune,
         .show = show_prune,
+        .draw = draw_curves_of_cut,
     },
     {
         .name = "shear",
@@ -266,6 +268,7 @@ static const command commands[] = {
         .groups = FOR_SHEAR | FOR_CUTTERS,
         .run = run_shear,
         .show = show_shear,
+        .draw = draw_curves_of_cut,
     },
     {
         .name = "quantize",
@@ -282,17 +285,20 @@ static const command commands[] = {
         .groups = FOR_QUANTIZE | FOR_CUTTERS,
         .run = run_quantize,
         .show = show_quantize,
+        .draw = draw_curves_of_cut,
     },
     {
         .name = "train",
         .operands = {"SRC", "DST"},
         .summary = "go on training a model, on text or from a teacher",
-        .description = "Trains every weight with AdamW, in as much memory as it is given. Each "
-                       "--data is a domain.\n"
-                       "With reference losses, or a teacher, the mix shifts toward the domains "
-                       "that lag, as in\n"
-                       "LLM-Shearing. Without --data, the teacher writes the text. The same "
-                       "command resumes a run.",
+        .description =
+            "Trains every weight with AdamW, in as much memory as it is given. Each "
+            "--data is a domain.\n"
+            "With reference losses, or a teacher, the mix shifts toward the domains "
+            "that lag, as in\n"
+            "LLM-Shearing. Without --data, the teacher writes the text. The same "
+            "command resumes a run.\n"
+            "It writes floats and calibrates nothing, so it refuses quantised types and --samples.",
         .examples =
             "tonsor train llama/ out/ --data notes.txt --tokens 10M\n"
             "tonsor train pruned/ out/ --teacher llama/ --data c4.json --time 30min\n"

@@ -165,7 +165,7 @@ static tsr_status lead(const tsr_team *team, int argc, char **argv, request *r)
     tsr_status status = odd ? TSR_FAILED : read_command_line(argc, argv, r, &c);
     if (c && !c->is_about_tonsor)
         warn_of_launcher(team);
-    bool ready = c && (!r->plot || check_plot_path(r));
+    bool ready = c && (!r->plot || check_plot(c, r));
     broadcast_from_leader(team, ready);
     if (!c)
         return status;

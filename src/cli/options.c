@@ -103,11 +103,12 @@ static const option_row options[] = {
     {FOR_HEALERS, "heal", NULL, FLAG, AT(calibration.heal), "refit what is left (default without --method or a list)"},
     {FOR_HEALERS, "no-heal", NULL, FLAG, AT(calibration.no_heal), "do not"},
     {FOR_HEALERS, "recover", "LENGTH", TEXT, AT(calibration.recover), "then distil from the original: 2M tokens, or 30min"},
+    {FOR_HEALERS, "plot", "FILE.svg", PATH, AT(plot), "also draw the loss of any training"},
 
     {FOR_WINDOWS, "data", "FILE[:WEIGHT]", PATHS, AT(data), "texts, chats or tokens: a file, a folder or -; repeat to mix"},
     {FOR_WINDOWS, "text-field", "NAME", TEXT, AT(engine.text_field), "the field or column to read (default: the evident one)"},
     {FOR_WINDOWS, "shuffle", NULL, FLAG, AT(engine.shuffle), "draw windows at random, across documents"},
-    {FOR_WINDOWS, "no-shuffle", NULL, FLAG, AT(engine.no_shuffle), "take the first windows (the default, but for quantize)"},
+    {FOR_WINDOWS, "no-shuffle", NULL, FLAG, AT(engine.no_shuffle), "take the first windows (default, but for quantize and train)"},
     {FOR_WINDOWS, "seq-len", "N", POSITIVE, AT(engine.window_tokens), "tokens in a window (default: 512)"},
     {FOR_WINDOWS, "samples", "N", POSITIVE, AT(engine.samples), "how many windows (default: all, or enough to calibrate)"},
     {FOR_ENGINE, "seed", "N", NATURAL, AT(engine.seed), "for whatever is random (default: 0)"},

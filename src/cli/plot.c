@@ -109,8 +109,11 @@ static bool publish(const command *c, const request *r, json_object *report)
     return ok || complain(r, "", "cannot write the plot %s: %s", r->plot, strerror(reason));
 }
 
-bool check_plot_path(const request *r)
+bool check_plot(const command *c, const request *r)
 {
+    if (c->draw == draw_curves_of_cut && !r->calibration.recover && !r->shear.learn_masks)
+        return complain(r, "add --recover, or leave --plot out",
+                        "--plot draws the loss of training, and this cut does none");
     struct stat status;
     const char *dot = strrchr(r->plot, '.');
     if (!dot || strcasecmp(dot, ".svg") != 0 ||

@@ -3,13 +3,20 @@
 #include "plot.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { TICKS = 6, KEY_ROWS = 12 };
 
 typedef struct {
+    const char *name;
+    json_object *report; /* with `steps` and a `curve`; or NULL */
+} run;
+
+typedef struct {
     FILE *out;
-    json_object *losses, *domains; /* the second may be NULL */
-    double steps, steps_per_point;
+    run runs[2];          /* one after the other */
+    json_object *domains; /* or NULL */
+    double steps;
     double low, high;
 } figure;
 
@@ -23,9 +30,14 @@ static double y_of(const figure *f, double loss)
     return BOTTOM - (BOTTOM - TOP) * (loss - f->low) / (f->high - f->low);
 }
 
-static double loss_at(const figure *f, size_t point)
+static json_object *losses_of(run r)
 {
-    return json_object_get_double(json_object_array_get_idx(f->losses, point));
+    return member(member(r.report, "curve"), "losses");
+}
+
+static double loss_at(run r, size_t point)
+{
+    return json_object_get_double(json_object_array_get_idx(losses_of(r), point));
 }
 
 static json_object *evaluations_of(const figure *f, size_t domain)
@@ -39,10 +51,17 @@ static void include(figure *f, double loss)
     f->high = fmax(f->high, loss);
 }
 
-static void fit_axis(figure *f)
+static void fit_axes(figure *f)
 {
-    for (size_t i = 0; i < length_of(f->losses); i++)
-        include(f, loss_at(f, i));
+    f->low = INFINITY;
+    f->high = 0;
+    for (size_t r = 0; r < COUNT(f->runs); r++) {
+        f->steps += (double)count_of(f->runs[r].report, "steps");
+        for (size_t i = 0; i < length_of(losses_of(f->runs[r])); i++)
+            include(f, loss_at(f->runs[r], i));
+    }
+    f->steps = fmax(f->steps, 1);
+    f->low = fmin(f->low, f->high);
     for (size_t d = 0; d < length_of(f->domains); d++)
         for (size_t i = 0; i < length_of(evaluations_of(f, d)); i++)
             include(f, real_of(json_object_array_get_idx(evaluations_of(f, d), i), "loss"));
@@ -92,14 +111,24 @@ static void add_point(const figure *f, size_t index, double step, double loss)
 }
 
 /* Each point is a mean, and stands in the middle of its steps. */
-static void draw_training(const figure *f)
+static void draw_runs(const figure *f)
 {
-    begin_series(f, 0, "Training", f->domains ? "#aaa" : colour_of(0));
-    for (size_t i = 0; i < length_of(f->losses); i++) {
-        double first = (double)i * f->steps_per_point;
-        add_point(f, i, (first + fmin(first + f->steps_per_point, f->steps)) / 2, loss_at(f, i));
+    double start = 0;
+    size_t series = 0;
+    for (const run *r = f->runs; r < f->runs + COUNT(f->runs); r++) {
+        if (!r->report)
+            continue;
+        double steps = real_of(r->report, "steps"),
+               each = real_of(member(r->report, "curve"), "steps_per_point");
+        begin_series(f, series, r->name, f->domains ? "#aaa" : colour_of(series));
+        for (size_t i = 0; i < length_of(losses_of(*r)); i++) {
+            double first = (double)i * each;
+            add_point(f, i, start + (first + fmin(first + each, steps)) / 2, loss_at(*r, i));
+        }
+        fputs("'/>\n", f->out);
+        start += steps;
+        series++;
     }
-    fputs("'/>\n", f->out);
 }
 
 static void draw_domain(const figure *f, size_t domain)
@@ -113,28 +142,35 @@ static void draw_domain(const figure *f, size_t domain)
     fputs("'/>\n", f->out);
 }
 
+static void draw_figure(figure *f, json_object *report, const char *loss)
+{
+    fit_axes(f);
+    draw_title(f->out, text_of(report, "destination"));
+    draw_ticks(f);
+    draw_frame(f->out, "Step", loss);
+    draw_runs(f);
+    for (size_t domain = 0; domain < length_of(f->domains); domain++)
+        draw_domain(f, domain);
+}
+
 void draw_curve(FILE *out, json_object *report)
 {
-    json_object *curve = member(report, "curve");
-    figure f = {out,
-                member(curve, "losses"),
-                member(report, "domains"),
-                real_of(report, "steps"),
-                real_of(curve, "steps_per_point"),
-                INFINITY,
-                -INFINITY};
+    figure f = {out, {{"Training", report}}, .domains = member(report, "domains")};
     bool distils = member(report, "teacher");
     if (distils || !length_of(evaluations_of(&f, 0)))
         f.domains = NULL;
-    fit_axis(&f);
-    draw_title(out, text_of(report, "destination"));
+    draw_figure(&f, report, distils ? "KL divergence from the teacher" : "Cross-entropy");
     fprintf(out,
             "<text x='%d' y='44' fill='#555'>%s tokens in each step, at a peak rate of %g</text>\n",
             LEFT, count_text(count_of(report, "batch_tokens")).text,
             real_of(report, "learning_rate"));
-    draw_ticks(&f);
-    draw_frame(out, "Step", distils ? "KL divergence from the teacher" : "Cross-entropy");
-    draw_training(&f);
-    for (size_t domain = 0; domain < length_of(f.domains); domain++)
-        draw_domain(&f, domain);
+}
+
+void draw_curves_of_cut(FILE *out, json_object *report)
+{
+    bool is_published = strcmp(text_of(report, "method"), "shearing") == 0;
+    figure f = {out, .runs = {{is_published ? "Masks (cross-entropy)" : "Masks",
+                               member(report, "learning")},
+                              {"Recovery", member(report, "recovery")}}};
+    draw_figure(&f, report, is_published ? "Loss" : "KL divergence from the original");
 }

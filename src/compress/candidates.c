@@ -249,21 +249,21 @@ static bool try_learned(const chooser *c)
     tsr_mask_start start = {of->original, of->source, of->spec, cut.kept, cut.divergence};
     if (!tsr_learn_masks(c->sc, of->learning, &start, of->calibration, learned))
         return false;
-    if (!learned->model) {
-        tsr_say(c->sc, is_first ? TSR_ERROR : TSR_WARNING, "not-finite", of->original->path,
-                "the loss stopped being finite at step %" PRIu64 " of learning the masks%s",
-                learned->history.failed_step,
-                is_first ? TSR_FIX "lower --lr, or look for the cause with `tonsor doctor --deep`"
-                         : ", so the cut is made without them");
-        return !is_first;
-    }
+    outcome->has_diverged = is_first && learned->history.failed_step;
+    if (learned->history.failed_step && !is_first)
+        tsr_warn(c->sc, "not-finite", NULL,
+                 "the loss stopped being finite at step %" PRIu64
+                 ", so learning the masks ends at step %" PRIu64,
+                 learned->history.failed_step, learned->history.steps);
+    if (!learned->model)
+        return true;
     cut = (tsr_candidate){learned->model, .spec = &learned->spec, .has_learned_masks = true};
     if (!measure_divergence(c, "validating-learned", &cut))
         return false;
     size_t index = enter(c, cut);
     if (beats(c, index, outcome->chosen))
         outcome->chosen = index;
-    if (of->heals && !try_healed_by_masks(c))
+    if (of->heals && !outcome->has_diverged && !try_healed_by_masks(c))
         return false;
     if (!outcome->tried.at[outcome->chosen].has_learned_masks)
         tsr_note(c->sc, "masks-unused", NULL,
@@ -326,5 +326,7 @@ bool tsr_choose_candidate(tsr_scope *sc, const tsr_candidates *candidates, tsr_o
     if (!(learning && learning->is_published) &&
         !(candidates->heals ? compare(&c) : try_unhealed(&c, recovers || learning)))
         return false;
-    return (!learning || try_learned(&c)) && (!recovers || try_recovered(&c)) && judge(&c);
+    if (learning && !try_learned(&c))
+        return false;
+    return outcome->has_diverged || ((!recovers || try_recovered(&c)) && judge(&c));
 }

@@ -55,6 +55,8 @@ typedef struct {
     double unrecovered_loss;
 
     tsr_learned_masks learned;
+    bool has_diverged; /* in the published recipe; its last checkpoint, if any, is all that is tried
+                        */
     double evaluation_seconds;
 } tsr_outcome;
 

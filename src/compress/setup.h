@@ -7,6 +7,8 @@
 #include "compress/splits.h"
 #include "train/train.h"
 
+enum { TSR_OF_WEIGHTS, TSR_OF_MASKS, TSR_TRAININGS }; /* that one job may do */
+
 /* The work ahead, in runs over the calibration windows. */
 typedef struct {
     double passes;      /* through the blocks, to score them */
@@ -17,9 +19,10 @@ typedef struct {
     const tsr_compress_spec *spec; /* NULL if the model is only scored */
     bool may_guard_cheaply;        /* as in tsr_candidates; it then spares one of the cuts */
     bool gathers_imatrix;
-    const tsr_model *judged;          /* in the cut's place, or NULL */
-    const tsr_matrix_groups *probed;  /* whose harms are measured, or NULL */
-    const tsr_training *trainings[2]; /* or NULL; their resources and domains are not read */
+    const tsr_model *judged;         /* in the cut's place, or NULL */
+    const tsr_matrix_groups *probed; /* whose harms are measured, or NULL */
+    const tsr_training
+        *trainings[TSR_TRAININGS]; /* or NULL; their resources and domains are not read */
 } tsr_workload;
 
 typedef struct {

@@ -114,7 +114,7 @@ static bool make_replaceable(tsr_scope *sc, tsr_compress_job *c)
         tsr_warn(sc, "dequantized", model->path,
                  "quantised weights cannot be changed in place, so the result is in bf16, and "
                  "larger" TSR_FIX "%s",
-                 c->only_trains
+                 c->only_trains || c->learning
                      ? "quantise the result with `tonsor quantize`"
                      : "quantise it again with --dtype; `drop --no-heal` changes no weight");
     return !quantized || tsr_model_cast(sc, model, TSR_BF16);
@@ -152,32 +152,30 @@ bool tsr_compress_job_find_zeros(tsr_scope *sc, tsr_compress_job *c)
     const tsr_zeros *counts = tsr_zeros_count(sc, model, false);
     if (!counts)
         return false;
-    tsr_table sparse = {0};
     for (size_t i = 0; i < model->tensors.count; i++) {
         const tsr_entry *entry = &model->tensors.at[i];
         tsr_tensor_id id = tsr_model_identify(model, entry->name);
         if (tsr_is_block_matrix(id) && counts[i].zeros < counts[i].elements &&
             tsr_was_pruned(id, entry->tensor, counts[i].zeros, counts[i].elements))
-            tsr_table_add(sc, &sparse, entry->name, entry->tensor);
+            tsr_table_add(sc, &c->sparse, entry->name, entry->tensor);
     }
-    if (sparse.count) {
-        c->sparse_matrix = sparse.at->name;
-        c->zeros_pattern = tsr_zeros_pattern(sc, tsr_zeros_in_blocks(model, counts, &sparse));
-    }
+    if (c->sparse.count)
+        c->zeros_pattern = tsr_zeros_pattern(sc, tsr_zeros_in_blocks(model, counts, &c->sparse));
     return true;
 }
 
 static void warn_of_lost_zeros(tsr_scope *sc, const tsr_compress_job *c)
 {
-    if (c->sparse_matrix && c->spec.hidden)
+    bool only_folds = c->learning && c->learning->is_published && !c->heals;
+    if (c->sparse.count && c->spec.hidden && !only_folds)
         tsr_warn(sc, "densified", c->model->path,
                  "%s is sparse, and a new hidden size fills in the zeros of every matrix" TSR_FIX
                  "leave out --hidden, or prune after this cut",
-                 c->sparse_matrix);
-    else if (c->zeros_pattern && c->spec.ffn)
+                 c->sparse.at->name);
+    else if (c->zeros_pattern && (c->spec.ffn || c->spec.hidden))
         tsr_warn(sc, "densified", c->model->path,
-                 "the zeros stay, but taking channels out of an MLP breaks their %s pattern in the "
-                 "matrix that reads them" TSR_FIX "prune again after this cut",
+                 "the zeros stay, but taking channels out breaks their %s pattern in the matrices "
+                 "that read them" TSR_FIX "prune again after this cut",
                  c->zeros_pattern);
 }
 
@@ -309,7 +307,7 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
                       workload.passes + workload.evaluations > 0 || workload.gathers_imatrix ||
                       workload.probed;
     if (tsr_recovers(&c->recovery))
-        workload.trainings[0] = plan_recovery(sc, c);
+        workload.trainings[TSR_OF_WEIGHTS] = plan_recovery(sc, c);
     c->setup.splits =
         tsr_splits_plan(c->model, &c->setup.engine,
                         c->heals || c->training.tokens ? TSR_SPLITS_TO_CHOOSE : TSR_SPLITS_TO_CUT);
@@ -376,9 +374,14 @@ tsr_model *tsr_compress_job_make(tsr_scope *sc, tsr_compress_job *c)
     if (!tsr_choose_candidate(sc, &candidates, &outcome))
         return NULL;
     c->judging_seconds = outcome.evaluation_seconds;
-    c->history = outcome.history;
-    c->history.tokens += outcome.learned.history.tokens;
-    c->history.seconds += outcome.learned.history.seconds;
+    c->has_diverged = outcome.has_diverged;
+    c->history = c->has_diverged ? outcome.learned.history : outcome.history;
+    c->history.tokens = outcome.history.tokens + outcome.learned.history.tokens;
+    c->history.seconds = outcome.history.seconds + outcome.learned.history.seconds;
+    if (!outcome.tried.count) {
+        tsr_compress_job_keep_last_good(sc, c, NULL, &c->history, c->learning->rate, NULL);
+        return NULL;
+    }
     tsr_model *model =
         c->replaces_weights ? outcome.tried.at[outcome.chosen].model : tsr_model_copy(sc, c->model);
     if (!tsr_outcome_describe(sc, &candidates, &outcome, c->result))

@@ -31,7 +31,7 @@ typedef struct {
     tsr_model *model;          /* the original, in the types that the cut works in */
     const char *choices_path;  /* a file that says what to cut, or NULL */
     bool heals;                /* the job's default, until it is opened */
-    const char *sparse_matrix; /* one of the original's, if it has any and they were looked for */
+    tsr_table sparse;          /* the original's matrices that are so, if they were looked for */
     const char *zeros_pattern; /* of those, or NULL */
     tsr_text_request training; /* the domains are then in setup.splits, once it has begun */
     tsr_compress_spec spec;
@@ -43,6 +43,7 @@ typedef struct {
     tsr_json *result;            /* what goes into both the report and the record */
     double judging_seconds;
     tsr_history history; /* of the recovery, with the tokens and seconds of any masks added */
+    bool has_diverged;   /* so the cut is of the masks' last checkpoint, and the history theirs */
 
     /* A cut that replaces no weight leaves any casting and rounding to the save. It is judged by
      * what that makes of the model of its last preflight. */
@@ -78,7 +79,7 @@ bool tsr_compress_job_fetch(tsr_scope *sc, tsr_compress_job *c, tsr_header_check
  * weights replaced. */
 bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weights);
 
-/* For a cut that may change widths, which cannot keep every zero. It is warned of if it does. */
+/* Sets c->sparse. A cut that then cannot keep their zeros is warned of. */
 bool tsr_compress_job_find_zeros(tsr_scope *sc, tsr_compress_job *c);
 
 /* Adds an option to the command, unless its value is NULL or 0. A flag's is "". */
@@ -141,6 +142,12 @@ void tsr_compress_job_describe_size(tsr_scope *sc, tsr_compress_job *c, const ts
 
 /* Puts the types, and the size that they give a model of the output's shape, in c->result. */
 void tsr_compress_job_describe_types(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model);
+
+/* ---- After a step of training that failed (compress_last_good.c) ---------------------------- */
+
+/* Fails. If any step is kept, it first writes the model beside the destination. */
+bool tsr_compress_job_keep_last_good(tsr_scope *sc, tsr_compress_job *c, tsr_model *model,
+                                     const tsr_history *h, double rate, tsr_json *report);
 
 /* ---- On disk (compress_disk.c) -------------------------------------------------------------- */
 

@@ -161,12 +161,12 @@ static bool check_zeros(tsr_scope *sc, tsr_compress_job *c)
         return true;
     if (!c->spec.solver && !tsr_compress_job_find_zeros(sc, c))
         return false;
-    return (!c->spec.solver && !c->sparse_matrix) ||
+    return (!c->spec.solver && !c->sparse.count) ||
            tsr_fail(sc, "cannot-express", c->model->path,
                     "0 is not among the values of %s, so %s would lose its zeros" TSR_FIX
                     "choose q4_0 or q4_k_s, which are as small",
                     tsr_dtypes[lacking->type.dtype].name,
-                    c->sparse_matrix ? c->sparse_matrix : "the pruned model");
+                    c->sparse.count ? c->sparse.at->name : "the pruned model");
 }
 
 bool tsr_compress_job_plan_types(tsr_scope *sc, tsr_compress_job *c, const tsr_model *shape_only)

@@ -97,7 +97,7 @@ bool tsr_outcome_describe(tsr_scope *sc, const tsr_candidates *candidates,
     tsr_json_set_bool(sc, json, "healed", chosen->healing_share > 0);
     if (chosen->experts.calibrated)
         describe_experts(sc, chosen->experts, json);
-    if (!candidates->held_out.count)
+    if (!candidates->held_out.count || outcome->has_diverged)
         return true;
     if (tsr_recovers(candidates->recovery)) {
         tsr_json_set_bool(sc, json, "recovered", chosen->is_recovered);

@@ -146,7 +146,7 @@ static bool open_budget(tsr_scope *sc, tsr_compress_job *c, uint64_t parameters,
 {
     tsr_model_omit_tied_head(sc, c->model);
     if (!tsr_model_zero_dropped(sc, c->model) || !tsr_compress_job_plan_types(sc, c, c->model) ||
-        !tsr_type_budget_open(sc, c->model, &c->types, c->sparse_matrix, &bits->budget))
+        !tsr_type_budget_open(sc, c->model, &c->types, c->sparse.count > 0, &bits->budget))
         return false;
     bits->plan = c->types;
     uint64_t added = added_bytes(sc, c->model);

@@ -157,7 +157,7 @@ static bool read_target(tsr_scope *sc, const tsr_compress_job *job, const tsr_mo
                                  .ranks = limits.ranks,
                                  .group_size = limits.group_size,
                                  .periodic = limits.periodic,
-                                 .keeps_zeros = job->sparse_matrix != NULL};
+                                 .keeps_zeros = job->sparse.count > 0};
     *target = model->dims;
     *trials = 0;
     if (!tsr_learning_check(sc, job, model, o))
@@ -246,7 +246,8 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
     tsr_shape_budget budget;
     size_t trials;
     tsr_dims target;
-    job->heals = job->may_guard_cheaply = !o->method;
+    bool masks_choose_alone = job->learning && job->learning->is_published;
+    job->heals = job->may_guard_cheaply = !masks_choose_alone;
     if (!tsr_compress_job_open(sc, job, true) || !tsr_compress_job_find_zeros(sc, job) ||
         !read_target(sc, job, original, o, &budget, &target, &trials))
         return false;
@@ -270,7 +271,7 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
         describe_trials(sc, job->result, &cache);
     if (job->learning)
         job->learning->target = target;
-    if (o->method) /* the masks alone choose */
+    if (masks_choose_alone)
         stand_in(sc, job, &target, false);
     else if (!tsr_spec_for_shape(sc, sc, original, &target, &cache, &job->spec))
         return false;
@@ -280,8 +281,11 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
     if (!model)
         return false;
     describe(sc, job->result, "shape", target);
-    return remove_blocks(sc, model, job->spec.dropped, job->result) &&
-           tsr_compress_job_save(sc, job, model, NULL, report);
+    if (!remove_blocks(sc, model, job->spec.dropped, job->result))
+        return false;
+    return job->has_diverged ? tsr_compress_job_keep_last_good(sc, job, model, &job->history,
+                                                               job->learning->rate, report)
+                             : tsr_compress_job_save(sc, job, model, NULL, report);
 }
 
 static bool check_headers(tsr_scope *sc, const tsr_compress_job *job, tsr_model *model,

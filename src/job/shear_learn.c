@@ -57,11 +57,7 @@ static bool check_recipe(tsr_scope *sc, const tsr_compress_job *c, const tsr_she
                         recipe_option(o));
     if (!(o->learning_rate >= 0 && isfinite((float)o->learning_rate)))
         return tsr_fail(sc, "usage", NULL, "--lr must be finite, and not negative");
-    return !tsr_is_quantized_type(c->write.dtype) ||
-           tsr_fail(sc, "usage", NULL,
-                    "masks are learned on floats, which --dtype %s would round afterwards" TSR_FIX
-                    "leave it out, and then run `tonsor quantize` on the result",
-                    c->write.dtype);
+    return tsr_check_writes_floats(sc, "--learn-masks", &c->write);
 }
 
 static bool take_length(tsr_scope *sc, const tsr_shear_options *o, tsr_budget *length)
@@ -94,8 +90,8 @@ bool tsr_learning_take(tsr_scope *sc, tsr_compress_job *c, const tsr_shear_optio
     if (!check_recipe(sc, c, o) || !take_length(sc, o, &length))
         return false;
     c->learning = TSR_NEW(sc, tsr_mask_learning);
-    *c->learning = (tsr_mask_learning){
-        .is_published = o->method, .rate = o->learning_rate, .is_dynamic = has_references(o)};
+    *c->learning = (tsr_mask_learning){.is_published = o->method,
+                                       .rate = o->learning_rate > 0 ? o->learning_rate : 1e-4};
     return share_out(sc, c, length) &&
            (!tsr_has_data(&c->setup.engine) || tsr_domains_list_sources(sc, &c->setup.engine)) &&
            tsr_references_parse(sc, o->reference_losses, &c->setup.engine, false);
@@ -144,20 +140,21 @@ static void note_options(tsr_scope *sc, tsr_compress_job *c, const tsr_shear_opt
         return;
     tsr_compress_job_note(sc, c, "--method", "shearing");
     tsr_json_set_text(sc, c->result, "method", "shearing");
-    tsr_compress_job_note(sc, c, "--lr",
-                          tsr_json_dump(sc, tsr_json_real(sc, run->optimizer.rate), 0));
+    tsr_compress_job_note(sc, c, "--lr", tsr_real_text(sc, run->optimizer.rate));
     tsr_compress_job_note_count(sc, c, "--batch-tokens", run->batch_windows * run->trainer.length);
     for (const char *const *each = o->reference_losses; each && *each; each++)
         tsr_compress_job_note(sc, c, "--reference-loss", *each);
 }
 
-/* A loss that is held against a reference is measured on more text, in a run that can afford it. */
-static uint64_t evaluation_tokens(tsr_scope *sc, const tsr_compress_job *c)
+static void plan_reweighting(tsr_scope *sc, tsr_compress_job *c, uint64_t batch_tokens)
 {
-    enum { SHARE = 1000, FEWEST = 4096, MOST = 1 << 17 };
-    uint64_t each =
-        c->learning->likely_tokens / SHARE / tsr_data_sources_of(sc, &c->setup.engine).count;
-    return each > FEWEST ? tsr_min(each, MOST) : 0;
+    enum { PUBLISHED_EVALUATIONS = 3200 / 50 };
+    tsr_run_size size = {tsr_ceil_div(c->learning->likely_tokens, batch_tokens), batch_tokens,
+                         tsr_data_sources_of(sc, &c->setup.engine).count};
+    c->training.is_dynamic = true;
+    c->training.evaluation_tokens = tsr_ample_evaluation_tokens(size);
+    c->learning->evaluation_interval =
+        tsr_evaluation_interval(size, PUBLISHED_EVALUATIONS, c->training.evaluation_tokens);
 }
 
 bool tsr_learning_plan(tsr_scope *sc, tsr_compress_job *c, const tsr_shear_options *o,
@@ -175,16 +172,16 @@ bool tsr_learning_plan(tsr_scope *sc, tsr_compress_job *c, const tsr_shear_optio
         return false;
     l->target = *target;
     l->likely_tokens = tsr_budget_likely_tokens(sc, own, c->model, be);
-    l->keeps_zeros = c->sparse_matrix;
+    l->sparse = c->sparse;
 
     tsr_mask_start start = {c->model, .teacher = c->setup.source};
     tsr_training run = tsr_mask_training(sc, l, &start, &calibration);
-    workload->trainings[1] = tsr_clone(sc, &run, 1, sizeof run);
+    workload->trainings[TSR_OF_MASKS] = tsr_clone(sc, &run, 1, sizeof run);
     workload->healings += c->heals && !l->is_published;
     own.tokens = run.steps * run.batch_windows * length;
     c->training = tsr_text_request_for(sc, own, c->model, &c->setup.engine, be);
-    c->training.is_dynamic = l->is_dynamic;
-    c->training.evaluation_tokens = l->is_dynamic ? evaluation_tokens(sc, c) : 0;
+    if (has_references(o))
+        plan_reweighting(sc, c, run.batch_windows * length);
     note_options(sc, c, o, whole, &run);
     return true;
 }
@@ -194,7 +191,7 @@ bool tsr_learning_take_text(tsr_scope *sc, const tsr_compress_job *c, const tsr_
     if (!c->learning)
         return true;
     c->learning->text = c->setup.splits.domains;
-    return !c->learning->is_dynamic ||
+    return !has_references(o) ||
            tsr_domains_set_references(
                sc, &c->learning->text,
                tsr_references_parse(sc, o->reference_losses, &c->setup.engine, false));

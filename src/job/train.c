@@ -3,9 +3,6 @@
 
 #include "base/clock.h"
 #include "base/context.h"
-#include "base/path.h"
-#include "base/team.h"
-#include "edit/sparsity.h"
 #include "eval/vocabularies.h"
 #include "job/job.h"
 #include "job/train_settings.h"
@@ -53,28 +50,6 @@ static const tsr_model *student_of(tsr_scope *sc, const tsr_compress_job *c)
     tsr_model *student = tsr_model_copy(sc, c->setup.source);
     tsr_model_add_inputs(sc, student, c->model);
     return tsr_model_cast(sc, student, TSR_F32) ? student : NULL;
-}
-
-/* A matrix of nothing but zeros is one that has yet to be trained. */
-static const tsr_tuning *keep_zeros(tsr_scope *sc, const tsr_compress_job *c,
-                                    const tsr_model *student)
-{
-    const tsr_zeros *counts = tsr_zeros_count(sc, student, false);
-    if (!counts)
-        return NULL;
-    tsr_tuning *tunings = TSR_ARRAY(sc, tsr_tuning, student->tensors.count);
-    size_t sparse = 0;
-    for (size_t i = 0; i < student->tensors.count; i++) {
-        const tsr_entry *entry = &student->tensors.at[i];
-        tsr_tensor_id id = tsr_model_identify(student, entry->name);
-        tunings[i].rate = 1;
-        tunings[i].keeps_zeros =
-            tsr_is_block_matrix(id) && counts[i].zeros < counts[i].elements &&
-            tsr_was_pruned(id, entry->tensor, counts[i].zeros, counts[i].elements);
-        sparse += tunings[i].keeps_zeros;
-    }
-    tsr_json_set_count(sc, c->result, "sparse_matrices", sparse);
-    return tunings;
 }
 
 /* ---- The text ------------------------------------------------------------------------------- */
@@ -174,61 +149,47 @@ static bool check_gain(tsr_scope *sc, const tsr_compress_job *c, const tsr_train
     return true;
 }
 
-/* ---- A run that failed ---------------------------------------------------------------------- */
-
-/* A free name beside the destination: "out.step-120", or "out.step-120.gguf" for a file. */
-static const char *path_for_step(tsr_scope *sc, const tsr_compress_job *c, uint64_t step)
+/* Only a run that is set by time can end too soon for its settings. */
+static void warn_of_unreached(tsr_scope *sc, const tsr_train_options *given,
+                              const tsr_training *run, uint64_t steps)
 {
-    const char *path = tsr_path_trim(sc, c->destination), *dot = strrchr(tsr_path_name(path), '.'),
-               *ending = dot && !c->layout->is_folder ? dot : "",
-               *stem = tsr_format(sc, "%.*s.step-%" PRIu64, (int)(strlen(path) - strlen(ending)),
-                                  path, step);
-    path = tsr_format(sc, "%s%s", stem, ending);
-    for (unsigned copy = 2; tsr_path_exists(path); copy++)
-        path = tsr_format(sc, "%s-%u%s", stem, copy, ending);
-    return tsr_team_broadcast(sc, path);
-}
-
-/* The destination is left as it was, so that nothing takes these weights for the whole run's. */
-static bool keep_last_good(tsr_scope *sc, tsr_compress_job *c, const tsr_training *run,
-                           const tsr_trained *trained, tsr_json *report)
-{
-    const tsr_history *h = &trained->history;
-    const char *path = h->steps ? path_for_step(sc, c, h->steps) : NULL;
-    c->output = (tsr_saving){path, c->write, .stage = NULL};
-    c->output.options.layout = c->layout->name;
-    bool is_kept = path && tsr_compress_job_save(sc, c, trained->model, NULL, report) &&
-                   tsr_team_agree(sc, true);
-    return tsr_fail(
-        sc, "not-finite", NULL,
-        "the loss or its gradients stopped being finite at step %" PRIu64 "; %s" TSR_FIX
-        "train again with a lower --lr than %g",
-        h->failed_step,
-        is_kept    ? tsr_format(sc, "the last good weights, after step %" PRIu64 ", are in %s",
-                                h->steps, path)
-        : h->steps ? "the last good weights could not be written"
-                   : "no checkpoint came before that, so the last good weights are the source's",
-        run->optimizer.rate);
+    const char *option =
+        given->warmup && run->optimizer.warmup_share == 0 && run->optimizer.warmup_steps > steps
+            ? "--warmup"
+        : (uint64_t)given->eval_interval > steps ? "--eval-interval"
+                                                 : NULL;
+    if (option)
+        tsr_warn(sc, "no-change", NULL,
+                 "the time ran out after %" PRIu64 " steps, which is fewer than %s" TSR_FIX
+                 "give more --time, or a smaller %s",
+                 steps, option, option);
 }
 
 /* ---- The job -------------------------------------------------------------------------------- */
 
-static bool run_and_save(tsr_scope *sc, tsr_compress_job *c, tsr_training *run, tsr_json *report)
+static bool run_and_save(tsr_scope *sc, tsr_compress_job *c, tsr_train_settings *s,
+                         tsr_json *report)
 {
+    tsr_training *run = &s->run;
     tsr_eval_result before, after;
     tsr_trained trained;
     run->resources = c->setup.calibration.resources;
-    run->trainer.tunings = keep_zeros(sc, c, run->trainer.model);
-    if (!run->trainer.tunings || !judge_source(sc, c, &before) ||
+    if (!tsr_compress_job_find_zeros(sc, c))
+        return false;
+    run->trainer.tunings = tsr_tunings_keeping_zeros(sc, run->trainer.model, &c->sparse);
+    tsr_json_set_count(sc, c->result, "sparse_matrices", c->sparse.count);
+    if (!judge_source(sc, c, &before) ||
         !tsr_train_as_step(sc, run, c->setup.calibration.work, "training", &trained))
         return false;
     tsr_history_describe(sc, &trained.history, c->result);
     tsr_json_set(sc, c->result, "domains", tsr_domains_describe(sc, &run->domains));
     if (trained.history.failed_step)
-        return keep_last_good(sc, c, run, &trained, report);
+        return tsr_compress_job_keep_last_good(sc, c, trained.model, &trained.history,
+                                               run->optimizer.rate, report);
 
     if (c->training.is_bound || c->training.is_dynamic || !tsr_has_data(&c->setup.engine))
         tsr_domains_note_repeats(sc, &run->domains, 0);
+    warn_of_unreached(sc, &s->options, run, trained.history.steps);
     tsr_history_describe_speed(sc, &trained.history, report);
     return judge_result(sc, c, trained.model, &before, &after) &&
            check_gain(sc, c, run, &before, &after) &&
@@ -245,10 +206,11 @@ static bool train_model(tsr_scope *sc, tsr_compress_job *c, tsr_train_settings *
     trainer->model = student_of(sc, c);
     if (!trainer->model ||
         !tsr_compress_job_preflight(sc, c, tsr_model_copy(sc, c->model), report) ||
-        !tsr_compress_job_begin(sc, c, (tsr_workload){.trainings = {&s->run}}, report))
+        !tsr_compress_job_begin(sc, c, (tsr_workload){.trainings[TSR_OF_WEIGHTS] = &s->run},
+                                report))
         return false;
     describe_data(sc, c, report);
-    return take_domains(sc, c, s) && (c->write.dry_run || run_and_save(sc, c, &s->run, report));
+    return take_domains(sc, c, s) && (c->write.dry_run || run_and_save(sc, c, s, report));
 }
 
 static tsr_status train(tsr_scope *sc, void *arg, tsr_json *report)

@@ -2,11 +2,13 @@
 #include "job/train_options.h"
 
 #include <math.h>
+#include <strings.h>
 
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/team.h"
 #include "data/sources.h"
+#include "job/compress_job.h"
 
 static const double most_tokens = 1e15, most_seconds = 1e9;
 
@@ -167,6 +169,24 @@ bool tsr_batch_parse(tsr_scope *sc, const char *text, size_t length, size_t *win
     return true;
 }
 
+bool tsr_check_writes_floats(tsr_scope *sc, const char *what, const tsr_write_options *write)
+{
+    bool has_type = tsr_is_quantized_type(write->dtype),
+         has_format = write->format && strcasecmp(write->format, "gguf") != 0;
+    return !(has_type || has_format) ||
+           tsr_fail(sc, "usage", NULL,
+                    "%s writes floats, since rounding them to %s would undo its work" TSR_FIX
+                    "train first; then run `tonsor quantize TRAINED OUT --type %s`, with --recover "
+                    "to train the quantised model too",
+                    what, has_type ? write->dtype : write->format,
+                    has_type ? write->dtype : "w4a16");
+}
+
+const char *tsr_real_text(tsr_scope *sc, double value)
+{
+    return tsr_json_dump(sc, tsr_json_real(sc, value), 0);
+}
+
 const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget)
 {
     if (budget.tokens)
@@ -174,7 +194,7 @@ const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget)
     uint64_t whole = (uint64_t)budget.seconds;
     return (double)whole == budget.seconds
                ? tsr_format(sc, "%" PRIu64 "s", whole)
-               : tsr_format(sc, "%ss", tsr_json_dump(sc, tsr_json_real(sc, budget.seconds), 0));
+               : tsr_format(sc, "%ss", tsr_real_text(sc, budget.seconds));
 }
 
 /* ---- Text ----------------------------------------------------------------------------------- */
@@ -206,6 +226,23 @@ tsr_text_request tsr_text_request_for(tsr_scope *sc, tsr_budget budget, const ts
 }
 
 /* ---- Reference losses ----------------------------------------------------------------------- */
+
+enum { USUAL_EVALUATION_TOKENS = 2048 };
+
+uint64_t tsr_ample_evaluation_tokens(tsr_run_size run)
+{
+    enum { SHARE = 1000, FEWEST = 2 * USUAL_EVALUATION_TOKENS, MOST = 1 << 17 };
+    uint64_t each = run.steps * run.batch_tokens / SHARE / run.domains;
+    return each > FEWEST ? tsr_min(each, MOST) : 0;
+}
+
+/* Training a token costs about three times what evaluating it does. */
+uint64_t tsr_evaluation_interval(tsr_run_size run, uint64_t evaluations, uint64_t tokens)
+{
+    uint64_t cheap =
+        tsr_ceil_div(3 * run.domains * tsr_max(tokens, USUAL_EVALUATION_TOKENS), run.batch_tokens);
+    return tsr_max(1, tsr_min(tsr_max(run.steps / evaluations, cheap), run.steps / 4));
+}
 
 static bool take_reference(tsr_scope *sc, const char *text, const tsr_strings *names,
                            const tsr_data_sources *sources, double *losses)

@@ -36,7 +36,24 @@ const double *tsr_references_parse(tsr_scope *sc, const char *const *given,
 /* Gives the domains those references, and fails if one has no text to measure its loss on. */
 bool tsr_domains_set_references(tsr_scope *sc, const tsr_domains *domains, const double *losses);
 
+typedef struct {
+    uint64_t steps, batch_tokens;
+    size_t domains;
+} tsr_run_size;
+
+/* Measuring a loss against a reference takes more text than watching it fall. This is how much for
+ * each domain, or 0 if the run can afford no more than the usual. */
+uint64_t tsr_ample_evaluation_tokens(tsr_run_size run);
+
+/* The steps between so many evaluations on `tokens` of each domain. There are fewer, down to four,
+ * if they would take over a tenth of the time. */
+uint64_t tsr_evaluation_interval(tsr_run_size run, uint64_t evaluations, uint64_t tokens);
+
+/* Refuses a quantised output, which would undo the work. `what` is as for tsr_budget_take. */
+bool tsr_check_writes_floats(tsr_scope *sc, const char *what, const tsr_write_options *write);
+
 /* In one spelling, for a record's command. */
+const char *tsr_real_text(tsr_scope *sc, double value);
 const char *tsr_budget_text(tsr_scope *sc, tsr_budget budget);
 
 /* The tokens of a budget or, for a time, those of an ordinary machine. */

@@ -14,11 +14,6 @@ static const char *or_else(const char *given, const char *fallback)
     return given ? given : fallback;
 }
 
-static const char *real_text(tsr_scope *sc, double value)
-{
-    return tsr_json_dump(sc, tsr_json_real(sc, value), 0);
-}
-
 static bool refuse(tsr_scope *sc, const char *option, const char *text, const char *wanted)
 {
     return tsr_fail(sc, "usage", NULL, "%s is '%s', and must be %s", option, text, wanted);
@@ -100,18 +95,6 @@ static bool take_optimizer(tsr_scope *sc, const tsr_train_options *given, tsr_op
 
 /* ---- Without the model ---------------------------------------------------------------------- */
 
-static bool check_output(tsr_scope *sc, const tsr_write_options *write)
-{
-    bool has_format = write->format && strcasecmp(write->format, "gguf") != 0;
-    return !(tsr_is_quantized_type(write->dtype) || has_format) ||
-           tsr_fail(sc, "usage", NULL,
-                    "train writes floats, since rounding them to %s would undo its work" TSR_FIX
-                    "train first; then run `tonsor quantize TRAINED OUT --type %s`, with --recover "
-                    "to train the quantised model too",
-                    or_else(write->dtype, write->format),
-                    tsr_is_quantized_type(write->dtype) ? write->dtype : "w4a16");
-}
-
 static bool check_data(tsr_scope *sc, const tsr_train_options *given, tsr_engine_options *engine)
 {
     if (!tsr_has_data(engine) && !given->teacher)
@@ -134,8 +117,8 @@ bool tsr_train_settings_check(tsr_scope *sc, tsr_compress_job *c, tsr_train_sett
     const tsr_train_options *given = &s->options;
     tsr_budget unused;
     if (!tsr_budget_take(sc, "train", given->tokens, given->time, &s->budget) ||
-        !check_output(sc, &c->write) || !take_optimizer(sc, given, &s->run.optimizer) ||
-        !check_data(sc, given, &c->setup.engine))
+        !tsr_check_writes_floats(sc, "train", &c->write) ||
+        !take_optimizer(sc, given, &s->run.optimizer) || !check_data(sc, given, &c->setup.engine))
         return false;
     if ((given->batch_tokens &&
          !tsr_budget_parse(sc, "--batch-tokens", given->batch_tokens, TSR_IN_TOKENS, &unused)) ||
@@ -188,39 +171,35 @@ static bool plan_rates(tsr_scope *sc, const tsr_compress_job *c, tsr_train_setti
         sc, is_constant(given) ? "100%" : or_else(given->final_lr, default_final_lr), o);
 }
 
-/* Measuring a loss against a reference takes more text than watching it fall. By default there are
- * a hundred evaluations, unless they would take over a tenth of the time. */
 static bool plan_evaluations(tsr_scope *sc, tsr_compress_job *c, tsr_train_settings *s,
                              uint64_t steps)
 {
-    enum { FEWEST_TOKENS = 2048, MOST_BY_DEFAULT = 1 << 17, MOST_TOKENS = 1 << 22 };
+    enum { EVALUATIONS = 100, MOST_TOKENS = 1 << 22 };
     const tsr_train_options *given = &s->options;
     tsr_domains *domains = &s->run.domains;
     size_t count = tsr_max(1, tsr_data_sources_of(sc, &c->setup.engine).count);
-    uint64_t batch = s->run.batch_windows * s->run.trainer.length;
+    tsr_run_size size = {steps, s->run.batch_windows * s->run.trainer.length, count};
     domains->is_fixed =
         given->fixed_mix || count == 1 || !(given->teacher || !isnan(*s->references));
     c->training.is_dynamic = !domains->is_fixed;
 
     tsr_budget each = {0};
-    uint64_t ample = tsr_min(steps * batch / 1000 / count, MOST_BY_DEFAULT);
     if (given->eval_tokens)
         tsr_budget_parse(sc, "--eval-tokens", given->eval_tokens, TSR_IN_TOKENS, &each);
-    else if (!domains->is_fixed && ample > 2 * (uint64_t)FEWEST_TOKENS)
-        each.tokens = ample;
+    else if (!domains->is_fixed)
+        each.tokens = tsr_ample_evaluation_tokens(size);
     if (each.tokens > MOST_TOKENS)
         return tsr_fail(sc, "limit", NULL, "--eval-tokens is '%s', and the most is %d",
                         given->eval_tokens, MOST_TOKENS);
     c->training.evaluation_tokens = each.tokens;
 
-    uint64_t cheap = tsr_ceil_div(3 * count * tsr_max(each.tokens, FEWEST_TOKENS), batch);
     domains->interval = (uint64_t)given->eval_interval;
     if (s->run.steps && domains->interval > steps)
         return tsr_fail(sc, "usage", NULL,
                         "--eval-interval is %" PRIu64 " steps, and the whole run has %" PRIu64,
                         domains->interval, steps);
     if (!domains->interval && !domains->is_fixed)
-        domains->interval = tsr_max(1, tsr_min(tsr_max(steps / 100, cheap), steps / 4));
+        domains->interval = tsr_evaluation_interval(size, EVALUATIONS, each.tokens);
     return true;
 }
 
@@ -240,7 +219,7 @@ static void ask_for_text(tsr_scope *sc, tsr_compress_job *c, const tsr_train_set
 static void note_optimizer(tsr_scope *sc, tsr_compress_job *c, const tsr_train_options *given,
                            const tsr_optimizer *o)
 {
-    tsr_compress_job_note(sc, c, "--lr", real_text(sc, o->rate));
+    tsr_compress_job_note(sc, c, "--lr", tsr_real_text(sc, o->rate));
     tsr_compress_job_note(sc, c, "--warmup", given->warmup);
     tsr_compress_job_note(sc, c, "--schedule", or_else(given->schedule, "cosine"));
     if (!is_constant(given))
@@ -248,7 +227,7 @@ static void note_optimizer(tsr_scope *sc, tsr_compress_job *c, const tsr_train_o
     tsr_compress_job_note(sc, c, "--betas", or_else(given->betas, default_betas));
     tsr_compress_job_note(sc, c, "--clip", or_else(given->clip, default_clip));
     if (o->weight_decay > 0)
-        tsr_compress_job_note(sc, c, "--weight-decay", real_text(sc, o->weight_decay));
+        tsr_compress_job_note(sc, c, "--weight-decay", tsr_real_text(sc, o->weight_decay));
     tsr_json_set_real(sc, c->result, "learning_rate", o->rate);
 }
 

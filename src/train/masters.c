@@ -22,6 +22,16 @@ typedef struct tsr_held_group {
     bool has_gradients; /* of this step */
 } held_group;
 
+const tsr_tuning *tsr_tunings_keeping_zeros(tsr_scope *sc, const tsr_model *model,
+                                            const tsr_table *sparse)
+{
+    tsr_tuning *tunings = TSR_ARRAY(sc, tsr_tuning, model->tensors.count);
+    for (size_t i = 0; i < model->tensors.count; i++)
+        tunings[i] =
+            (tsr_tuning){1, .keeps_zeros = tsr_table_get(sparse, model->tensors.at[i].name)};
+    return tunings;
+}
+
 /* ---- Allocating ----------------------------------------------------------------------------- */
 
 static size_t index_of(tsr_scope *sc, const tsr_model *model, tsr_weight_ref ref)

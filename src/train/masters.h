@@ -16,6 +16,11 @@ typedef struct {
     size_t group;
 } tsr_tuning;
 
+/* For each of the model's tensors. All are trained, and those that `sparse` names keep their zeros.
+ */
+const tsr_tuning *tsr_tunings_keeping_zeros(tsr_scope *sc, const tsr_model *model,
+                                            const tsr_table *sparse);
+
 /* What the optimiser updates at once: a tensor, one expert of a stack, or a part of a table. */
 typedef struct {
     size_t tensor; /* among the model's */

@@ -82,6 +82,12 @@ uint64_t tsr_training_checkpoint_bytes(tsr_scope *sc, const tsr_training *job)
 
 /* ---- Losses --------------------------------------------------------------------------------- */
 
+/* So must its perplexity be. A run that is past that has diverged, and will not come back. */
+static bool is_finite_loss(double loss)
+{
+    return isfinite(loss) && isfinite(exp(loss));
+}
+
 static double predictions_in(const run *r, size_t windows)
 {
     return (double)(windows * (r->job->trainer.length - 1));
@@ -144,7 +150,7 @@ static bool measure_domains(const run *r, bool *finite)
         domain->state.loss = losses.loss;
         if (r->job->trainer.teacher && isnan(domain->state.reference_loss))
             domain->state.reference_loss = losses.teacher_loss;
-        *finite &= isfinite(losses.loss);
+        *finite &= is_finite_loss(losses.loss);
     }
     return true;
 }
@@ -193,7 +199,7 @@ static bool take_step(const run *r, bool *finite)
     if (job->masks && !tsr_l0_gather(r->sc, job->masks, h->steps, planned_steps(r), &squares))
         return false;
     double loss = job->trainer.teacher ? losses.divergence : losses.loss;
-    *finite = isfinite(loss) && isfinite(squares);
+    *finite = is_finite_loss(loss) && isfinite(squares);
     if (!*finite)
         return true;
 
@@ -302,7 +308,7 @@ static bool check_result(const run *r, bool *finite)
     tsr_losses losses;
     if (!measure(r, tsr_sequences_part(r->job->domains.at->windows, 0, 1), &losses))
         return false;
-    *finite = isfinite(losses.loss);
+    *finite = is_finite_loss(losses.loss);
     return is_due(r, r->job->domains.interval) || measure_domains(r, finite);
 }
 

@@ -19,7 +19,7 @@ typedef struct {
     tsr_resources resources;
 
     uint64_t checkpoint_steps; /* between two; 0: as often as takes little of the time */
-    tsr_l0 *masks; /* to learn with the weights, or NULL; of no use after a failed step */
+    tsr_l0 *masks; /* to learn with the weights, or NULL; of no use if no step is kept */
 } tsr_training;
 
 enum { TSR_CURVE_POINTS = 256 };

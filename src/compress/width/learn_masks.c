@@ -22,17 +22,7 @@ double tsr_mask_learning_share(bool is_published)
 /* The multipliers and the logits move by about their rate in each step, whatever the batch. So a
  * shorter run keeps the number of steps as far as it can, and has smaller batches. */
 enum { PUBLISHED_STEPS = 3200, PUBLISHED_BATCH_TOKENS = 32 * 4096 };
-enum { REWEIGHTINGS = 64 };
 enum { FIRST_STEPS = 10 }; /* of warm-up, before a run that is set by time knows its length */
-
-static const tsr_tuning *tunings_for_zeros(tsr_scope *sc, const tsr_model *model)
-{
-    tsr_tuning *tunings = TSR_ARRAY(sc, tsr_tuning, model->tensors.count);
-    for (size_t i = 0; i < model->tensors.count; i++)
-        tunings[i] = (tsr_tuning){1, .keeps_zeros = tsr_is_block_matrix(
-                                         tsr_model_identify(model, model->tensors.at[i].name))};
-    return tunings;
-}
 
 static tsr_training as_published(tsr_scope *sc, const tsr_mask_learning *l, const tsr_model *model,
                                  const tsr_calibration *calibration)
@@ -43,9 +33,9 @@ static tsr_training as_published(tsr_scope *sc, const tsr_mask_learning *l, cons
                                       : tsr_max(tsr_team_size(sc), (batch + length / 2) / length);
     uint64_t steps = tsr_ceil_div(l->likely_tokens, windows * length);
     tsr_training job = {.trainer = {model,
-                                    .tunings = l->keeps_zeros ? tunings_for_zeros(sc, model) : NULL,
+                                    .tunings = tsr_tunings_keeping_zeros(sc, model, &l->sparse),
                                     .length = length},
-                        .optimizer = {.rate = l->rate > 0 ? l->rate : 1e-4,
+                        .optimizer = {.rate = l->rate,
                                       .beta1 = 0.9,
                                       .beta2 = 0.95,
                                       .epsilon = 1e-8,
@@ -59,18 +49,19 @@ static tsr_training as_published(tsr_scope *sc, const tsr_mask_learning *l, cons
                         .steps = l->tokens ? steps : 0,
                         .seconds = l->seconds,
                         .resources = calibration->resources};
-    job.domains.interval = l->is_dynamic ? tsr_ceil_div(steps, REWEIGHTINGS) : 0;
+    job.domains.interval = l->evaluation_interval;
     return job;
 }
 
+/* Short of the target, units go that are still used. Past it, some that stay are all but closed. */
 static void warn_unless_converged(tsr_scope *sc, const tsr_l0 *l0)
 {
     const double tolerance = 0.05;
     TSR_EACH(const tsr_l0_mask, mask, &l0->masks)
-        if (tsr_l0_sparsity(mask) < tsr_l0_target_sparsity(mask) - tolerance)
+        if (fabs(tsr_l0_sparsity(mask) - tsr_l0_target_sparsity(mask)) > tolerance)
             tsr_warn(sc, "not-converged", NULL,
-                     "the %s mask has come to a sparsity of only %.0f%%, so cutting it to the "
-                     "target's %.0f%% takes units that the model still uses" TSR_FIX
+                     "the %s mask has come to a sparsity of %.0f%% and not the target's %.0f%%, so "
+                     "the model that is cut to the target is not the one that was trained" TSR_FIX
                      "give it more steps: more --tokens, or fewer --batch-tokens",
                      mask->name, 100 * tsr_l0_sparsity(mask), 100 * tsr_l0_target_sparsity(mask));
 }
@@ -222,10 +213,10 @@ bool tsr_learn_masks(tsr_scope *sc, const tsr_mask_learning *learning, const tsr
         return false;
     *learned = (tsr_learned_masks){trained.history, job.masks, .text = job.domains};
     learned->text.at = tsr_clone(sc, job.domains.at, job.domains.count, sizeof *job.domains.at);
-    if (trained.history.failed_step)
+    if (!trained.history.steps)
         return true;
 
-    if (learning->is_published)
+    if (learning->is_published && !trained.history.failed_step)
         warn_unless_converged(sc, job.masks);
     tsr_l0_settle(sc, job.masks, true);
     const tsr_model *folded =

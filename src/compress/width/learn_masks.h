@@ -15,11 +15,11 @@ typedef struct {
      * original is the teacher. */
     bool is_published;
 
-    /* For that recipe only. Zeros leave it as it is. */
+    /* For that recipe only. */
     double rate;
-    size_t batch_windows;
-    bool is_dynamic;  /* the domains have reference losses */
-    bool keeps_zeros; /* of the blocks' matrices */
+    size_t batch_windows;         /* or 0 for its own */
+    uint64_t evaluation_interval; /* 0 unless the domains have reference losses */
+    tsr_table sparse;             /* the matrices that keep their zeros */
 } tsr_mask_learning;
 
 typedef struct {
@@ -37,8 +37,8 @@ typedef struct {
     tsr_domains text; /* as the run left it */
 
     /* The trained weights with the masks folded in, in the original's dtypes; and the same choice
-     * as a cut of the original, whose rotation has only its basis. Neither is set after a step that
-     * failed. */
+     * as a cut of the original, whose rotation has only its basis. After a step that failed they
+     * are of the last checkpoint, or not set if there was none. */
     tsr_model *model;
     tsr_compress_spec spec;
 } tsr_learned_masks;

@@ -185,9 +185,10 @@ static void tell(const typing *y)
     if (y->requantised)
         tsr_warn_of_requantising(sc, y->model);
     if (y->decoded)
-        tsr_warn(sc, "dequantized", NULL,
-                 "the quantised matrices that have changed are written in f32" TSR_FIX
-                 "pass --dtype, such as q8_0, to quantise them again");
+        tsr_warn(
+            sc, "dequantized", NULL,
+            "the quantised matrices that have changed are written in f32" TSR_FIX
+            "quantise the result with `tonsor quantize`, or a cut with a --dtype such as q8_0");
 }
 
 /* The one that was asked for, or else that of most values; NULL if the source's stands. */

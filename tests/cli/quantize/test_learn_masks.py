@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+from xml.etree import ElementTree
 
 import pytest
 
@@ -49,9 +50,19 @@ def test_the_published_recipe_reaches_exactly_the_shape(run, source, tmp_path):
     assert masks["ffn"]["expected_sparsity"] == pytest.approx(1 - 40 / 96, abs=0.05)
 
 
-def test_masks_that_had_too_few_steps_are_warned_of(run, source):
-    report = run(source(), f"shear --ffn 40 {PUBLISHED} --batch-tokens 512")
+@pytest.mark.parametrize(("batch", "overshoots"), [(512, False), (32, True)])
+def test_masks_that_had_too_few_steps_are_warned_of(run, source, batch, overshoots):
+    report = run(source(), f"shear --ffn 72 {PUBLISHED} --batch-tokens {batch}")
+    assert (report["learning"]["masks"]["ffn"]["expected_sparsity"] > 0.25) == overshoots
     assert "not-converged" in codes(report, "warning")
+
+
+def test_the_plot_has_both_runs(tonsor, source, text, tmp_path):
+    words = ["shear", source(), tmp_path / "out", "--ffn", 40, *text.flags]
+    words += ["--plot", plot := tmp_path / "loss.svg"]
+    assert "does none" in tonsor(*words, status=2).stderr
+    tonsor(*words, *LEARN.split())
+    assert {"Masks", "Recovery"} <= set(ElementTree.parse(plot).getroot().itertext())
 
 
 def test_reference_losses_shift_the_mix(tonsor, source, text, tmp_path):
@@ -61,6 +72,7 @@ def test_reference_losses_shift_the_mix(tonsor, source, text, tmp_path):
     domains = tonsor.json("shear", source(), tmp_path / "out", *flags)["domains"]
     assert [each["name"] for each in domains] == ["all", "other"]
     assert domains[1]["proportion"] > 0.99
+    assert len(domains[0]["evaluations"]) == 4  # since more would take longer than the training
 
 
 @pytest.mark.parametrize("recipe", [LEARN, PUBLISHED])
@@ -70,6 +82,15 @@ def test_zeros_stay(run, source, tmp_path, recipe):
     for name, tensor in read_weights(tmp_path / "out").items():
         if name.endswith("proj.weight"):
             assert 2 * list(tensor.values).count(0) == len(tensor.values), name
+
+
+@pytest.mark.parametrize(("recipe", "says"), [(LEARN, "fills in"), (PUBLISHED, "the zeros stay")])
+def test_only_a_rotation_fills_zeros_in(run, source, tmp_path, recipe, says):
+    run(source(), "prune --sparsity 2:4 --method magnitude", "sparse")
+    report = run(tmp_path / "sparse", f"shear --hidden 48 {recipe}")
+    assert [
+        says in each["message"] for each in report["findings"] if each["code"] == "densified"
+    ] == [True]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +138,7 @@ def test_a_time_sets_the_length_and_the_original_may_write_the_text(tonsor, sour
         ("llama", f"--ffn 40 {LEARN} --lr 0.1", "--method shearing"),
         ("llama", f"--ffn 40 {LEARN} --recover 1min", "in the same way"),
         ("llama", f"--ffn 32 {LEARN} --dtype w4a16", "tonsor quantize"),
+        ("llama", f"--ffn 32 {LEARN} --format gptq", "tonsor quantize"),
         ("gpt2", f"--hidden 48 {LEARN}", "RMS"),
         ("mixtral", f"--ffn 40 {LEARN}", "experts"),
     ],
@@ -126,7 +148,19 @@ def test_what_cannot_be_done_is_refused(tonsor, source, tmp_path, family, words,
     assert not snapshot(tmp_path)
 
 
-def test_a_loss_that_is_not_finite_ends_the_published_recipe(tonsor, source, text, tmp_path):
-    words = f"--ffn 40 {PUBLISHED} --lr 1e30".split()
-    tonsor.refuses("shear", source(), tmp_path / "out", *words, *text.flags, code="not-finite")
-    assert not (tmp_path / "out").exists()
+def test_a_run_that_diverges_at_once_keeps_nothing(tonsor, source, text, tmp_path):
+    words = [*f"--ffn 40 {PUBLISHED} --lr 1e30".split(), *text.flags]
+    tonsor.refuses("shear", source(), tmp_path / "out", *words, says=["no checkpoint", "--lr"])
+    assert not snapshot(tmp_path)
+
+
+def test_a_run_that_diverges_later_keeps_its_last_checkpoint(tonsor, source, text, tmp_path):
+    words = [*f"--ffn 40 --layers 2 {PUBLISHED} --tokens 8k --lr 10".split(), *text.flags]
+    error = tonsor.refuses("shear", source(), tmp_path / "out", *words, code="not-finite")
+    (kept,) = tmp_path.iterdir()
+    assert kept.name.startswith("out.step-")
+    assert error["message"].endswith(str(kept))
+    assert (read_config(kept)["num_hidden_layers"], read_config(kept)["intermediate_size"]) == (
+        2,
+        40,
+    )

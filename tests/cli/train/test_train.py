@@ -145,6 +145,12 @@ def test_a_run_ends_when_its_time_is_up(faulty, source, data, out):
     assert report["training_seconds"] < 7
 
 
+@pytest.mark.parametrize("option", ["--warmup", "--eval-interval"])
+def test_a_time_that_is_too_short_for_a_setting_is_warned_of(tonsor, source, data, out, option):
+    report = tonsor.json("train", source, out, *data, "--time", "0.001s", option, 100_000)
+    assert f"fewer than {option}" in said(report, "no-change")
+
+
 def test_the_summary_the_log_and_the_plot(faulty, source, domains, out, tmp_path):
     words = ["train", source, out, *domains, *BRIEF, "--eval-interval", 2, "--progress"]
     plot = tmp_path / "curve.svg"
