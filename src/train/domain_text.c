@@ -79,16 +79,17 @@ static const char *stem_of(tsr_scope *sc, const char *path)
 tsr_strings tsr_domain_names(tsr_scope *sc, const tsr_engine_options *options)
 {
     tsr_data_sources sources = tsr_data_sources_of(sc, options);
-    tsr_strings stems = {0}, names = {0};
-    TSR_EACH(const tsr_data_source, source, &sources)
-        TSR_PUSH(sc, &stems, stem_of(sc, source->path));
+    const char **stems = TSR_ARRAY(sc, const char *, sources.count),
+               **names = TSR_ARRAY(sc, const char *, sources.count);
+    for (size_t i = 0; i < sources.count; i++)
+        stems[i] = stem_of(sc, sources.at[i].path);
     for (size_t i = 0; i < sources.count; i++) {
         size_t alike = 0;
-        TSR_EACH(const char *, stem, &stems)
-            alike += tsr_equal(*stem, stems.at[i]);
-        TSR_PUSH(sc, &names, alike > 1 ? sources.at[i].path : stems.at[i]);
+        for (size_t j = 0; j < sources.count; j++)
+            alike += tsr_equal(stems[j], stems[i]);
+        names[i] = alike > 1 ? sources.at[i].path : stems[i];
     }
-    return names;
+    return (tsr_strings){.at = names, .count = sources.count};
 }
 
 /* ---- Windows -------------------------------------------------------------------------------- */

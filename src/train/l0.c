@@ -208,9 +208,11 @@ static void shift_rows(const tsr_l0_mask *mask, double warmth)
                   (1 - target) * tsr_concrete_zero_probability(TSR_LOGIT_LIMIT),
            sparsity = mask->first_sparsity + warmth * (last - mask->first_sparsity);
     for (float *row = mask->logits; row < mask->logits + units_of(mask); row += mask->width) {
-        float shift = 0, stride = TSR_LOGIT_LIMIT;
-        for (size_t i = 0; i < HALVINGS; i++, stride /= 2)
+        float shift = 0;
+        for (int i = 0; i < HALVINGS; i++) {
+            float stride = ldexpf(TSR_LOGIT_LIMIT, -i);
             shift += sparsity_of(row, mask->width, shift) > sparsity ? stride : -stride;
+        }
         for (size_t i = 0; i < mask->width; i++)
             row[i] += shift;
     }

@@ -149,15 +149,37 @@ def test_training(tonsor, ranks, model, text, data, out, alone, tmp_path, window
     tonsor("diff", alone, out, "--atol", 1e-4)
 
 
-@pytest.mark.parametrize("words", ["--recover 2k", "--learn-masks --tokens 2k"])
-def test_a_cut_that_trains(tonsor, ranks, model, data, out, alone, words):
-    """Each rank draws masks of its own, as each micro-batch does."""
-    flags = ["--ffn", 40, *words.split(), *data, "--samples", 25]
+def test_recovery(tonsor, ranks, model, data, out, alone):
+    flags = ["--ffn", 40, "--recover", "1k", *data, "--samples", 25]
     one, many = tonsor.json("shear", model, alone, *flags), ranks.json("shear", model, out, *flags)
-    assert many["recovered"]
-    assert many["recovery"]["steps"] == one["recovery"]["steps"]
-    tolerance = 0.2 if "--learn-masks" in words else 1e-3
-    assert many["kl_divergence"] == pytest.approx(one["kl_divergence"], rel=tolerance)
+    losses = one["recovery"]["curve"]["losses"]
+    assert many["recovery"]["curve"]["losses"] == pytest.approx(losses, rel=1e-3)
+    divergences = [each["kl_divergence"] for each in one["candidates"]]
+    assert [each["kl_divergence"] for each in many["candidates"]] == pytest.approx(
+        divergences, 1e-3
+    )
+
+
+def test_learning_masks(tonsor, ranks, model, data, out, alone):
+    """Each rank draws masks of its own, as each micro-batch does, so the runs are only alike."""
+    flags = [
+        "--ffn",
+        "40",
+        "--learn-masks",
+        "--method",
+        "shearing",
+        "--tokens",
+        "4k",
+        "--batch-tokens",
+        "48",
+    ]
+    one, many = (
+        program.json("shear", model, to, *flags, *data)["learning"]["masks"]["ffn"]
+        for program, to in ((tonsor, alone), (ranks, out))
+    )
+    assert many["expected_sparsity"] == pytest.approx(one["expected_sparsity"], abs=0.05)
+    assert many["expected_sparsity"] == pytest.approx(many["target_sparsity"], abs=0.05)
+    assert read_weights(out)["model.layers.0.mlp.up_proj.weight"].shape[0] == 40
 
 
 def test_training_that_diverges_keeps_one_copy(ranks, model, data, out):
