@@ -63,7 +63,7 @@ def race(tonsor: Path, scratch: Path, given: argparse.Namespace) -> Iterator[lis
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--windows", type=int, default=2, help="in a step")
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32")
