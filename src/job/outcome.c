@@ -6,15 +6,9 @@
 #include "base/context.h"
 #include "job/train_options.h"
 
-static void set_figure(tsr_scope *sc, tsr_json *json, const char *key, double value)
+void tsr_figure_set(tsr_scope *sc, tsr_json *json, const char *key, double value)
 {
-    tsr_json_set(sc, json, key, tsr_json_finite(sc, value));
-}
-
-/* Rounding can take it a little below zero. */
-static void set_divergence(tsr_scope *sc, tsr_json *json, double divergence)
-{
-    set_figure(sc, json, "kl_divergence", divergence < 0 ? 0 : divergence);
+    tsr_json_set(sc, json, key, tsr_json_finite(sc, value < 0 ? 0 : value));
 }
 
 static tsr_json *describe_method(tsr_scope *sc, const tsr_candidate *candidate)
@@ -33,17 +27,17 @@ static tsr_json *describe_method(tsr_scope *sc, const tsr_candidate *candidate)
 static void describe_choice(tsr_scope *sc, const tsr_outcome *outcome, tsr_json *json)
 {
     const tsr_candidate *chosen = &outcome->tried.at[outcome->chosen];
-    set_figure(sc, json, "perplexity_unhealed", exp(outcome->unhealed_loss));
+    tsr_figure_set(sc, json, "perplexity_unhealed", exp(outcome->unhealed_loss));
     tsr_json_set(sc, json, "unhealed", describe_method(sc, &outcome->tried.at[outcome->unhealed]));
     if (chosen->healing_share > 0)
-        set_figure(sc, json, "healing_share", chosen->healing_share);
+        tsr_figure_set(sc, json, "healing_share", chosen->healing_share);
 
     tsr_json *list = tsr_json_set(sc, json, "candidates", tsr_json_array(sc));
     TSR_EACH(const tsr_candidate, candidate, &outcome->tried) {
         tsr_json *entry = tsr_json_push(sc, list, describe_method(sc, candidate));
-        set_figure(sc, entry, "healing_share", candidate->healing_share);
+        tsr_figure_set(sc, entry, "healing_share", candidate->healing_share);
         tsr_json_set_bool(sc, entry, "recovered", candidate->is_recovered);
-        set_divergence(sc, entry, candidate->divergence);
+        tsr_figure_set(sc, entry, "kl_divergence", candidate->divergence);
         tsr_json_set_bool(sc, entry, "chosen", candidate == chosen);
     }
 }
@@ -69,8 +63,8 @@ static void describe_masks(tsr_scope *sc, const tsr_candidates *candidates,
     tsr_json *masks = tsr_json_set(sc, run, "masks", tsr_json_object(sc));
     TSR_EACH(const tsr_l0_mask, mask, &learned->masks->masks) {
         tsr_json *entry = tsr_json_set(sc, masks, mask->name, tsr_json_object(sc));
-        set_figure(sc, entry, "expected_sparsity", tsr_l0_sparsity(mask));
-        set_figure(sc, entry, "target_sparsity", tsr_l0_target_sparsity(mask));
+        tsr_figure_set(sc, entry, "expected_sparsity", tsr_l0_sparsity(mask));
+        tsr_figure_set(sc, entry, "target_sparsity", tsr_l0_target_sparsity(mask));
     }
 }
 
@@ -83,10 +77,10 @@ static bool describe_result(tsr_scope *sc, const char *path, const tsr_eval_resu
                         "the loss of the %s model is NaN or infinite" TSR_FIX "%s",
                         comparable ? "cut" : "original",
                         comparable ? "cut less" : "look for the cause with `tonsor doctor --deep`");
-    set_figure(sc, json, "perplexity_before", exp(result->base_loss));
-    set_figure(sc, json, "perplexity_after", exp(result->loss));
-    set_divergence(sc, json, comparable ? result->divergence : NAN);
-    set_figure(sc, json, "top1_agreement", comparable ? result->agreement : NAN);
+    tsr_figure_set(sc, json, "perplexity_before", exp(result->base_loss));
+    tsr_figure_set(sc, json, "perplexity_after", exp(result->loss));
+    tsr_figure_set(sc, json, "kl_divergence", comparable ? result->divergence : NAN);
+    tsr_figure_set(sc, json, "top1_agreement", comparable ? result->agreement : NAN);
     return true;
 }
 
@@ -101,7 +95,7 @@ bool tsr_outcome_describe(tsr_scope *sc, const tsr_candidates *candidates,
         return true;
     if (tsr_recovers(candidates->recovery)) {
         tsr_json_set_bool(sc, json, "recovered", chosen->is_recovered);
-        set_figure(sc, json, "perplexity_unrecovered", exp(outcome->unrecovered_loss));
+        tsr_figure_set(sc, json, "perplexity_unrecovered", exp(outcome->unrecovered_loss));
         tsr_history_describe(sc, &outcome->history,
                              tsr_json_set(sc, json, "recovery", tsr_json_object(sc)));
     }

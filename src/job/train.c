@@ -5,6 +5,7 @@
 #include "base/context.h"
 #include "eval/vocabularies.h"
 #include "job/job.h"
+#include "job/outcome.h"
 #include "job/train_settings.h"
 #include "layout/locate.h"
 #include "layout/open.h"
@@ -108,11 +109,6 @@ static bool judge_source(tsr_scope *sc, tsr_compress_job *c, tsr_eval_result *be
                                "look for the cause with `tonsor doctor --deep`");
 }
 
-static void set_figure(tsr_scope *sc, const tsr_compress_job *c, const char *key, double value)
-{
-    tsr_json_set(sc, c->result, key, tsr_json_finite(sc, value < 0 ? 0 : value));
-}
-
 /* As it will be written. */
 static bool judge_result(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model,
                          const tsr_eval_result *before, tsr_eval_result *after)
@@ -120,14 +116,14 @@ static bool judge_result(tsr_scope *sc, tsr_compress_job *c, const tsr_model *mo
     tsr_saved saved;
     if (!tsr_save_foresee(sc, &c->output, model, &saved) || !evaluate(sc, c, saved.model, after))
         return false;
-    set_figure(sc, c, "perplexity_before", exp(before->loss));
-    set_figure(sc, c, "perplexity_after", exp(after->loss));
+    tsr_figure_set(sc, c->result, "perplexity_before", exp(before->loss));
+    tsr_figure_set(sc, c->result, "perplexity_after", exp(after->loss));
     if (!c->setup.teacher)
         return true;
-    set_figure(sc, c, "perplexity_teacher", exp(after->base_loss));
-    set_figure(sc, c, "kl_divergence_before", before->divergence);
-    set_figure(sc, c, "kl_divergence", after->divergence);
-    set_figure(sc, c, "top1_agreement", after->agreement);
+    tsr_figure_set(sc, c->result, "perplexity_teacher", exp(after->base_loss));
+    tsr_figure_set(sc, c->result, "kl_divergence_before", before->divergence);
+    tsr_figure_set(sc, c->result, "kl_divergence", after->divergence);
+    tsr_figure_set(sc, c->result, "top1_agreement", after->agreement);
     return true;
 }
 
