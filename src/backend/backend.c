@@ -171,6 +171,7 @@ static bool fits_attention(tsr_matrix out, const tsr_attention_args *args)
     return args->queries.columns == spec->heads * spec->qk_dim &&
            args->keys.columns == spec->kv_heads * spec->qk_dim &&
            args->values.columns == spec->kv_heads * spec->v_dim &&
+           (!args->sinks.address || args->sinks.columns == spec->heads) &&
            out.columns == spec->heads * spec->v_dim && segments_cover(args->segments, out.rows);
 }
 
@@ -191,14 +192,6 @@ void tsr_activate(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_activation f
 void tsr_soft_cap(tsr_backend *be, tsr_matrix x, float cap)
 {
     RUN(be, x, soft_cap, x, cap);
-}
-
-bool tsr_route_tokens(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                      const tsr_router_spec *spec)
-{
-    assert(logits.columns == spec->experts && spec->top_k <= spec->experts);
-    RUN(be, logits, route, routes, logits, spec);
-    return !be->failed;
 }
 
 /* ---- Logits --------------------------------------------------------------------------------- */
@@ -320,6 +313,14 @@ static bool is_row_of(tsr_matrix m, size_t columns)
     return m.rows == 1 && m.columns == columns;
 }
 
+static bool are_whole(tsr_segments segments)
+{
+    TSR_EACH(const tsr_segment, segment, &segments)
+        if (segment->position)
+            return false;
+    return true;
+}
+
 void tsr_weight_set(tsr_backend *be, const tsr_weight *w, tsr_matrix values, tsr_matrix bias)
 {
     assert(w->inputs ? values.rows == w->outputs && values.columns == w->inputs
@@ -351,8 +352,7 @@ void tsr_attend_backward(tsr_backend *be, const tsr_attention_gradients *gradien
     assert(same_shape(gradients->d_queries, args->queries) &&
            same_shape(gradients->d_keys, args->keys) &&
            same_shape(gradients->d_values, args->values));
-    TSR_EACH(const tsr_segment, segment, &args->segments)
-        assert(segment->position == 0);
+    assert(are_whole(args->segments));
     RUN(be, gradients->out, attend_backward, gradients, args);
 }
 
@@ -402,4 +402,65 @@ void tsr_adamw(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw_st
                                  .epsilon = step->epsilon,
                                  .keeps_zeros = step->keeps_zeros};
     RUN(be, state->values, adamw, state, &factors);
+}
+
+/* ---- The delta rule ------------------------------------------------------------------------- */
+
+uint64_t tsr_delta_cache_bytes(const tsr_delta_spec *spec)
+{
+    return tsr_add(tsr_matrix_bytes(spec->taps - 1, tsr_delta_channels(spec)),
+                   tsr_matrix_bytes(tsr_mul(spec->value_heads, spec->key_dim), spec->value_dim));
+}
+
+uint64_t tsr_delta_backward_bytes(const tsr_delta_spec *spec, size_t longest)
+{
+    size_t states = TSR_DELTA_HEADS_AT_ONCE * tsr_delta_backward_states(longest);
+    return tsr_matrix_bytes(tsr_mul(states, spec->key_dim), spec->value_dim);
+}
+
+static bool fits_convolution(tsr_matrix out, const tsr_convolution_args *args)
+{
+    return same_shape(out, args->x) && out.columns == tsr_delta_channels(args->spec) &&
+           args->taps.rows == args->spec->taps && args->taps.columns == out.columns &&
+           args->spec->taps <= TSR_MAX_TAPS && segments_cover(args->segments, out.rows);
+}
+
+void tsr_convolve(tsr_backend *be, tsr_matrix out, const tsr_convolution_args *args)
+{
+    assert(fits_convolution(out, args));
+    RUN(be, out, convolve, out, args);
+}
+
+void tsr_convolve_backward(tsr_backend *be, const tsr_convolution_gradients *gradients,
+                           const tsr_convolution_args *args)
+{
+    assert(fits_convolution(gradients->d_out, args) && same_shape(gradients->d_x, args->x));
+    assert(!gradients->d_taps.address || same_shape(gradients->d_taps, args->taps));
+    assert(are_whole(args->segments));
+    RUN(be, args->x, convolve_backward, gradients, args);
+}
+
+static bool fits_delta_rule(tsr_matrix out, const tsr_delta_inputs *in, const tsr_delta_args *args)
+{
+    const tsr_delta_spec *spec = args->spec;
+    return same_shape(in->queries, in->keys) && same_shape(in->values, out) &&
+           same_shape(in->a, in->b) && in->keys.columns == spec->key_heads * spec->key_dim &&
+           out.columns == spec->value_heads * spec->value_dim &&
+           in->a.columns == spec->value_heads && is_row_of(args->a_log, spec->value_heads) &&
+           segments_cover(args->segments, out.rows);
+}
+
+void tsr_delta_rule(tsr_backend *be, tsr_matrix out, const tsr_delta_args *args)
+{
+    assert(fits_delta_rule(out, &args->in, args));
+    RUN(be, out, delta_rule, out, args);
+}
+
+void tsr_delta_rule_backward(tsr_backend *be, const tsr_delta_gradients *gradients,
+                             const tsr_delta_args *args)
+{
+    assert(fits_delta_rule(gradients->d_out, &args->in, args) &&
+           fits_delta_rule(gradients->d_out, &gradients->d_in, args));
+    assert(same_shape(gradients->d_a_log, args->in.a) && are_whole(args->segments));
+    RUN(be, gradients->d_out, delta_rule_backward, gradients, args);
 }

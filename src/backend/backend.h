@@ -93,6 +93,12 @@ typedef struct {
 /* A multiple of TSR_ALIGNMENT. */
 uint64_t tsr_weight_bytes(const tsr_backend *be, const tsr_weight *w);
 
+/* Every back end loads a gain, or any other vector, as one row of f32. */
+static inline tsr_matrix tsr_weight_row(const tsr_weight *vector)
+{
+    return tsr_matrix_at(vector->address, 1, vector->outputs);
+}
+
 /* Reads their tensors into the buffer, one after another, and sets their addresses. */
 void tsr_weights_load(tsr_backend *be, tsr_weight *weights, size_t count, tsr_address buffer);
 
@@ -134,27 +140,19 @@ typedef struct {
     const tsr_attention_spec *spec;   /* its RoPE and norms have been applied */
     tsr_segments segments;
     tsr_precision precision;
+    tsr_matrix sinks; /* [1, heads], or no address: one more score for each head, with no value */
 } tsr_attention_args;
 
 /* Adds the keys and values to the caches, then attends causally. Its memory does not grow with the
  * square of the length. */
 void tsr_attend(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args);
 
-/* x = f(x) * up, or f(x) if `up` has no address. In this and the next, a NaN stays one. */
+/* x = f(x) * up, or f(x) if `up` has no address; TSR_CLAMPED_SWIGLU needs one. In this and the
+ * next, a NaN stays one. */
 void tsr_activate(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_activation f);
 
 /* x = cap * tanh(x / cap) */
 void tsr_soft_cap(tsr_backend *be, tsr_matrix x, float cap);
-
-typedef struct {
-    uint32_t expert;
-    float weight;
-} tsr_route;
-
-/* Sets top_k routes for each row, the likeliest first and the lower of equals. A row with a NaN
- * gets weights of NaN. Uses the logits up. */
-bool tsr_route_tokens(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                      const tsr_router_spec *spec);
 
 /* ---- Logits --------------------------------------------------------------------------------- */
 

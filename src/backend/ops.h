@@ -1,10 +1,11 @@
-/* What a back end implements. backend.h and training.h say what each means, and backend.c checks
- * the shapes and passes over empty work before it calls one. A function that returns false has
- * reported why. A back end's own struct begins with a tsr_backend. */
+/* What a back end implements. backend.h, training.h and delta_rule.h say what each means, and
+ * backend.c checks the shapes and passes over empty work before it calls one. A function that
+ * returns false has reported why. A back end's own struct begins with a tsr_backend. */
 #ifndef TSR_BACKEND_OPS_H
 #define TSR_BACKEND_OPS_H
 
 #include "backend/adamw.h"
+#include "backend/delta_rule.h"
 #include "backend/training.h"
 
 /* to[to_rows[i]] = from[from_rows[i]] for i below `count`. Rows that are NULL count up from 0. */
@@ -61,8 +62,6 @@ typedef struct tsr_backend_ops {
     bool (*attend)(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args);
     bool (*activate)(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_activation f);
     bool (*soft_cap)(tsr_backend *be, tsr_matrix x, float cap);
-    bool (*route)(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                  const tsr_router_spec *spec);
     bool (*logit_stats)(tsr_backend *be, tsr_logit_stats *stats, const tsr_logit_part *part);
     bool (*overlaps)(tsr_backend *be, float *overlaps, const tsr_logit_stats *stats,
                      const tsr_logit_part *part);
@@ -94,6 +93,13 @@ typedef struct tsr_backend_ops {
     bool (*group_dots)(tsr_backend *be, const tsr_group_args *args);
     bool (*scale_groups)(tsr_backend *be, const tsr_group_args *args);
     bool (*adamw)(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw_factors *factors);
+
+    bool (*convolve)(tsr_backend *be, tsr_matrix out, const tsr_convolution_args *args);
+    bool (*convolve_backward)(tsr_backend *be, const tsr_convolution_gradients *gradients,
+                              const tsr_convolution_args *args);
+    bool (*delta_rule)(tsr_backend *be, tsr_matrix out, const tsr_delta_args *args);
+    bool (*delta_rule_backward)(tsr_backend *be, const tsr_delta_gradients *gradients,
+                                const tsr_delta_args *args);
 } tsr_backend_ops;
 
 #endif

@@ -31,6 +31,7 @@ void tsr_activate_backward(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_mat
 typedef struct {
     tsr_matrix out, d_out;                  /* tsr_attend's output, and its gradient */
     tsr_matrix d_queries, d_keys, d_values; /* are set */
+    tsr_matrix d_sinks; /* likewise if there are sinks: [rows, heads], to be summed over the rows */
 } tsr_attention_gradients;
 
 /* Each segment is a whole sequence, so its position is 0, and its cache is not used. Memory does

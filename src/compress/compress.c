@@ -47,8 +47,7 @@ bool tsr_compress_only_drops(const tsr_compress_spec *spec)
 
 bool tsr_is_block_matrix(tsr_tensor_id id)
 {
-    return id.spec && id.in_block && tsr_equal(id.suffix, "weight") &&
-           tsr_module_rank(id.spec) >= 2 && id.spec->role != TSR_ROUTER;
+    return tsr_is_block_linear(id) && tsr_equal(id.suffix, "weight");
 }
 
 static bool has_few_bits(const tsr_tensor *t)

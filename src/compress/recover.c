@@ -28,7 +28,7 @@ static size_t group_of(tsr_scope *sc, tsr_recovery_start start, const tsr_entry 
         return 0;
     tsr_shape shape = entry->tensor->shape;
     tsr_weight_ref ref = {.id = tsr_model_identify(start.model, entry->name)};
-    size_t axis = tsr_weight_ref_is_transposed(start.model, ref) ? 0 : shape.rank - 1;
+    size_t axis = shape.rank - (tsr_is_transposed(ref.id) ? 2 : 1);
     return tsr_codec_of(sc, type, shape.dims[axis]).block;
 }
 

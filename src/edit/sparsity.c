@@ -166,13 +166,13 @@ static bool is_counted(const tsr_model *model, const tsr_entry *entry)
 /* The matrices that pruning methods thin out: not the routers. */
 static void classify(const tsr_model *model, const tsr_entry *entry, counter *c)
 {
-    const tsr_module_spec *row = tsr_model_identify(model, entry->name).spec;
+    tsr_tensor_id id = tsr_model_identify(model, entry->name);
     tsr_shape shape = entry->tensor->shape;
     if (!in_block(entry->name) || tsr_is_derived_buffer(entry->name) ||
-        (row ? row->role == TSR_ROUTER || shape.rank < 2
-             : shape.rank != 2 || tsr_match_any(entry->name, "*.gate.weight *.router.*")))
+        (id.spec ? !tsr_is_block_linear(id) || tsr_equal(id.suffix, "bias") || shape.rank < 2
+                 : shape.rank != 2 || tsr_match_any(entry->name, "*.gate.weight *.router.*")))
         return;
-    bool transposed = row && model->family->transposed && shape.rank == 2;
+    bool transposed = tsr_is_transposed(id) && shape.rank == 2;
     c->is_matrix = shape.dims[transposed ? 0 : shape.rank - 1] >= RUN;
     c->transposed = c->is_matrix && transposed;
 }

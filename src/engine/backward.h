@@ -38,6 +38,14 @@ void tsr_engine_supply(tsr_engine *e, const tsr_param_group *group, const tsr_ma
 /* The weights of one of tsr_engine_head_parts. */
 const tsr_param_group *tsr_engine_head(const tsr_engine *e, size_t part);
 
+/* From the token embedding, unscaled and in the first columns of the hidden states, to what the
+ * first block reads, but for learned positions. */
+void tsr_engine_enter(tsr_engine *e, tsr_matrix hidden, const uint32_t *tokens);
+
+/* Leaves that embedding's gradient in the first columns. Its values are needed only if the network
+ * has an entry. */
+void tsr_backward_enter(tsr_engine *e, tsr_matrix d_hidden, tsr_matrix embedding);
+
 /* Uses up the part's logits, which tsr_engine_logits made of `normed`, and adds to `d_normed`. They
  * may lack its last tokens. The engine sets the loss's cap. */
 void tsr_backward_head(tsr_engine *e, tsr_matrix d_normed, const tsr_logit_part *logits,
@@ -47,7 +55,8 @@ void tsr_backward_head(tsr_engine *e, tsr_matrix d_normed, const tsr_logit_part 
  * before it. A sublayer is begun, has each branch run, and is ended. */
 void tsr_backward_final_norm(tsr_engine *e, tsr_matrix d_hidden, tsr_matrix hidden);
 bool tsr_backward_begin(tsr_runner r, const tsr_sublayer *s, tsr_matrix d_hidden);
-bool tsr_backward_branch(tsr_runner r, const tsr_sublayer *s, const tsr_branch *branch);
+bool tsr_backward_branch(tsr_runner r, const tsr_sublayer *s, const tsr_branch *branch,
+                         tsr_matrix d_hidden);
 bool tsr_backward_end(tsr_runner r, const tsr_sublayer *s, tsr_matrix d_hidden);
 
 #endif

@@ -1,6 +1,7 @@
 /* An engine's memory, and the tables that it needs before it runs. */
 #include "engine/internal.h"
 
+#include "backend/delta_rule.h"
 #include "base/checked.h"
 #include "tensor/verify.h"
 
@@ -8,7 +9,8 @@ enum { DESCRIPTION_BYTES_PER_TENSOR = 2048 };
 
 uint64_t tsr_network_cache_bytes(const tsr_network *net, const tsr_backend *be, size_t capacity)
 {
-    return tsr_kv_cache_bytes(be, net->widest_attention, capacity);
+    return tsr_max(tsr_kv_cache_bytes(be, net->widest_attention, capacity),
+                   net->delta ? tsr_delta_cache_bytes(net->delta) : 0);
 }
 
 void tsr_engine_plan_for(tsr_engine_plan *plan, const tsr_network *net, const tsr_backend *be,
@@ -55,6 +57,8 @@ static void allocate_weights(tsr_allocator *a, tsr_engine *e)
 static const tsr_tensor *embedding_table(tsr_scope *sc, const tsr_model *model, tsr_role role)
 {
     tsr_weight_ref ref = {.id = tsr_model_role(model, role, 0)};
+    if (!ref.id.spec)
+        return NULL;
     return tsr_tensor_cast(sc, tsr_weight_ref_get(sc, model, ref), TSR_F32,
                            tsr_model_name(sc, model, ref.id));
 }
@@ -72,9 +76,11 @@ static void allocate_rope(tsr_allocator *a, tsr_engine *e, const tsr_rope_spec *
     tsr_allocator_count_host(a, tsr_mul(positions, columns * sizeof(float)));
 }
 
-static uint64_t work_bytes(const tsr_sublayer *s, size_t rows)
+static uint64_t work_bytes(const tsr_sublayer *s, size_t rows, size_t hidden)
 {
     uint64_t most = s->router ? tsr_matrix_bytes(rows, s->router->experts) : 0;
+    if (tsr_param_group_find(&s->shared, TSR_ROUTER_NORM) != TSR_NO_PARAM)
+        most += tsr_matrix_bytes(rows, hidden);
     TSR_EACH(const tsr_branch, branch, &s->branches) {
         uint64_t bytes = 0;
         TSR_EACH(const size_t, width, &branch->work_widths)
@@ -91,10 +97,9 @@ static uint64_t allocate_for_training(tsr_allocator *a, tsr_engine *e, size_t ex
     enum { OF_AN_EXPERT = 3 }; /* its input, and the gradients of that and of its output */
     size_t rows = e->plan.tokens, hidden = e->net->arch->hidden;
     e->d_normed = tsr_allocate_matrix(a, rows, hidden);
-    e->ones = tsr_allocate_matrix(a, 1, rows);
     e->open_channels = tsr_allocate_host(a, hidden, sizeof *e->open_channels);
-    e->dots = tsr_allocate_host(a, rows, sizeof *e->dots);
-    e->logits = tsr_allocate_host(a, rows, experts * sizeof *e->logits);
+    if (e->net->delta)
+        e->delta_work = tsr_allocate(a, tsr_delta_backward_bytes(e->net->delta, e->net->positions));
     e->d_logits = tsr_allocate_host(a, rows, experts * sizeof *e->d_logits);
     tsr_allocator_count_side(a, rows);
     return tsr_add(tsr_mul(work, TSR_BACKWARD_WORK), OF_AN_EXPERT * tsr_matrix_bytes(rows, hidden));
@@ -104,11 +109,13 @@ static void allocate_activations(tsr_allocator *a, tsr_engine *e)
 {
     e->batch_rows = e->plan.trains ? e->plan.tokens : e->backend->batch_rows;
     size_t rows = tsr_min(e->plan.tokens, e->batch_rows), hidden = e->net->arch->hidden;
+    size_t ones = e->plan.trains ? rows : 0, embedded = tsr_max(hidden, e->net->model->dims.ple);
     uint64_t work = 0;
     tsr_router_spec router = {0}; /* the most that any has */
     bool sums_outputs = e->plan.keeps_outputs;
     TSR_EACH(const tsr_sublayer, s, &e->net->sublayers) {
-        work = tsr_max(work, work_bytes(s, rows));
+        work = tsr_max(work, work_bytes(s, rows, hidden));
+        ones = tsr_max(ones, tsr_max(s->spec->attention.qk_dim, s->spec->delta.key_dim));
         sums_outputs |= s->branches.count && !tsr_sublayer_is_dense(s);
         if (s->router) {
             router.experts = tsr_max(router.experts, s->router->experts);
@@ -124,7 +131,11 @@ static void allocate_activations(tsr_allocator *a, tsr_engine *e)
     e->work = tsr_allocate_workspace(a, work);
     e->caches = tsr_allocate(a, e->plan.cache_bytes);
     e->segments = tsr_allocate_host(a, e->plan.segments, sizeof *e->segments);
-    e->embedded = tsr_allocate_host(a, rows, hidden * sizeof *e->embedded);
+    e->ones = tsr_allocate_matrix(a, 1, ones);
+    e->embedded = tsr_allocate_host(a, rows, embedded * sizeof *e->embedded);
+    e->row_floats = tsr_allocate_host(a, rows, sizeof *e->row_floats);
+    e->scores = tsr_allocate_host(a, rows, router.experts * sizeof *e->scores);
+    e->router_vectors = tsr_allocate_host(a, 3, router.experts * sizeof *e->router_vectors);
     tsr_routing_allocate(a, &e->routing, &router, e->plan.tokens);
     if (sums_outputs && e->plan.trains)
         tsr_hidden_states_allocate_batch(a, &e->outputs, rows, hidden);
@@ -135,10 +146,13 @@ static void allocate_activations(tsr_allocator *a, tsr_engine *e)
 tsr_engine *tsr_engine_allocate(tsr_allocator *a, const tsr_network *net, tsr_engine_plan plan)
 {
     tsr_engine *e = TSR_NEW(a->sc, tsr_engine);
-    *e = (tsr_engine){net, a->backend, a->precision, plan,
-                      .embedding = embedding_table(a->sc, net->model, TSR_EMBEDDING)};
-    if (net->arch->learned_positions)
-        e->position_embedding = embedding_table(a->sc, net->model, TSR_POSITIONS);
+    *e = (tsr_engine){net,
+                      a->backend,
+                      a->precision,
+                      plan,
+                      .embedding = embedding_table(a->sc, net->model, TSR_EMBEDDING),
+                      .position_embedding = embedding_table(a->sc, net->model, TSR_POSITIONS),
+                      .layer_embedding = embedding_table(a->sc, net->model, TSR_PLE_EMBEDDING)};
     allocate_activations(a, e);
     allocate_weights(a, e);
     return e;
@@ -164,7 +178,9 @@ bool tsr_engine_start(tsr_engine *e, size_t first_length)
 {
     /* Only some of the embeddings' rows will be read, which would leave their CRCs unchecked. */
     tsr_scope *tmp = tsr_scope_child(e->backend->sc);
-    bool ok = tsr_tensor_verify(tmp, e->embedding) && tsr_tensor_verify(tmp, e->position_embedding);
+    bool ok = tsr_tensor_verify(tmp, e->embedding) &&
+              tsr_tensor_verify(tmp, e->position_embedding) &&
+              tsr_tensor_verify(tmp, e->layer_embedding);
     e->length_limit = SIZE_MAX;
     tsr_set_all(e->backend, e->ones, 1);
     for (size_t i = 0; ok && i < e->ropes.count; i++)

@@ -28,7 +28,7 @@ typedef struct {
 void tsr_engine_plan_for(tsr_engine_plan *plan, const tsr_network *net, const tsr_backend *be,
                          tsr_batches batches);
 
-/* A sequence's KV cache in one layer. One that is to last has as much for every layer. */
+/* A sequence's cache in one layer. One that is to last has as much for every layer. */
 uint64_t tsr_network_cache_bytes(const tsr_network *net, const tsr_backend *be, size_t capacity);
 
 tsr_engine *tsr_engine_allocate(tsr_allocator *a, const tsr_network *net, tsr_engine_plan plan);
@@ -44,7 +44,7 @@ bool tsr_engine_keeps_all_weights(const tsr_engine *e);
 /* After some of the group's tensors were replaced by others of the same shape and dtype. */
 void tsr_engine_unload(tsr_engine *e, const tsr_param_group *group);
 
-/* ---- The forward pass (forward.c) ----------------------------------------------------------- */
+/* ---- The forward pass (forward.c, ends.c) --------------------------------------------------- */
 
 /* Some tokens on their way through the network. */
 typedef struct {

@@ -1,145 +1,31 @@
-/* The forward pass from top to bottom: the embedding, sublayers, the final norm and the head. */
+/* The forward pass through sublayers: what all of them have around their branches. */
 #include "engine/internal.h"
 
 #include <assert.h>
 
-/* ---- The embedding -------------------------------------------------------------------------- */
-
-typedef struct {
-    const tsr_engine *e;
-    const uint32_t *tokens; /* the batch's */
-} lookup;
-
-static bool read_embedding(tsr_scope *sc, void *arg, size_t row)
-{
-    const lookup *l = arg;
-    const tsr_arch *arch = l->e->net->arch;
-    return tsr_network_has_token(sc, l->e->net, l->tokens[row]) &&
-           tsr_tensor_read(sc, l->e->embedding, l->tokens[row] * arch->hidden, arch->hidden,
-                           l->e->embedded + row * arch->hidden);
-}
-
-static bool read_positions(const tsr_engine *e, const tsr_batch *batch)
-{
-    size_t hidden = e->net->arch->hidden;
-    TSR_EACH(const tsr_segment, segment, &batch->segments)
-        if (!tsr_tensor_read(e->backend->sc, e->position_embedding, segment->position * hidden,
-                             segment->rows * hidden, e->embedded + segment->first_row * hidden))
-            return false;
-    return true;
-}
-
-static bool embed(const tsr_engine *e, tsr_matrix x, const tsr_batch *batch, const uint32_t *tokens)
-{
-    tsr_backend *be = e->backend;
-    float scale = e->net->arch->embedding_scale;
-    if (!tsr_pool_run(be->pool, batch->rows, read_embedding, &(lookup){e, tokens}))
-        return false;
-    tsr_upload(be, x, e->embedded);
-    if (scale != 1)
-        tsr_axpby(be, x, 0, x, scale);
-    if (e->position_embedding) {
-        tsr_matrix positions = tsr_matrix_rows(e->output, 0, batch->rows);
-        if (!read_positions(e, batch))
-            return false;
-        tsr_upload(be, positions, e->embedded);
-        tsr_axpby(be, x, 1, positions, 1);
-    }
-    return tsr_backend_ok(be);
-}
-
-bool tsr_run_embedding(tsr_runner r, const uint32_t *tokens)
-{
-    TSR_EACH(const tsr_batch, batch, &r.batches) {
-        tsr_matrix x = tsr_residual_of(r.engine, tsr_hidden_states_claim(r.hidden, batch));
-        if (!embed(r.engine, x, batch, tokens + batch->first))
-            return false;
-        tsr_hidden_states_put(r.hidden, batch);
-    }
-    return tsr_backend_ok(r.engine->backend);
-}
-
-/* ---- What a branch calls -------------------------------------------------------------------- */
-
-tsr_matrix tsr_pass_take(tsr_pass *pass, size_t columns)
-{
-    return tsr_workspace_take(&pass->work, pass->batch->rows, columns);
-}
-
-const tsr_weight *tsr_pass_weight(const tsr_pass *pass, size_t param)
-{
-    return tsr_params_get(pass->engine->params, &pass->branch->weights, param);
-}
-
-bool tsr_pass_linear(tsr_pass *pass, size_t index, tsr_matrix out, tsr_matrix x)
-{
-    const tsr_linear *linear = &pass->branch->linears.at[index];
-    const tsr_hook *hook = pass->hook;
-    if (hook && hook->on_input)
-        hook->on_input(hook->arg, &(tsr_hook_call){linear, x, pass->batch, pass->hidden});
-    pass->has_stopped = hook && hook->stop_at == linear;
-    if (pass->has_stopped)
-        return false;
-    const tsr_tape *tape = &pass->engine->tape;
-    if (linear->is_out_proj && tape->attended.address)
-        tsr_copy(pass->backend, tape->attended, x);
-    if (linear->is_out_proj)
-        tsr_gate(pass->backend, x, x, tape->gates.channels);
-    tsr_linear_forward(pass->backend, out, x, tsr_pass_weight(pass, linear->param));
-    if (index == 0 && tape->projected.address)
-        tsr_copy(pass->backend, tape->projected, out);
-    return true;
-}
-
-tsr_segments tsr_pass_segments(const tsr_pass *pass)
-{
-    const tsr_engine *e = pass->engine;
-    const tsr_batch *batch = pass->batch;
-    tsr_address next = e->caches;
-    for (size_t i = 0; i < batch->segments.count; i++) {
-        tsr_segment *segment = &e->segments[i];
-        *segment = batch->segments.at[i];
-        uint64_t bytes = tsr_network_cache_bytes(e->net, e->backend, segment->capacity);
-        segment->cache = batch->caches ? batch->caches[i] + pass->sublayer->layer * bytes : next;
-        next += batch->shares_cache ? 0 : bytes;
-    }
-    return (tsr_segments){e->segments, batch->segments.count};
-}
-
-tsr_matrix tsr_pass_rope_table(const tsr_pass *pass, const tsr_rope_spec *spec, bool inverse)
-{
-    const tsr_rope *rope = pass->engine->ropes.at;
-    while (rope->spec != spec)
-        rope++;
-    return inverse ? rope->inverse : rope->table;
-}
-
 /* ---- One batch ------------------------------------------------------------------------------ */
 
-static const tsr_weight *shared_weight(const tsr_engine *e, const tsr_sublayer *s, size_t param)
+static void norm_input(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix out,
+                       tsr_matrix hidden)
 {
-    return tsr_params_get(e->params, &s->shared, param);
+    tsr_matrix x = tsr_input_of(e, s, hidden);
+    if (s->norm_param != TSR_NO_PARAM) {
+        tsr_hidden_norm(e, out, x, tsr_shared_weight(e, s, s->norm_param));
+        x = out;
+    }
+    tsr_gate(e->backend, out, x, e->tape.gates.hidden);
 }
 
 tsr_matrix tsr_norm_input(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
 {
     tsr_matrix normed = tsr_matrix_rows(e->normed, 0, hidden.rows);
-    tsr_hidden_norm(e, normed, tsr_input_of(e, s, hidden), shared_weight(e, s, s->norm_param));
-    tsr_gate(e->backend, normed, normed, e->tape.gates.hidden);
+    norm_input(e, s, normed, hidden);
     return normed;
 }
 
-tsr_pass tsr_pass_through(tsr_engine *e, const tsr_sublayer *s, const tsr_branch *branch,
-                          const tsr_batch *batch)
+static bool weights_inputs(const tsr_sublayer *s, const tsr_batch *batch)
 {
-    return (tsr_pass){.engine = e,
-                      .backend = e->backend,
-                      .precision = e->precision,
-                      .arch = e->net->arch,
-                      .sublayer = s,
-                      .branch = branch,
-                      .batch = batch,
-                      .work = e->work};
+    return batch->weights && s->router->weights_inputs;
 }
 
 /* Leaves the output in e->output. Returns whether it got that far. */
@@ -149,29 +35,64 @@ static bool forward_branch(tsr_engine *e, const tsr_sublayer *s, const tsr_branc
     tsr_pass pass = tsr_pass_through(e, s, branch, batch);
     pass.hidden = hidden;
     pass.hook = hook;
-    s->type->forward(&pass, tsr_matrix_rows(e->output, 0, batch->rows),
-                     tsr_norm_input(e, s, hidden));
+    tsr_matrix x = tsr_norm_input(e, s, hidden);
+    if (weights_inputs(s, batch))
+        tsr_combine(e->backend, x, 0, (tsr_term){x, 1, .row_scales = batch->weights});
+    s->type->forward(&pass, tsr_matrix_rows(e->output, 0, batch->rows), x);
     return !pass.has_stopped;
 }
 
-static void keep_block_input(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
+static void set_input_aside(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
 {
-    if (e->net->arch->parallel_residual && s->kind == TSR_ATTENTION)
-        tsr_copy(e->backend, tsr_block_input_of(e, hidden), tsr_residual_of(e, hidden));
+    tsr_matrix aside = tsr_columns_at(e, hidden, e->net->aside);
+    if (e->net->arch->shares_norm)
+        norm_input(e, s, aside, hidden);
+    else
+        tsr_copy(e->backend, aside, tsr_residual_of(e, hidden));
 }
 
-static void add_to_residual(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden,
-                            tsr_matrix output)
+tsr_matrix tsr_norm_output(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix buffer,
+                           tsr_matrix output)
 {
-    const tsr_arch *arch = e->net->arch;
-    keep_block_input(e, s, hidden);
-    if (arch->post_norms) {
-        tsr_matrix normed = tsr_matrix_rows(e->normed, 0, hidden.rows);
-        tsr_hidden_norm(e, normed, output, shared_weight(e, s, s->post_norm_param));
-        output = normed;
-    }
-    tsr_combine(e->backend, tsr_residual_of(e, hidden), 1,
-                (tsr_term){output, arch->residual_scale, .column_scales = e->tape.gates.output});
+    if (s->post_norm_param == TSR_NO_PARAM)
+        return output;
+    tsr_hidden_norm(e, buffer, output, tsr_shared_weight(e, s, s->post_norm_param));
+    return buffer;
+}
+
+static void add_output(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden,
+                       tsr_matrix output)
+{
+    tsr_backend *be = e->backend;
+    tsr_matrix sum = tsr_columns_at(e, hidden, s->adds_to),
+               normed = tsr_matrix_rows(e->normed, 0, hidden.rows);
+    tsr_combine(be, sum, 1,
+                (tsr_term){tsr_norm_output(e, s, normed, output), e->net->arch->residual_scale,
+                           .column_scales = e->tape.gates.output});
+    if (s->sum_norm_param == TSR_NO_PARAM)
+        return;
+    tsr_hidden_norm(e, normed, sum, tsr_shared_weight(e, s, s->sum_norm_param));
+    tsr_clear(be, sum);
+    tsr_axpby(be, tsr_residual_of(e, hidden), 1, normed, 1);
+}
+
+void tsr_scale_residual(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden)
+{
+    if (s->scale_param == TSR_NO_PARAM)
+        return;
+    tsr_matrix x = tsr_residual_of(e, hidden),
+               scale = tsr_weight_row(tsr_shared_weight(e, s, s->scale_param));
+    tsr_scale_groups(e->backend, x, x, tsr_matrix_repeat(scale, x.rows), x.columns);
+}
+
+/* All that follows the branches. `output` has no address if there are none. */
+static void finish(const tsr_engine *e, const tsr_sublayer *s, tsr_matrix hidden, tsr_matrix output)
+{
+    if (tsr_sets_input_aside(e, s))
+        set_input_aside(e, s, hidden);
+    if (output.address)
+        add_output(e, s, hidden, output);
+    tsr_scale_residual(e, s, hidden);
 }
 
 /* ---- A sublayer, for all batches ------------------------------------------------------------ */
@@ -179,24 +100,6 @@ static void add_to_residual(const tsr_engine *e, const tsr_sublayer *s, tsr_matr
 static bool sums_outputs(const tsr_engine *e, const tsr_sublayer *s)
 {
     return s->branches.count && (e->plan.keeps_outputs || !tsr_sublayer_is_dense(s));
-}
-
-bool tsr_run_router(tsr_runner r, const tsr_sublayer *s)
-{
-    tsr_engine *e = r.engine;
-    size_t tokens = 0;
-    TSR_EACH(const tsr_batch, batch, &r.batches) {
-        tsr_workspace work = e->work;
-        tsr_matrix logits = tsr_workspace_take(&work, batch->rows, s->router->experts),
-                   normed = tsr_norm_input(e, s, tsr_hidden_states_get(r.hidden, batch));
-        tsr_linear_forward(e->backend, logits, normed, shared_weight(e, s, s->router_param));
-        if (!tsr_route_tokens(e->backend, e->routing.routes + tokens * s->router->top_k, logits,
-                              s->router))
-            return false;
-        tokens += batch->rows;
-    }
-    tsr_routing_sort(&e->routing, s->router, tokens, e->batch_rows);
-    return true;
 }
 
 bool tsr_run_begin(tsr_runner r, const tsr_sublayer *s)
@@ -221,15 +124,17 @@ bool tsr_run_branch(tsr_runner r, const tsr_sublayer *s, const tsr_branch *branc
             return false;
         tsr_matrix hidden = tsr_hidden_states_get(r.hidden, batch),
                    output = tsr_matrix_rows(e->output, 0, batch->rows);
-        if (!forward_branch(e, s, branch, batch, hidden, hook))
-            continue;
-        if (sums_outputs(e, s)) {
-            tsr_combine(e->backend, tsr_hidden_states_get(&e->outputs, batch), 1,
-                        (tsr_term){output, 1, .row_scales = batch->weights});
-            tsr_hidden_states_put(&e->outputs, batch);
-        } else {
-            add_to_residual(e, s, hidden, output);
+        bool is_done = forward_branch(e, s, branch, batch, hidden, hook),
+             finishes = is_done && !sums_outputs(e, s);
+        if (finishes)
+            finish(e, s, hidden, output);
+        if (finishes || (s->kv && s->spec->heads.kv == TSR_LENDS_KV))
             tsr_hidden_states_put(r.hidden, batch);
+        if (is_done && !finishes) {
+            tsr_combine(e->backend, tsr_hidden_states_get(&e->outputs, batch), 1,
+                        (tsr_term){output, 1,
+                                   .row_scales = weights_inputs(s, batch) ? NULL : batch->weights});
+            tsr_hidden_states_put(&e->outputs, batch);
         }
     }
     return tsr_backend_ok(e->backend);
@@ -247,14 +152,12 @@ bool tsr_run_end(tsr_runner r, const tsr_sublayer *s)
 {
     tsr_engine *e = r.engine;
     bool is_dropped = !s->branches.count;
-    if (is_dropped ? !e->net->arch->parallel_residual : !sums_outputs(e, s))
+    if (is_dropped ? !tsr_sets_input_aside(e, s) && s->scale_param == TSR_NO_PARAM
+                   : !sums_outputs(e, s))
         return tsr_backend_ok(e->backend);
     TSR_EACH(const tsr_batch, batch, &r.batches) {
-        tsr_matrix hidden = tsr_hidden_states_get(r.hidden, batch);
-        if (is_dropped)
-            keep_block_input(e, s, hidden);
-        else
-            add_to_residual(e, s, hidden, tsr_hidden_states_get(&e->outputs, batch));
+        finish(e, s, tsr_hidden_states_get(r.hidden, batch),
+               is_dropped ? (tsr_matrix){0} : tsr_hidden_states_get(&e->outputs, batch));
         tsr_hidden_states_put(r.hidden, batch);
     }
     return tsr_backend_ok(e->backend);
@@ -302,31 +205,8 @@ bool tsr_run_from_input(tsr_runner r, const tsr_sublayer *s, tsr_matrix inputs)
         tsr_matrix output = tsr_matrix_rows(e->output, 0, batch->rows);
         tsr_linear_forward(e->backend, output, tsr_matrix_rows(inputs, batch->first, batch->rows),
                            out_proj);
-        add_to_residual(e, s, tsr_hidden_states_get(r.hidden, batch), output);
+        finish(e, s, tsr_hidden_states_get(r.hidden, batch), output);
         tsr_hidden_states_put(r.hidden, batch);
     }
     return tsr_backend_ok(e->backend);
-}
-
-/* ---- Logits --------------------------------------------------------------------------------- */
-
-tsr_matrix tsr_engine_final_norm(tsr_engine *e, tsr_matrix hidden)
-{
-    tsr_matrix x = tsr_residual_of(e, hidden);
-    tsr_hidden_norm(e, x, x, tsr_params_get(e->params, &e->net->final_norm, 0));
-    tsr_gate(e->backend, x, x, e->tape.gates.hidden);
-    return x;
-}
-
-tsr_matrix tsr_engine_logits(tsr_engine *e, size_t part, tsr_matrix buffer, tsr_matrix normed)
-{
-    const tsr_arch *arch = e->net->arch;
-    const tsr_weight *head = tsr_params_get(e->params, &e->head.at[part], 0);
-    tsr_matrix logits = tsr_matrix_part(buffer, 0, normed.rows, 0, head->outputs);
-    tsr_linear_forward(e->backend, logits, tsr_residual_of(e, normed), head);
-    if (arch->logit_scale != 1)
-        tsr_axpby(e->backend, logits, 0, logits, arch->logit_scale);
-    if (arch->logit_cap != 0)
-        tsr_soft_cap(e->backend, logits, arch->logit_cap);
-    return logits;
 }

@@ -4,73 +4,77 @@
 /* A branch's linear layers. If the MLP is gated, the first has the gate's outputs, then up's. */
 enum { IN, OUT };
 
-static tsr_branch *add_mlp(const tsr_builder *b, const tsr_weight_ref *in, size_t in_count,
-                           tsr_weight_ref out)
+static tsr_branch *finish_branch(const tsr_builder *b, tsr_branch *branch, tsr_weight_ref out)
+{
+    const tsr_mlp_spec *spec = &b->sublayer->spec->mlp;
+    tsr_builder_add_out_proj(b, branch, out);
+    branch->passes_last_outputs = spec->gated && spec->activation != TSR_CLAMPED_SWIGLU;
+    tsr_builder_add_work(b, branch, branch->weights.params.at[IN].outputs);
+    return branch;
+}
+
+static tsr_branch *add_mlp(const tsr_builder *b, const tsr_role *in, tsr_role out)
 {
     tsr_branch *branch = tsr_builder_add_branch(b);
-    tsr_builder_add_linear(b, branch, in, in_count);
-    tsr_builder_add_out_proj(b, branch, out);
-    branch->passes_last_outputs = b->sublayer->spec->mlp.gated;
-    TSR_PUSH(b->sc, &branch->work_widths, branch->weights.params.at[IN].outputs);
-    return branch;
+    tsr_builder_add_modules(b, branch, in, NULL);
+    return finish_branch(b, branch, tsr_builder_module(b, out));
 }
 
 static void describe_dense(const tsr_builder *b)
 {
-    static const tsr_role roles[] = {TSR_GATE, TSR_UP, TSR_GATE_UP};
-    tsr_weight_ref in[TSR_COUNT(roles)];
-    size_t count = 0;
-    for (size_t i = 0; i < TSR_COUNT(roles); i++) {
-        in[count] = tsr_builder_module(b, roles[i]);
-        count += in[count].id.spec != NULL;
-    }
-    add_mlp(b, in, count, tsr_builder_module(b, TSR_DOWN));
+    add_mlp(b, (tsr_role[]){TSR_GATE, TSR_UP, TSR_GATE_UP, TSR_NO_ROLE}, TSR_DOWN);
 }
 
-static tsr_weight_ref of_expert(const tsr_builder *b, tsr_role role, size_t expert)
+static tsr_weight_ref of_expert(tsr_weight_ref ref, size_t expert)
 {
-    tsr_weight_ref ref = tsr_builder_module(b, role);
     ref.id.expert = expert;
-    if (ref.id.group == TSR_GROUP_STACKED)
-        return (tsr_weight_ref){ref.id, expert, 1};
+    if (ref.id.group == TSR_GROUP_STACKED) {
+        ref.first = expert;
+        ref.count = 1;
+    }
     return ref;
 }
 
-static tsr_branch *add_expert(const tsr_builder *b, size_t expert, bool is_stacked)
+static void add_experts(const tsr_builder *b)
 {
-    if (is_stacked) {
-        tsr_weight_ref in = of_expert(b, TSR_STACKED_GATE_UP, expert);
-        return add_mlp(b, &in, 1, of_expert(b, TSR_STACKED_DOWN, expert));
-    }
-    tsr_weight_ref in[] = {of_expert(b, TSR_EXPERT_GATE, expert),
-                           of_expert(b, TSR_EXPERT_UP, expert)};
-    return add_mlp(b, in, TSR_COUNT(in), of_expert(b, TSR_EXPERT_DOWN, expert));
-}
-
-static void describe_experts(const tsr_builder *b)
-{
-    tsr_sublayer *s = b->sublayer;
-    bool is_stacked = tsr_model_mlp_group(b->sc, b->model, s->layer) == TSR_GROUP_STACKED;
-    tsr_weight_ref router = tsr_builder_module(b, TSR_ROUTER);
-    if (is_stacked)
-        router.id.spec = b->model->family->modules[TSR_GROUP_STACKED];
-    s->router = &s->spec->mlp.router;
-    s->router_param = tsr_builder_add_weight(b, &s->shared, router);
-    for (size_t expert = 0; expert < s->router->experts; expert++) {
-        tsr_branch *branch = add_expert(b, expert, is_stacked);
+    const tsr_mlp_spec *spec = &b->sublayer->spec->mlp;
+    bool is_stacked = tsr_model_mlp_group(b->sc, b->model, b->sublayer->layer) == TSR_GROUP_STACKED;
+    tsr_weight_ref gate = tsr_builder_module(b, is_stacked ? TSR_STACKED_GATE_UP : TSR_EXPERT_GATE),
+                   up = tsr_builder_module(b, TSR_EXPERT_UP),
+                   down = tsr_builder_module(b, is_stacked ? TSR_STACKED_DOWN : TSR_EXPERT_DOWN);
+    if (b->model->family->interleaves_gate)
+        gate.order = tsr_row_order_by_parts(b->sc, (size_t[]){1, 1}, 2);
+    for (size_t expert = 0; expert < spec->router.experts; expert++) {
+        tsr_branch *branch = tsr_builder_add_branch(b);
         branch->is_routed = true;
         branch->expert = expert;
+        tsr_builder_add_linear(b, branch,
+                               (tsr_weight_ref[]){of_expert(gate, expert), of_expert(up, expert)},
+                               is_stacked ? 1 : 2);
+        finish_branch(b, branch, of_expert(down, expert));
     }
 }
 
-static void describe(const tsr_builder *b)
+/* An expert's branch has its own number, and a shared expert's comes last. */
+static void describe_mixture(const tsr_builder *b)
 {
-    tsr_builder_add_norms(b, TSR_MLP_NORM, TSR_MLP_OUT_NORM);
-    if (b->sublayer->spec->mlp.router.experts)
-        describe_experts(b);
-    else
-        describe_dense(b);
+    tsr_sublayer *s = b->sublayer;
+    s->router = &s->spec->mlp.router;
+    tsr_builder_add_weight(b, &s->shared,
+                           (tsr_weight_ref){.id = tsr_model_router(b->sc, b->model, s->layer)});
+    tsr_builder_add_module(b, &s->shared, TSR_ROUTER_NORM);
+    tsr_builder_add_module(b, &s->shared, TSR_ROUTER_BIAS);
+    tsr_builder_add_module(b, &s->shared, TSR_EXPERT_SCALES);
+    add_experts(b);
+    if (!tsr_builder_module(b, TSR_SHARED_DOWN).id.spec)
+        return;
+    tsr_branch *shared =
+        add_mlp(b, (tsr_role[]){TSR_SHARED_GATE, TSR_SHARED_UP, TSR_NO_ROLE}, TSR_SHARED_DOWN);
+    if (tsr_builder_add_module(b, &shared->weights, TSR_SHARED_ROUTER) != TSR_NO_PARAM)
+        tsr_builder_add_work(b, shared, 1);
 }
+
+/* ---- A branch ------------------------------------------------------------------------------- */
 
 /* The first linear layer's outputs. */
 typedef struct {
@@ -79,36 +83,70 @@ typedef struct {
 
 static halves split(const tsr_pass *pass, tsr_matrix in)
 {
-    size_t width = pass->branch->weights.params.at[OUT].inputs;
+    size_t width = tsr_pass_param(pass, OUT)->inputs;
     halves h = {.gate = tsr_matrix_columns(in, 0, width)};
     if (pass->sublayer->spec->mlp.gated)
         h.up = tsr_matrix_columns(in, width, width);
     return h;
 }
 
+/* A shared expert may have a weight for each token. Its output projection has no bias, so that
+ * weight can scale the inputs. Returns the weights, which have no address if there are none. */
+static tsr_matrix weight_rows(tsr_pass *pass, tsr_matrix activated, tsr_matrix x)
+{
+    const tsr_weight *router = tsr_pass_weight(pass, TSR_SHARED_ROUTER);
+    if (!router)
+        return (tsr_matrix){0};
+    tsr_matrix weights = tsr_pass_take(pass, 1);
+    tsr_linear_forward(pass->backend, weights, x, router);
+    tsr_activate(pass->backend, weights, (tsr_matrix){0}, TSR_SIGMOID);
+    tsr_scale_groups(pass->backend, activated, activated, weights, activated.columns);
+    return weights;
+}
+
 static void forward(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
 {
-    tsr_matrix in = tsr_pass_take(pass, pass->branch->weights.params.at[IN].outputs);
+    tsr_matrix in = tsr_pass_take(pass, tsr_pass_param(pass, IN)->outputs);
     halves h = split(pass, in);
     if (!tsr_pass_linear(pass, IN, in, x))
         return;
     tsr_activate(pass->backend, h.gate, h.up, pass->sublayer->spec->mlp.activation);
+    weight_rows(pass, h.gate, x);
     tsr_pass_linear(pass, OUT, out, h.gate);
+}
+
+/* Returns the gradient of the logits. The sigmoid's logarithm has the slope 1 - weight. */
+static tsr_matrix weight_rows_backward(tsr_pass *pass, tsr_matrix d_activated, tsr_matrix weighted,
+                                       tsr_matrix weights)
+{
+    tsr_backend *be = pass->backend;
+    tsr_matrix d_logits = tsr_pass_take(pass, 1);
+    tsr_group_dots(be, d_logits, d_activated, weighted, weighted.columns);
+    tsr_scale_groups(be, d_activated, d_activated, weights, weighted.columns);
+    tsr_where(be, weights, weights, weights, (tsr_affine){-1, 1}, (tsr_affine){-1, 1});
+    tsr_scale_groups(be, d_logits, d_logits, weights, 1);
+    return d_logits;
 }
 
 static void backward(tsr_pass *pass, tsr_matrix d_x, tsr_matrix d_out, tsr_matrix x)
 {
     tsr_activation f = pass->sublayer->spec->mlp.activation;
-    tsr_matrix in = tsr_pass_project(pass, x);
+    tsr_matrix in = tsr_pass_project(pass, x), d_logits = {0};
     halves h = split(pass, in);
     tsr_matrix activated = tsr_pass_take(pass, h.gate.columns),
                d_activated = tsr_pass_take(pass, h.gate.columns);
     tsr_copy(pass->backend, activated, h.gate);
     tsr_activate(pass->backend, activated, h.up, f);
+    tsr_matrix weights = weight_rows(pass, activated, x);
 
     tsr_pass_linear_backward(pass, OUT, d_activated, d_out, activated);
+    if (weights.address)
+        d_logits = weight_rows_backward(pass, d_activated, activated, weights);
     tsr_activate_backward(pass->backend, h.gate, h.up, d_activated, f);
     tsr_pass_linear_backward(pass, IN, d_x, in, x);
+    if (weights.address)
+        tsr_pass_product_backward(pass, TSR_SHARED_ROUTER, d_x, d_logits, x);
 }
 
-const tsr_sublayer_type tsr_mlp = {describe, forward, backward};
+const tsr_sublayer_type tsr_mlp = {describe_dense, forward, backward},
+                        tsr_mixture = {describe_mixture, forward, backward};

@@ -1,9 +1,9 @@
 /* A model as the engine runs it: an embedding, a list of sublayers, a final norm and a head.
  *
  * A sublayer norms the hidden states, passes them through its branches, and adds what those give.
- * Attention and a dense MLP have one branch, and a mixture of experts has one for each expert. A
- * branch is the unit of loading, and lists its linear layers. Whatever compresses a model goes
- * through those lists, and need not know what else a branch does. */
+ * Attention and a dense MLP have one branch, and a mixture has one for each expert, shared or
+ * routed. A branch is the unit of loading, and lists its linear layers. Whatever compresses a model
+ * goes through those lists, and need not know what else a branch does. */
 #ifndef TSR_ENGINE_NETWORK_H
 #define TSR_ENGINE_NETWORK_H
 
@@ -37,7 +37,7 @@ static inline const tsr_linear *tsr_branch_out_proj(const tsr_branch *branch)
     return &branch->linears.at[branch->linears.count - 1];
 }
 
-/* Each block has these two sublayers, in this order. */
+/* The two parts of a block, which are what can be dropped. A list of flags has one for each. */
 typedef enum { TSR_ATTENTION, TSR_MLP, TSR_SUBLAYERS_PER_BLOCK } tsr_sublayer_kind;
 
 static inline size_t tsr_sublayer_index(size_t layer, tsr_sublayer_kind kind)
@@ -55,17 +55,30 @@ static inline tsr_sublayer_kind tsr_sublayer_kind_of(size_t index)
     return (tsr_sublayer_kind)(index % TSR_SUBLAYERS_PER_BLOCK);
 }
 
+/* The hidden states begin with the residual stream. Whatever else passes from one sublayer to a
+ * later one lies in further columns, so that it is stored, spilled and resumed along with that. A
+ * size_t below that names columns gives the first of them.
+ *
+ * Around its branches a sublayer does these in turn, of which it may lack any norm and the scale:
+ *
+ *     x = norm(hidden[reads])
+ *     hidden[adds_to] += post_norm(the sum of the branches)
+ *     the residual += sum_norm(hidden[adds_to]), which is cleared first
+ *     the residual *= scale */
 typedef struct {
-    size_t index, layer;
-    tsr_sublayer_kind kind;
+    size_t index, layer;                  /* the first is among the network's sublayers */
+    tsr_sublayer_kind kind;               /* TSR_MLP for all that follow attention */
+    tsr_group group;                      /* which says when it is dropped */
     const struct tsr_sublayer_type *type; /* see sublayer.h */
     const tsr_layer_spec *spec;
     const tsr_router_spec *router; /* or NULL */
     TSR_VEC(tsr_branch) branches;  /* none if it is dropped */
+    size_t reads, adds_to;
+    size_t kv; /* where the keys and values lie that it lends or borrows */
 
-    /* What all its branches need, and where each is among them. */
+    /* What all its branches need, and where each is among them, or TSR_NO_PARAM. */
     tsr_param_group shared;
-    size_t norm_param, post_norm_param, router_param;
+    size_t norm_param, post_norm_param, sum_norm_param, scale_param;
 } tsr_sublayer;
 
 typedef struct {
@@ -73,15 +86,24 @@ typedef struct {
     const tsr_arch *arch;
     size_t positions; /* that a sequence may have */
 
-    /* Of the hidden states: the hidden size, or twice that with a parallel residual, whose MLP
-     * finds the block's input in the second half. */
-    size_t width;
+    size_t width;    /* of the hidden states */
+    size_t aside;    /* columns for a parallel residual's block input, or for a sum; or 0 */
+    size_t embedded; /* for per-layer embeddings: columns with the embedding, then the token's id */
 
     const tsr_attention_spec *widest_attention; /* by its KV cache */
+    const tsr_delta_spec *delta;                /* NULL unless a layer has linear attention */
     TSR_VEC(tsr_sublayer) sublayers;
-    tsr_param_group final_norm;
+    size_t *block_starts;    /* [layers + 1], among those */
+    tsr_param_group entry;   /* what comes between the embedding and the blocks, if anything */
+    tsr_param_group exit;    /* and between those and the head: the final norm, mostly */
     tsr_param_groups groups; /* all of the above */
 } tsr_network;
+
+/* Which of a list of flags is the sublayer's. */
+static inline size_t tsr_sublayer_flag(const tsr_sublayer *s)
+{
+    return tsr_sublayer_index(s->layer, s->kind);
+}
 
 /* Fails, saying why, unless the model has a family, a whole config and weights that we can decode.
  */
@@ -92,6 +114,9 @@ bool tsr_model_is_runnable(tsr_scope *sc, const tsr_model *model);
  */
 const tsr_network *tsr_network_new(tsr_scope *sc, const tsr_model *model, size_t positions,
                                    const bool *skipped);
+
+/* The sublayer that a block's linear layer is in. */
+const tsr_sublayer *tsr_network_sublayer_of(const tsr_network *net, tsr_tensor_id id);
 
 /* Fails unless the embedding has a row for it. */
 bool tsr_network_has_token(tsr_scope *sc, const tsr_network *net, uint32_t token);

@@ -21,9 +21,16 @@ tsr_weight_ref tsr_weight_ref_bias(tsr_weight_ref ref)
     return ref;
 }
 
-bool tsr_weight_ref_is_transposed(const tsr_model *model, tsr_weight_ref ref)
+bool tsr_weight_ref_is_fixed(const tsr_arch *arch, tsr_weight_ref ref)
 {
-    return model->family->transposed && ref.id.in_block;
+    switch (ref.id.spec->role) {
+    case TSR_ROUTER_BIAS:
+    case TSR_BLOCK_SCALE:
+    case TSR_PLE_PROJECTION:
+    case TSR_PLE_NORM: return true;
+    case TSR_HEAD: return arch->unit_head;
+    default: return false;
+    }
 }
 
 const tsr_tensor *tsr_weight_ref_get(tsr_scope *sc, const tsr_model *model, tsr_weight_ref ref)
@@ -33,12 +40,16 @@ const tsr_tensor *tsr_weight_ref_get(tsr_scope *sc, const tsr_model *model, tsr_
     const tsr_tensor *t = tsr_model_get(sc, model, ref.id);
     if (!t && !is_bias(ref) && ref.id.spec->role == TSR_HEAD && tsr_model_is_tied(model))
         t = tsr_model_outer(sc, model, TSR_EMBEDDING);
+    if (t && ref.id.spec->role == TSR_DELTA_CONV)
+        return tsr_tensor_reshape(sc, t, TSR_VECTOR(t->count));
     if (!t || !ref.count)
         return t;
     t = tsr_tensor_slice(sc, t, 0, ref.first, ref.count);
-    if (t->shape.rank == 3)
-        t = tsr_tensor_reshape(sc, t, TSR_MATRIX(t->shape.dims[1], t->shape.dims[2]));
-    return t;
+    if (ref.id.group != TSR_GROUP_STACKED)
+        return t;
+    return tsr_tensor_reshape(sc, t,
+                              is_bias(ref) ? TSR_VECTOR(t->count)
+                                           : TSR_MATRIX(t->shape.dims[1], t->shape.dims[2]));
 }
 
 size_t tsr_param_group_add(tsr_scope *sc, const tsr_model *model, tsr_param_group *group,
@@ -49,7 +60,7 @@ size_t tsr_param_group_add(tsr_scope *sc, const tsr_model *model, tsr_param_grou
     tsr_param param = {.part_count = part_count};
     for (size_t i = 0; i < part_count; i++) {
         tsr_shape shape = tsr_weight_ref_get(tmp, model, parts[i])->shape;
-        bool transposed = shape.rank == 2 && tsr_weight_ref_is_transposed(model, parts[i]);
+        bool transposed = tsr_is_transposed(parts[i].id);
         param.parts[i] = parts[i];
         param.inputs = shape.rank == 2 ? shape.dims[!transposed] : 0;
         param.part_outputs[i] = shape.dims[transposed];
@@ -59,6 +70,14 @@ size_t tsr_param_group_add(tsr_scope *sc, const tsr_model *model, tsr_param_grou
     tsr_scope_free(tmp);
     TSR_PUSH(sc, &group->params, param);
     return group->params.count - 1;
+}
+
+size_t tsr_param_group_find(const tsr_param_group *group, tsr_role role)
+{
+    for (size_t i = 0; i < group->params.count; i++)
+        if (group->params.at[i].parts[0].id.spec->role == role)
+            return i;
+    return TSR_NO_PARAM;
 }
 
 /* ---- Weights -------------------------------------------------------------------------------- */
@@ -100,6 +119,8 @@ static const tsr_tensor *join(tsr_scope *sc, const tsr_model *model, const tsr_p
         parts[i] = tsr_weight_ref_get(sc, model, ref);
         if (!parts[i])
             return NULL;
+        parts[i] = tsr_row_order_apply(sc, ref.order, parts[i],
+                                       !biases && tsr_is_transposed(ref.id), false);
         is_half &= parts[i]->dtype == parts[0]->dtype &&
                    (parts[i]->dtype == TSR_F16 || parts[i]->dtype == TSR_BF16);
     }
@@ -109,28 +130,15 @@ static const tsr_tensor *join(tsr_scope *sc, const tsr_model *model, const tsr_p
     return tsr_tensor_concat(sc, parts, param->part_count, 0);
 }
 
-/* From each head's query, key and value in turn, to all queries, all keys and all values; or back.
- */
-static const tsr_tensor *sort_qkv(tsr_scope *sc, const tsr_model *model, const tsr_param *param,
-                                  const tsr_tensor *t, bool inverse)
-{
-    if (!t || param->parts[0].id.spec->role != TSR_QKV || !model->family->qkv_by_head)
-        return t;
-    uint64_t head_dim = model->dims.head_dim, third = param->outputs / 3,
-             *rows = TSR_ARRAY(sc, uint64_t, param->outputs);
-    for (uint64_t i = 0; i < 3 * third; i++) {
-        uint64_t stored = (i % third / head_dim * 3 + i / third) * head_dim + i % head_dim;
-        rows[inverse ? stored : i] = inverse ? i : stored;
-    }
-    return tsr_tensor_gather(sc, t, 0, rows, param->outputs);
-}
-
 static const tsr_tensor *arrange(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch,
                                  const tsr_param *param, bool of_bias)
 {
-    const tsr_tensor *t = sort_qkv(sc, model, param, join(sc, model, param, of_bias), false);
-    bool is_offset = !of_bias && !param->inputs && arch->norm.gain_offset != 0;
-    return is_offset ? tsr_tensor_offset(sc, t, arch->norm.gain_offset) : t;
+    const tsr_tensor *t = join(sc, model, param, of_bias);
+    tsr_tensor_id id = param->parts[0].id;
+    if (!of_bias && id.spec->role == TSR_HEAD && arch->unit_head)
+        return tsr_tensor_unit_rows(sc, t);
+    float offset = of_bias ? 0 : tsr_gain_offset(model, id);
+    return offset != 0 ? tsr_tensor_offset(sc, t, offset) : t;
 }
 
 const tsr_tensor *tsr_param_tensor(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch,
@@ -140,14 +148,7 @@ const tsr_tensor *tsr_param_tensor(tsr_scope *sc, const tsr_model *model, const 
     if (!t)
         return NULL;
     t = tsr_tensor_cast(sc, t, TSR_F32, tsr_model_name(sc, model, param->parts[0].id));
-    bool is_transposed = t->shape.rank == 2 && tsr_weight_ref_is_transposed(model, param->parts[0]);
-    return is_transposed ? tsr_tensor_transpose(sc, t) : t;
-}
-
-const tsr_tensor *tsr_param_unsort(tsr_scope *sc, const tsr_model *model, const tsr_param *param,
-                                   const tsr_tensor *t)
-{
-    return sort_qkv(sc, model, param, t, true);
+    return !of_bias && tsr_is_transposed(param->parts[0].id) ? tsr_tensor_transpose(sc, t) : t;
 }
 
 static tsr_weight *make_weights(tsr_scope *sc, const tsr_params *p, const tsr_param_group *group)
@@ -160,9 +161,11 @@ static tsr_weight *make_weights(tsr_scope *sc, const tsr_params *p, const tsr_pa
                           .bias = arrange(sc, model, p->arch, param, true),
                           .inputs = param->inputs,
                           .outputs = param->outputs,
-                          .transposed = tsr_weight_ref_is_transposed(model, param->parts[0]),
+                          .transposed = tsr_is_transposed(param->parts[0].id),
                           /* A rounding in a router would send a token to other experts. */
-                          .precision = role == TSR_ROUTER ? TSR_PRECISION_F32 : p->precision};
+                          .precision = role == TSR_ROUTER || role == TSR_SHARED_ROUTER
+                                           ? TSR_PRECISION_F32
+                                           : p->precision};
         if (p->are_supplied)
             w->values = tsr_tensor_zeros(sc, TSR_F32, w->values->shape);
         w++;

@@ -4,13 +4,15 @@
 #define TSR_ENGINE_PARAMS_H
 
 #include "backend/allocator.h"
+#include "engine/row_order.h"
 #include "model/arch.h"
 
 /* A tensor of the model, or a run along its first axis: one expert of a stack, or a part of the
  * head. */
 typedef struct {
     tsr_tensor_id id;
-    uint64_t first, count; /* a count of 0 is all */
+    uint64_t first, count;      /* a count of 0 is all */
+    const tsr_row_order *order; /* of its outputs, or NULL. Only the engine's own copy is sorted. */
 } tsr_weight_ref;
 
 /* As a matrix or a vector, in its stored dtype. A tied head is the embedding. NULL if the model has
@@ -18,12 +20,14 @@ typedef struct {
 const tsr_tensor *tsr_weight_ref_get(tsr_scope *sc, const tsr_model *model, tsr_weight_ref ref);
 tsr_weight_ref tsr_weight_ref_bias(tsr_weight_ref ref);
 
-/* Whether its matrix is stored as [inputs, outputs]. */
-bool tsr_weight_ref_is_transposed(const tsr_model *model, tsr_weight_ref ref);
+/* Whether no cut and no training may change it: a buffer, a slice of a tensor that other layers
+ * share, or a head that the engine normalises. */
+bool tsr_weight_ref_is_fixed(const tsr_arch *arch, tsr_weight_ref ref);
 
-enum { TSR_MOST_PARTS = 3 };
+enum { TSR_MOST_PARTS = 4 };
 
-/* A gain, or a matrix. Those that share an input, as gate and up do, are parts of one. */
+/* A vector, such as a gain, or a matrix. Those that share an input, as gate and up do, are parts of
+ * one. */
 typedef struct {
     tsr_weight_ref parts[TSR_MOST_PARTS]; /* their outputs follow each other */
     size_t part_count, part_outputs[TSR_MOST_PARTS];
@@ -42,16 +46,17 @@ typedef struct {
 size_t tsr_param_group_add(tsr_scope *sc, const tsr_model *model, tsr_param_group *group,
                            const tsr_weight_ref *parts, size_t part_count);
 
+#define TSR_NO_PARAM SIZE_MAX
+
+/* The index of the one whose first part has the role, or TSR_NO_PARAM. */
+size_t tsr_param_group_find(const tsr_param_group *group, tsr_role role);
+
 typedef TSR_VEC(const tsr_param_group *) tsr_param_groups;
 
 /* A weight's values, or its bias, in f32 and as the engine has them: [outputs, inputs], or a
  * vector. NULL if it has no bias. */
 const tsr_tensor *tsr_param_tensor(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch,
                                    const tsr_param *param, bool of_bias);
-
-/* From the engine's order of a weight's outputs, which are the first axis, back to the model's. */
-const tsr_tensor *tsr_param_unsort(tsr_scope *sc, const tsr_model *model, const tsr_param *param,
-                                   const tsr_tensor *t);
 
 /* A weight that is being trained. Its values are [outputs, inputs]; a gain or a bias is one row.
  * The gradients are added to. What it lacks, or is not to be trained, has no address. */

@@ -12,6 +12,8 @@ void tsr_prefix_tree_add(tsr_scope *sc, tsr_prefix_tree *tree, const uint32_t *t
         shared++;
     if (shared == length)
         return;
+    if (tree->cannot_go_back && shared < tree->path.count)
+        shared = 0;
     TSR_PUSH(sc, &tree->segments,
              (tsr_segment){tree->tokens.count, length - shared, .position = shared});
     tree->longest = tsr_max(tree->longest, length);

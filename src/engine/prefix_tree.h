@@ -13,6 +13,7 @@ typedef struct {
     TSR_VEC(uint32_t) path;   /* the row of each token of the latest sequence */
     TSR_VEC(tsr_segment) segments;
     size_t longest;
+    bool cannot_go_back; /* as linear attention cannot: a sequence that parts is begun anew */
 } tsr_prefix_tree;
 
 /* A zeroed tree is empty. */

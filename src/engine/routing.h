@@ -5,6 +5,30 @@
 
 #include "backend/allocator.h"
 #include "engine/batch.h"
+#include "model/arch.h"
+
+/* ---- One token, on the host (choose_experts.c) ---------------------------------------------- */
+
+typedef struct {
+    uint32_t expert;
+    float weight;
+} tsr_route;
+
+typedef struct {
+    const tsr_router_spec *spec;
+    const float *bias, *expert_scales; /* [experts]; either may be NULL */
+} tsr_router;
+
+/* Turns the logits into scores, and sets top_k routes: the best first, and the lower of equals. A
+ * NaN among the logits gives a weight of NaN. `work` has room for twice the experts. */
+void tsr_choose_experts(const tsr_router *router, tsr_route *routes, float *scores, float *work);
+
+/* Turns `d` from each chosen expert's weight times that weight's gradient, and zeros for the rest,
+ * into the gradient of the logits. Adds to `d_expert_scales` if the router has such. */
+void tsr_choose_experts_backward(const tsr_router *router, float *d, float *d_expert_scales,
+                                 const float *scores, const tsr_route *routes);
+
+/* ---- All the tokens (routing.c) ------------------------------------------------------------- */
 
 typedef struct {
     tsr_route *routes; /* [tokens, top_k], for the caller to fill in */

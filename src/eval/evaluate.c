@@ -62,8 +62,8 @@ static bool run_to_depth(const tsr_evaluator *ev, size_t depth)
         if (depth == 0)
             ok = tsr_run_embedding(runner_of(ev, s), ev->group.tokens);
         else if (depth <= s->net->arch->layer_count)
-            ok = tsr_run_sublayers(runner_of(ev, s), tsr_sublayer_index(depth - 1, TSR_ATTENTION),
-                                   tsr_sublayer_index(depth, TSR_ATTENTION));
+            ok = tsr_run_sublayers(runner_of(ev, s), s->net->block_starts[depth - 1],
+                                   s->net->block_starts[depth]);
         if (!ok)
             return false;
     }

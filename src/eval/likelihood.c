@@ -129,7 +129,7 @@ typedef struct {
 /* Takes the first of the requests that are left; none once they are all taken. */
 static group take_group(tsr_scope *sc, const scorer *s, request_list *left)
 {
-    group g = {.requests.at = left->at};
+    group g = {.requests.at = left->at, .tree.cannot_go_back = s->net->delta};
     uint32_t *tokens = TSR_ARRAY(sc, uint32_t, s->net->positions + 1),
              *predictions = TSR_ARRAY(sc, uint32_t, s->net->positions + 1);
     size_t enough = GROUP_BATCHES * s->backend->batch_rows;

@@ -91,9 +91,10 @@ static void guess_head_importance(tsr_scope *sc, tsr_compress_job *c, const tsr_
     tsr_tensor_id head =
         tsr_model_role(model, tsr_model_is_tied(model) ? TSR_EMBEDDING : TSR_HEAD, 0);
     tsr_planned_type planned = *tsr_type_plan_get(&c->types, tsr_model_name(sc, model, head));
-    if (c->spec.hidden || tsr_quant_type_is_fine(&planned.type))
-        return;
     const tsr_tensor *gains = tsr_model_outer(sc, model, TSR_FINAL_NORM);
+    if (c->spec.hidden || tsr_quant_type_is_fine(&planned.type) || !gains ||
+        tsr_model_outer(sc, model, TSR_PROJECT_OUT))
+        return;
     planned.importance =
         tsr_imatrix_guess(sc, tsr_tensor_offset(sc, gains, model->family->gain_offset));
     tsr_type_plan_set(sc, &c->types, planned);

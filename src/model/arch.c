@@ -23,6 +23,36 @@ bool tsr_activation_of(const tsr_model *model, tsr_activation *activation)
     return false;
 }
 
+static tsr_layer_spec usual_layer(const tsr_model *model, size_t layer, const tsr_rope_spec *rope)
+{
+    const tsr_family *family = model->family;
+    tsr_dims d =
+        tsr_dims_for(model, &model->dims, (tsr_tensor_id){.in_block = true, .layer = layer});
+    tsr_layer_spec spec = {
+        .attention = {.heads = d.heads,
+                      .kv_heads = d.kv_heads,
+                      .qk_dim = d.head_dim,
+                      .v_dim = d.head_dim,
+                      .window = tsr_config_layer_window(model, layer),
+                      .scale = tsr_usual_attention_scale(d.head_dim),
+                      .rope = tsr_config_layer_rotates(model, layer) ? rope : NULL,
+                      .qk_norm = tsr_model_role(model, TSR_Q_NORM, layer).spec != NULL},
+        .heads.adjacent_rope = family->rope.adjacent,
+        .mlp.width = d.dense_ffn ? d.dense_ffn : d.ffn};
+    spec.attention.chunked = spec.attention.window && family->window.chunked;
+    if (!tsr_layer_has_experts(model, layer))
+        return spec;
+    spec.mlp.width = d.expert_ffn ? d.expert_ffn : d.ffn;
+    spec.mlp.router =
+        (tsr_router_spec){.experts = d.experts,
+                          .top_k = tsr_config_count(model, "num_experts_per_tok", 0),
+                          .normalizes = !tsr_config_has_default(model, "norm_topk_prob") ||
+                                        tsr_config_flag(model, "norm_topk_prob"),
+                          .scale = 1,
+                          .logit_scale = 1};
+    return spec;
+}
+
 const tsr_arch *tsr_arch_outline(tsr_scope *sc, const tsr_model *model, tsr_activation activation)
 {
     const tsr_dims *d = &model->dims;
@@ -30,21 +60,17 @@ const tsr_arch *tsr_arch_outline(tsr_scope *sc, const tsr_model *model, tsr_acti
     *arch = (tsr_arch){.hidden = d->hidden,
                        .vocab = d->vocab,
                        .layer_count = d->layers,
+                       .embedding_width = d->embedding ? d->embedding : d->hidden,
                        .layers = TSR_ARRAY(sc, tsr_layer_spec, d->layers),
                        .norm = {.gain_offset = model->family->gain_offset},
+                       .post_norms = tsr_model_role(model, TSR_ATTN_OUT_NORM, 0).spec != NULL,
                        .embedding_scale = 1,
                        .residual_scale = 1,
                        .logit_scale = 1};
-    tsr_attention_spec attention = {.heads = d->heads,
-                                    .kv_heads = d->kv_heads,
-                                    .qk_dim = d->head_dim,
-                                    .v_dim = d->head_dim,
-                                    .scale = tsr_usual_attention_scale(d->head_dim)};
     const tsr_rope_spec *rope = tsr_rope_of(sc, model);
     for (size_t i = 0; i < arch->layer_count; i++) {
-        attention.window = tsr_config_layer_window(model, i);
-        attention.rope = tsr_config_layer_rotates(model, i) ? rope : NULL;
-        arch->layers[i] = (tsr_layer_spec){attention, {.width = d->ffn, .activation = activation}};
+        arch->layers[i] = usual_layer(model, i, rope);
+        arch->layers[i].mlp.activation = activation;
     }
     model->family->describe(sc, model, arch);
     return arch;
@@ -55,14 +81,30 @@ float tsr_usual_attention_scale(size_t qk_dim)
     return (float)(1 / sqrt((double)qk_dim));
 }
 
+static bool check_router(tsr_scope *sc, const char *path, const tsr_router_spec *r)
+{
+    if (!r->top_k || r->top_k > r->experts)
+        return tsr_fail(sc, "bad-config", path,
+                        "num_experts_per_tok is %zu, and there are %zu experts", r->top_k,
+                        r->experts);
+    if (!r->groups)
+        return true;
+    size_t size = r->experts / r->groups;
+    if (r->experts % r->groups || size < r->ranked_by)
+        return tsr_fail(sc, "bad-config", path,
+                        "n_group is %zu, and %zu experts do not make so many equal groups of at "
+                        "least %zu",
+                        r->groups, r->experts, r->ranked_by);
+    return (r->top_groups <= r->groups && r->top_groups * size >= r->top_k) ||
+           tsr_fail(sc, "bad-config", path,
+                    "topk_group is %zu of %zu groups, which cannot give each token %zu experts",
+                    r->top_groups, r->groups, r->top_k);
+}
+
 static bool check_layer(tsr_scope *sc, const char *path, const tsr_layer_spec *layer)
 {
-    const tsr_router_spec *router = &layer->mlp.router;
-    if (router->experts && (!router->top_k || router->top_k > router->experts))
-        return tsr_fail(sc, "bad-config", path,
-                        "num_experts_per_tok is %zu, and there are %zu experts", router->top_k,
-                        router->experts);
-    return !layer->attention.rope || tsr_rope_check(sc, path, layer->attention.rope);
+    return (!layer->mlp.router.experts || check_router(sc, path, &layer->mlp.router)) &&
+           (!layer->attention.rope || tsr_rope_check(sc, path, layer->attention.rope));
 }
 
 static bool check_config(tsr_scope *sc, const tsr_model *model, tsr_activation *activation)
@@ -74,7 +116,8 @@ static bool check_config(tsr_scope *sc, const tsr_model *model, tsr_activation *
     if (!tsr_config_is_causal(model))
         return tsr_fail(sc, "unsupported", model->path,
                         "the model attends both ways, so it is no causal language model");
-    if (tsr_json_first(tsr_json_get(model->config, "per_layer_config")).key)
+    if (!model->family->resize_layer &&
+        tsr_json_first(tsr_json_get(tsr_decoder_config(model), "per_layer_config")).key)
         return tsr_fail(
             sc, "unsupported", model->path,
             "Tonsor cannot run layers that have settings of their own (per_layer_config)");
@@ -87,6 +130,11 @@ const tsr_arch *tsr_arch_of(tsr_scope *sc, const tsr_model *model)
     if (!check_config(sc, model, &activation))
         return NULL;
     const tsr_arch *arch = tsr_arch_outline(sc, model, activation);
+    if (arch->unsupported) {
+        tsr_fail(sc, "unsupported", model->path, "Tonsor cannot run a %s model with %s",
+                 tsr_model_type(model), arch->unsupported);
+        return NULL;
+    }
     if (!isfinite(arch->logit_scale)) {
         tsr_fail(sc, "bad-config", model->path,
                  "the config divides the logits by zero" TSR_FIX

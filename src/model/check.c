@@ -42,8 +42,10 @@ static void explain_axis(tsr_scope *sc, const tsr_model *model, tsr_axis axis, a
     key = key ? tsr_config_key(model, key) : NULL;
     const char *said =
         key ? tsr_format(sc, "%s is %" PRIu64, key, expected / unit)
-            : tsr_format(sc, "%s is %" PRIu64 " and num_key_value_heads %" PRIu64,
-                         tsr_config_key(model, "num_attention_heads"), d->heads, d->kv_heads);
+        : axis == TSR_AXIS_QKV
+            ? tsr_format(sc, "%s is %" PRIu64 " and num_key_value_heads %" PRIu64,
+                         tsr_config_key(model, "num_attention_heads"), d->heads, d->kv_heads)
+            : tsr_format(sc, "sizes come to a width of %" PRIu64, expected);
     if (axis == TSR_AXIS_Q || axis == TSR_AXIS_KV || axis == TSR_AXIS_QKV)
         said = tsr_format(sc, "%s with head_dim %" PRIu64 ", which makes %" PRIu64 " channels",
                           said, d->head_dim, expected);
@@ -86,6 +88,7 @@ bool tsr_model_check_shapes(tsr_scope *sc, const tsr_model *model)
         tsr_axis axes[TSR_COUNT(id.spec->axes)];
         tsr_shape shape = entry->tensor->shape;
         size_t rank = tsr_tensor_id_axes(model, id, entry->tensor, axes);
+        tsr_dims dims = tsr_dims_for(model, &model->dims, id);
         if (rank && rank != shape.rank)
             ok = tsr_fail(sc, "shape-mismatch", model->path,
                           "tensor %s should have %zu axes, and has shape %s", entry->name, rank,
@@ -96,7 +99,7 @@ bool tsr_model_check_shapes(tsr_scope *sc, const tsr_model *model)
                           entry->name, tsr_dtypes[entry->tensor->dtype].name);
         for (size_t i = 0; rank == shape.rank && i < rank; i++) {
             axis_evidence *t = &axes_seen[axes[i]];
-            if (shape.dims[i] == tsr_dims_width(&model->dims, axes[i]))
+            if (shape.dims[i] == tsr_dims_width(&dims, axes[i]))
                 t->agrees = entry;
             else if (!t->disagrees)
                 *t = (axis_evidence){t->agrees, entry, shape.dims[i], false};
@@ -132,8 +135,8 @@ static bool has(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id, const c
 /* Under a name other than the weight's. */
 static bool has_codes(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id)
 {
-    static const char *const suffixes[] = {"qweight", "weight_packed", "compressed",
-                                           "W_q",     "codes",         "B"};
+    static const char *const suffixes[] = {"qweight", "weight_packed", "compressed", "W_q", "codes",
+                                           "B",       "blocks"};
     for (size_t i = 0; i < TSR_COUNT(suffixes); i++)
         if (has(sc, model, id, suffixes[i]))
             return true;
@@ -146,7 +149,7 @@ static void check_module(presence_check *r, tsr_scope *tmp, tsr_tensor_id id)
     const tsr_module_spec *spec = id.spec;
     bool packed = r->quantized && has_codes(tmp, model, id);
     bool wants_bias = tsr_module_has_bias(model, spec);
-    if (!packed && !has(tmp, model, id, "weight"))
+    if (!packed && spec->role != TSR_HEAD && !has(tmp, model, id, "weight")) /* see check_head */
         TSR_PUSH(r->sc, &r->missing, tsr_model_name(r->sc, model, id));
     id.suffix = "bias";
     if (wants_bias && !has(tmp, model, id, "bias"))
@@ -162,7 +165,8 @@ static void check_group(presence_check *r, tsr_group group, uint64_t layer)
     tsr_scope *tmp = tsr_scope_child(r->sc);
     for (uint64_t expert = 0; expert < copies && r->missing.count < MAX_MISSING; expert++) {
         for (const tsr_module_spec *spec = model->family->modules[group]; spec->role; spec++)
-            if (spec->role != TSR_HEAD)
+            if (tsr_module_is_in(model, spec, layer) &&
+                (spec->role != TSR_HEAD || tsr_model_wants_head(model)))
                 check_module(r, tmp,
                              (tsr_tensor_id){.spec = spec,
                                              .group = group,
@@ -253,7 +257,7 @@ static bool check_config(tsr_scope *sc, const tsr_model *model)
                       "the head size is %" PRIu64 ", but RoPE needs an even one", d->head_dim);
     if (model->family->check && !model->family->check(sc, model))
         ok = false;
-    TSR_EACH_MEMBER(member, model->config) /* to Python, any such text is true */
+    TSR_EACH_MEMBER(member, tsr_decoder_config(model)) /* to Python, any such text is true */
         if (tsr_json_as_text(member.value) &&
             (tsr_is_one_of(tsr_json_as_text(member.value), "false False") ||
              tsr_match_any(member.key, "tie_word_embeddings attention_bias mlp_bias") ||
@@ -286,7 +290,7 @@ static bool check_layer_lists(tsr_scope *sc, const tsr_model *model, const tsr_j
     TSR_EACH_MEMBER(member, config)
         if (layers && member.value && tsr_is_one_of(member.key, "layer_types mlp_layer_types") &&
             tsr_json_count(member.value) != layers &&
-            (model->family ||
+            ((model->family && !model->family->has_predictors) ||
              tsr_json_count(member.value) != layers + tsr_prediction_layer_count(config)))
             ok = tsr_fail(
                 sc, "config-mismatch", model->path,
@@ -323,15 +327,16 @@ bool tsr_model_check(tsr_scope *sc, tsr_model *model)
     if (!check_not_placeholders(sc, model))
         return false;
     const tsr_json *text = tsr_json_get(model->config, "text_config");
+    tsr_model outer = tsr_config_outer_part(model);
     bool ok = check_layer_lists(sc, model, model->config,
-                                tsr_config_count(model, "num_hidden_layers", 0));
+                                tsr_config_count(&outer, "num_hidden_layers", 0));
     ok &= check_layer_lists(sc, model, text, tsr_json_get_count(text, "num_hidden_layers", 0));
     if (model->config_missing)
         return ok;
     const tsr_model *part = tsr_config_text_part(sc, model);
     if (part)
         tsr_config_warn_of_conflicts(sc, part);
-    tsr_config_warn_of_conflicts(sc, model);
+    tsr_config_warn_of_conflicts(sc, &outer);
     if (!model->family)
         return tsr_model_check_stacks(sc, model) && ok;
     if (!tsr_dims_read(sc, model))

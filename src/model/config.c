@@ -6,6 +6,14 @@
 #include "base/checked.h"
 #include "base/context.h"
 
+#define TIE "tie_word_embeddings"
+
+tsr_json *tsr_decoder_config(const tsr_model *model)
+{
+    tsr_json *text = model->wrapper ? tsr_json_get(model->config, "text_config") : NULL;
+    return json_object_is_type(text, json_type_object) ? text : model->config;
+}
+
 /* By any of its names; NULL if the family spells the key as usual. */
 static const tsr_key_alias *spelling_of(const tsr_model *model, const char *key)
 {
@@ -21,7 +29,7 @@ const char *tsr_config_key(const tsr_model *model, const char *key)
     const tsr_key_alias *s = spelling_of(model, key);
     if (!s)
         return key;
-    return s->alias && tsr_json_has(model->config, s->alias) ? s->alias : s->own;
+    return s->alias && tsr_json_has(tsr_decoder_config(model), s->alias) ? s->alias : s->own;
 }
 
 const char *tsr_config_usual_key(const tsr_model *model, const char *key)
@@ -30,12 +38,24 @@ const char *tsr_config_usual_key(const tsr_model *model, const char *key)
     return s ? s->key : key;
 }
 
+/* A wrapper decides the tie, and may have token ids that its decoder lacks. */
+static const tsr_json *object_with(const tsr_model *model, const char *key)
+{
+    const tsr_json *inner = tsr_decoder_config(model);
+    if (model->wrapper && tsr_equal(key, TIE))
+        return model->wrapper->honours_inner_tie && tsr_json_get_bool(inner, TIE, false)
+                   ? inner
+                   : model->config;
+    return tsr_ends_with(key, "_token_id") && !tsr_json_get(inner, key) ? model->config : inner;
+}
+
 static bool look_up(const tsr_model *model, const char *key, tsr_json **value)
 {
     if (tsr_rope_lookup(model, key, value))
         return true;
-    *value = tsr_json_get(model->config, tsr_config_key(model, key));
-    return tsr_json_has(model->config, tsr_config_key(model, key));
+    const tsr_json *object = object_with(model, key);
+    *value = tsr_json_get(object, tsr_config_key(model, key));
+    return tsr_json_has(object, tsr_config_key(model, key));
 }
 
 bool tsr_config_has(const tsr_model *model, const char *key)
@@ -79,8 +99,21 @@ tsr_model *tsr_config_text_part(tsr_scope *sc, const tsr_model *model)
         return NULL;
     tsr_model *text = tsr_model_new(sc, model->path);
     text->config = config;
-    tsr_model_set_family(sc, text, tsr_family_named(tsr_json_get_text(config, "model_type")));
+    tsr_model_set_family(
+        sc, text,
+        model->wrapper ? model->family : tsr_family_named(tsr_json_get_text(config, "model_type")));
     return text;
+}
+
+tsr_model tsr_config_outer_part(const tsr_model *model)
+{
+    tsr_model outer = *model;
+    if (tsr_decoder_config(model) != model->config) {
+        outer.family = NULL;
+        outer.wrapper = NULL;
+        outer.defaults = NULL;
+    }
+    return outer;
 }
 
 const char *tsr_config_activation_key(const tsr_model *model)
@@ -90,13 +123,17 @@ const char *tsr_config_activation_key(const tsr_model *model)
 
 /* ---- Attention ------------------------------------------------------------------------------ */
 
+double tsr_config_rope_share(const tsr_model *model)
+{
+    return fmin(fmax(tsr_config_real(model, "partial_rotary_factor", 1), 0), 1);
+}
+
 uint64_t tsr_config_rope_channels(const tsr_model *model)
 {
     if (!model->family->rope.used)
         return 0;
-    double share =
-        model->family->rope.partial ? tsr_config_real(model, "partial_rotary_factor", 1) : 1;
-    return (uint64_t)((double)model->dims.head_dim * fmin(fmax(share, 0), 1));
+    double share = model->family->rope.partial ? tsr_config_rope_share(model) : 1;
+    return (uint64_t)((double)model->dims.head_dim * share);
 }
 
 bool tsr_config_layer_rotates(const tsr_model *model, uint64_t layer)
@@ -116,7 +153,8 @@ tsr_json *tsr_config_rotating_layers(tsr_scope *sc, const tsr_model *model)
 bool tsr_config_is_causal(const tsr_model *model)
 {
     const char *bidirectional = model->family ? model->family->bidirectional_key : NULL;
-    if (bidirectional && tsr_config_flag(model, bidirectional))
+    if (bidirectional && tsr_config_flag(model, bidirectional) &&
+        !tsr_equal(tsr_json_as_text(tsr_config_get(model, bidirectional)), "vision"))
         return false;
     return !tsr_config_has(model, "is_causal") || tsr_config_flag(model, "is_causal");
 }
@@ -130,6 +168,11 @@ uint64_t tsr_config_window(const tsr_model *model)
     return tsr_config_count(model, "sliding_window", 0);
 }
 
+const char *tsr_config_window_type(const tsr_model *model)
+{
+    return model->family->window.chunked ? "chunked_attention" : "sliding_attention";
+}
+
 static bool derived_sliding(const tsr_model *model, uint64_t layer)
 {
     tsr_layer_test *slides = model->family->window.slides;
@@ -138,22 +181,24 @@ static bool derived_sliding(const tsr_model *model, uint64_t layer)
 
 tsr_json *tsr_config_layer_types(tsr_scope *sc, const tsr_model *model)
 {
-    tsr_json *types = tsr_json_get(model->config, "layer_types");
+    tsr_json *types = tsr_json_get(tsr_decoder_config(model), "layer_types");
     if (tsr_json_count(types))
         return types;
     types = tsr_json_array(sc);
     for (uint64_t layer = 0; layer < model->dims.layers; layer++)
         tsr_json_push(sc, types,
-                      tsr_json_text(sc, derived_sliding(model, layer) ? "sliding_attention"
-                                                                      : "full_attention"));
+                      tsr_json_text(sc, derived_sliding(model, layer)
+                                            ? tsr_config_window_type(model)
+                                            : "full_attention"));
     return types;
 }
 
 bool tsr_config_layer_slides(const tsr_model *model, uint64_t layer)
 {
-    const tsr_json *types = tsr_json_get(model->config, "layer_types");
+    const tsr_json *types = tsr_json_get(tsr_decoder_config(model), "layer_types");
     if (model->family->window.listed && tsr_json_count(types))
-        return tsr_equal(tsr_json_as_text(tsr_json_at(types, layer)), "sliding_attention");
+        return tsr_equal(tsr_json_as_text(tsr_json_at(types, layer)),
+                         tsr_config_window_type(model));
     return derived_sliding(model, layer);
 }
 
@@ -178,13 +223,16 @@ void tsr_config_set(tsr_scope *sc, tsr_model *model, const char *key, tsr_json *
     key = tsr_config_usual_key(model, key);
     if (tsr_rope_set(sc, model, key, value))
         return;
+    bool is_repeated = tsr_equal(key, TIE) || tsr_json_has(model->config, key);
+    if (is_repeated && tsr_decoder_config(model) != model->config)
+        tsr_json_set(sc, model->config, key, value);
     const tsr_key_alias *s = spelling_of(model, key);
     const char *names[] = {key, s ? s->own : key, tsr_config_key(model, key)};
     for (size_t i = 0; i < TSR_COUNT(names); i++) {
-        bool stated = tsr_json_has(model->config, names[i]);
-        if (stated ? !tsr_json_equal(value, tsr_json_get(model->config, names[i]))
+        bool stated = tsr_json_has(tsr_decoder_config(model), names[i]);
+        if (stated ? !tsr_json_equal(value, tsr_json_get(tsr_decoder_config(model), names[i]))
                    : tsr_equal(names[i], tsr_config_key(model, key)))
-            tsr_json_set(sc, model->config, names[i], value);
+            tsr_json_set(sc, tsr_decoder_config(model), names[i], value);
     }
 }
 
@@ -229,9 +277,10 @@ void tsr_config_make_portable(tsr_scope *sc, tsr_model *model)
     if (model->family->rope.used)
         tsr_rope_add_older_keys(sc, model);
     for (const tsr_key_alias *s = model->family->key_aliases; s && s->key; s++)
-        if (s->alias && tsr_json_has(model->config, s->alias) &&
-            !tsr_json_has(model->config, s->own))
-            tsr_json_set(sc, model->config, s->own, tsr_json_get(model->config, s->alias));
+        if (s->alias && tsr_json_has(tsr_decoder_config(model), s->alias) &&
+            !tsr_json_has(tsr_decoder_config(model), s->own))
+            tsr_json_set(sc, tsr_decoder_config(model), s->own,
+                         tsr_json_get(tsr_decoder_config(model), s->alias));
 }
 
 void tsr_config_warn_of_conflicts(tsr_scope *sc, const tsr_model *model)
@@ -239,7 +288,7 @@ void tsr_config_warn_of_conflicts(tsr_scope *sc, const tsr_model *model)
     const char *conflict = tsr_rope_conflict(sc, model);
     for (const tsr_key_alias *s = model->family ? model->family->key_aliases : NULL; s && s->key;
          s++) {
-        const tsr_json *said = tsr_json_get(model->config, s->own),
+        const tsr_json *said = tsr_json_get(tsr_decoder_config(model), s->own),
                        *taken = tsr_config_get(model, s->key);
         if (!conflict && said && !tsr_json_equal(said, taken))
             conflict = tsr_format(sc, "%s is %.100s, but transformers 5 takes %s, %.100s", s->own,

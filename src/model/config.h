@@ -5,6 +5,10 @@
 
 #include "model/model.h"
 
+/* The object that has the decoder's keys: a known wrapper's text_config, or else the config. All
+ * below read and change that one. */
+tsr_json *tsr_decoder_config(const tsr_model *model);
+
 /* The value that transformers would use: the config's, or else the family's default. */
 tsr_json *tsr_config_get(const tsr_model *model, const char *key);
 uint64_t tsr_config_count(const tsr_model *model, const char *key, uint64_t fallback);
@@ -28,11 +32,17 @@ const char *tsr_config_usual_key(const tsr_model *model, const char *key);
  */
 tsr_model *tsr_config_text_part(tsr_scope *sc, const tsr_model *model);
 
+/* And the rest: the same model, but of no family if its family's keys are in that part. */
+tsr_model tsr_config_outer_part(const tsr_model *model);
+
 /* How RoPE is scaled, as a new object: its rope_type and that type's fields, with the original
  * length and the factor filled in where transformers derives them. NULL if it is not scaled. The
  * local one is Gemma 3's second, of its layers with a window (config_rope.c). */
 tsr_json *tsr_config_rope_scaling(tsr_scope *sc, const tsr_model *model);
 tsr_json *tsr_config_local_rope_scaling(tsr_scope *sc, const tsr_model *model);
+
+/* Where only a share of a head is rotated, or of its frequencies used: that share; or else 1. */
+double tsr_config_rope_share(const tsr_model *model);
 
 /* How many of a head's channels RoPE rotates, whether it does so in this layer, and
  * that as a list of 1 or 0 for each layer. */
@@ -52,7 +62,10 @@ uint64_t tsr_config_window(const tsr_model *model);
 uint64_t tsr_config_layer_window(const tsr_model *model, uint64_t layer);
 uint64_t tsr_config_window_in_use(const tsr_model *model);
 
-/* Whether a layer's type is "sliding_attention", as listed or as the family derives it; and that or
+/* What layer_types calls a layer with the window: "sliding_attention", unless it is chunked. */
+const char *tsr_config_window_type(const tsr_model *model);
+
+/* Whether a layer's type is that, as listed or as the family derives it; and that or
  * "full_attention" for each layer. */
 bool tsr_config_layer_slides(const tsr_model *model, uint64_t layer);
 tsr_json *tsr_config_layer_types(tsr_scope *sc, const tsr_model *model);
@@ -115,13 +128,20 @@ uint64_t tsr_model_layer_count(tsr_scope *sc, const tsr_model *model);
 bool tsr_dims_read(tsr_scope *sc, tsr_model *model);
 uint64_t tsr_dims_width(const tsr_dims *dims, tsr_axis axis);
 
-/* The config key whose value, times *unit, is the axis's width. NULL for TSR_AXIS_QKV. */
+/* Those dims, which are the model's or a cut's, as they apply to a tensor's layer. */
+tsr_dims tsr_dims_for(const tsr_model *model, const tsr_dims *dims, tsr_tensor_id id);
+
+/* The config key whose value, times *unit, is the axis's width. NULL if it is a sum. */
 const char *tsr_axis_key(const tsr_model *model, tsr_axis axis, uint64_t *unit);
 
 /* The axes that the family gives a tensor, and how many. 0 where it says nothing of the shape, as
  * for a scale or packed integer weights. */
 size_t tsr_tensor_id_axes(const tsr_model *model, tsr_tensor_id id, const tsr_tensor *t,
                           tsr_axis *axes);
+
+/* The shape that those come to under `dims`. */
+tsr_shape tsr_tensor_id_shape(const tsr_model *model, const tsr_dims *dims, tsr_tensor_id id,
+                              const tsr_tensor *t);
 
 /* What the tensors themselves say: the first width seen of each axis, or 0. */
 typedef struct {

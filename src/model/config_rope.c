@@ -64,16 +64,28 @@ static bool only_longrope(const tsr_model *model)
 
 static bool has_two_ropes(const tsr_model *model)
 {
-    return model->family
-               ? model->family->rope.local
-               : tsr_json_has(tsr_json_get(model->config, "rope_parameters"), "full_attention");
+    return model->family ? model->family->rope.local
+                         : tsr_json_has(tsr_json_get(tsr_decoder_config(model), "rope_parameters"),
+                                        "full_attention");
 }
 
 /* ---- Reading -------------------------------------------------------------------------------- */
 
+/* Some families start from rope_parameters of their own, unless the config has a scaling. */
+static tsr_json *default_parameters(const tsr_model *model)
+{
+    const tsr_json *config = tsr_decoder_config(model);
+    return tsr_json_get(config, "rope_parameters") ||
+                   is_filled(tsr_json_get(config, "rope_scaling"))
+               ? NULL
+               : tsr_json_get(model->defaults, "rope_parameters");
+}
+
 static tsr_json *newer_object(const tsr_model *model, bool local)
 {
-    tsr_json *parameters = tsr_json_get(model->config, "rope_parameters");
+    tsr_json *parameters = default_parameters(model);
+    if (!parameters)
+        parameters = tsr_json_get(tsr_decoder_config(model), "rope_parameters");
     if (has_two_ropes(model))
         return tsr_json_get(parameters, local ? "sliding_attention" : "full_attention");
     return local ? NULL : parameters;
@@ -81,7 +93,7 @@ static tsr_json *newer_object(const tsr_model *model, bool local)
 
 static tsr_json *older_object(const tsr_model *model, bool local)
 {
-    return local ? NULL : tsr_json_get(model->config, "rope_scaling");
+    return local ? NULL : tsr_json_get(tsr_decoder_config(model), "rope_scaling");
 }
 
 /* The one of the two that decides a field. */
@@ -134,7 +146,7 @@ static tsr_json *stated_scaling(tsr_scope *sc, const tsr_model *model, bool loca
 
 static bool scales(const char *type)
 {
-    return type && !tsr_equal(type, "default");
+    return type && !tsr_is_one_of(type, "default mrope"); /* on text, its three axes are one */
 }
 
 static tsr_json *resolved_scaling(tsr_scope *sc, const tsr_model *model, bool local)
@@ -173,7 +185,7 @@ bool tsr_rope_lookup(const tsr_model *model, const char *key, tsr_json **value)
     if (tsr_equal(key, "rope_scaling")) {
         bool scaled = scales(stated_type(model, false));
         *value = scaled ? deciding_object(model, false, "rope_type") : NULL;
-        return scaled || tsr_json_has(model->config, key);
+        return scaled || tsr_json_has(tsr_decoder_config(model), key);
     }
     const struct number *n = number_named(key);
     const tsr_json *object = n ? deciding_object(model, n->local, n->field) : NULL;
@@ -206,8 +218,8 @@ static void set_number(tsr_scope *sc, tsr_model *model, const struct number *n, 
 {
     replace(sc, older_object(model, n->local), n->field, value);
     replace(sc, newer_object(model, n->local), n->field, value);
-    replace(sc, model->config, n->key, value);
-    tsr_json_set(sc, model->config, tsr_config_key(model, n->key), value);
+    replace(sc, tsr_decoder_config(model), n->key, value);
+    tsr_json_set(sc, tsr_decoder_config(model), tsr_config_key(model, n->key), value);
 }
 
 /* Before an object gives way to `successor`, the numbers in force get keys of their own. */
@@ -231,7 +243,7 @@ static void set_scaling(tsr_scope *sc, tsr_model *model, const tsr_json *value)
     }
     if (older && has_two_ropes(model))
         tsr_json_set_text(sc, older, "rope_type", type);
-    tsr_json_set(sc, model->config, "rope_scaling", older);
+    tsr_json_set(sc, tsr_decoder_config(model), "rope_scaling", older);
     if (!is_filled(newer))
         return;
     TSR_EACH_MEMBER(member, tsr_json_copy(sc, newer))
@@ -244,13 +256,16 @@ static void set_scaling(tsr_scope *sc, tsr_model *model, const tsr_json *value)
 static void set_parameters(tsr_scope *sc, tsr_model *model, tsr_json *value)
 {
     keep_numbers(sc, model, NULL);
-    tsr_json_remove(model->config, "rope_scaling");
-    tsr_json_set(sc, model->config, "rope_parameters", tsr_json_copy(sc, value));
+    tsr_json_remove(tsr_decoder_config(model), "rope_scaling");
+    tsr_json_set(sc, tsr_decoder_config(model), "rope_parameters", tsr_json_copy(sc, value));
     keep_numbers(sc, model, NULL);
 }
 
 static bool set(tsr_scope *sc, tsr_model *model, const char *key, tsr_json *value)
 {
+    if (default_parameters(model))
+        tsr_json_set(sc, tsr_decoder_config(model), "rope_parameters",
+                     tsr_json_copy(sc, default_parameters(model)));
     if (number_named(key))
         set_number(sc, model, number_named(key), value);
     else if (value && !json_object_is_type(value, json_type_object))
@@ -290,20 +305,20 @@ bool tsr_rope_set(tsr_scope *sc, tsr_model *model, const char *key, tsr_json *va
 
 void tsr_rope_add_older_keys(tsr_scope *sc, tsr_model *model)
 {
-    if (tsr_rope_conflict(sc, model))
+    if (tsr_rope_conflict(sc, model) || default_parameters(model) || model->family->rope.only_newer)
         return;
     for (const struct number *n = numbers; n < numbers + TSR_COUNT(numbers); n++) {
         tsr_json *value;
         if (tsr_rope_lookup(model, n->key, &value) &&
             !tsr_json_equal(value, tsr_json_get(model->defaults, n->key)))
-            tsr_json_set(sc, model->config, tsr_config_key(model, n->key), value);
+            tsr_json_set(sc, tsr_decoder_config(model), tsr_config_key(model, n->key), value);
     }
     if (is_filled(older_object(model, false)) || !scales(stated_type(model, false)))
         return;
     tsr_json *scaling = tsr_rope_older_scaling(sc, model);
     if (tsr_equal(type_in(scaling), "llama3")) /* version 4 has no default for its length */
         scaling = tsr_config_rope_scaling(sc, model);
-    tsr_json_set(sc, model->config, "rope_scaling", scaling);
+    tsr_json_set(sc, tsr_decoder_config(model), "rope_scaling", scaling);
 }
 
 /* ---- Checking ------------------------------------------------------------------------------- */
@@ -323,8 +338,8 @@ static const char *number_conflict(tsr_scope *sc, const tsr_model *model, const 
     const struct {
         const tsr_json *object;
         const char *place, *key;
-    } statements[] = {{model->config, "", tsr_config_key(model, n->key)},
-                      {model->config, "", n->key},
+    } statements[] = {{tsr_decoder_config(model), "", tsr_config_key(model, n->key)},
+                      {tsr_decoder_config(model), "", n->key},
                       {newer_object(model, n->local), "rope_parameters' ", n->field}};
     const char *conflict = NULL;
     for (size_t i = 0; !conflict && i < TSR_COUNT(statements); i++)
@@ -346,7 +361,7 @@ static const char *scaling_conflict(tsr_scope *sc, const tsr_model *model)
     if (is_filled(older) && type_in(newer_object(model, false))) {
         tsr_model without = *model;
         without.config = tsr_json_copy(sc, model->config);
-        tsr_json_remove(without.config, "rope_scaling");
+        tsr_json_remove(tsr_decoder_config(&without), "rope_scaling");
         if (!tsr_json_equal(taken, resolved_scaling(sc, &without, false)))
             return tsr_format(sc,
                               "rope_parameters has %.200s, but transformers 5 takes "
@@ -422,7 +437,7 @@ const char *tsr_rope_objection(tsr_scope *sc, const tsr_model *model)
 {
     if (!model->family->rope.used)
         return NULL;
-    TSR_EACH_MEMBER(member, tsr_json_get(model->config, "rope_parameters"))
+    TSR_EACH_MEMBER(member, tsr_json_get(tsr_decoder_config(model), "rope_parameters"))
         if (has_two_ropes(model) && member.value &&
             !json_object_is_type(member.value, json_type_object))
             return "this family's rope_parameters needs an object for each type of layer";

@@ -32,7 +32,7 @@ static bool is_unread(const tsr_model *model, const char *key)
     if (tsr_is_one_of(key, "head_dim num_key_value_heads"))
         return model->family->ungrouped;
     if (tsr_equal(key, "layer_types"))
-        return !model->family->window.listed;
+        return !model->family->window.listed && !tsr_config_has_default(model, key);
     if (model->family->ignored && tsr_is_one_of(key, model->family->ignored))
         return true;
     return !tsr_config_has_default(model, key) &&
@@ -189,7 +189,8 @@ void tsr_config_apply(tsr_scope *sc, tsr_model *model, const tsr_json *settings)
         const char *inner = has_text ? tsr_after(setting.key, "text_config.") : NULL;
         tsr_json_set(sc, inner ? for_text : own, inner ? inner : setting.key, setting.value);
     }
-    apply_own(sc, model, own);
+    tsr_model outer = tsr_config_outer_part(model);
+    apply_own(sc, &outer, own);
     tsr_model *text = tsr_config_text_part(sc, model);
     if (text)
         apply_own(sc, text, for_text);
@@ -198,6 +199,8 @@ void tsr_config_apply(tsr_scope *sc, tsr_model *model, const tsr_json *settings)
 void tsr_config_note_repeats(tsr_scope *sc, const tsr_model *model, const tsr_json *settings)
 {
     tsr_strings repeats = {0};
+    const tsr_model outer = tsr_config_outer_part(model);
+    model = &outer;
     TSR_EACH_MEMBER(setting, settings) {
         const char *path = usual_name(sc, model, setting.key), *key = next_key(sc, &path);
         const tsr_json *value = path ? draft_of(sc, model, key) : tsr_config_get(model, key);

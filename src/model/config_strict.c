@@ -24,14 +24,17 @@ static const struct {
     const char *keys, *name;
 } types[] = {
     [FLAG] = {"use_* tie_* is_* output_* scale_attn_* *_bias *_attn norm_topk_prob return_dict "
-              "add_cross_attention summary_use_proj summary_proj_to_labels",
+              "add_cross_attention summary_use_proj summary_proj_to_labels rope_interleave "
+              "qk_layernorm do_layer_norm_before _remove_final_layer_norm *_affine enable_* "
+              "attention_k_eq_v attn_temperature_tuning",
               "true or false"},
-    [FLOAT] = {"*_eps *_epsilon *_softcapping initializer_range router_*",
+    [FLOAT] = {"*_eps *_epsilon *_softcapping initializer_range router_* init_std "
+               "routed_scaling_factor logit_scale attn_scale clip_qkv",
                "a number with a decimal point"},
-    [NUMBER] = {"*dropout *_pdrop *_multiplier logits_scaling", "a number"},
-    [TEXT] = {"hidden_act* activation_function summary_*", "a name"},
+    [NUMBER] = {"*dropout *_pdrop *_multiplier logits_scaling layerdrop", "a number"},
+    [TEXT] = {"hidden_act* activation_function summary_* topk_method", "a name"},
     [TEXTS] = {"architectures layer_types", "a list of names"},
-    [INTEGERS] = {"mlp_only_layers no_rope_layers", "a list of whole numbers"},
+    [INTEGERS] = {"mlp_only_layers no_rope_layers moe_layers", "a list of whole numbers"},
     [ONE_OR_MORE] = {"eos_token_id", "a whole number, or a list of them"},
     [OBJECT] = {"rope_scaling rope_parameters", "an object"},
     [INTEGER] = {"*", "a whole number"},
@@ -45,7 +48,9 @@ static const struct {
     "rope_scaling rope_parameters sliding_window"
 
 /* These have defaults and are no fields. */
-#define UNTYPED "rope_theta rope_local_base_freq partial_rotary_factor sliding_window_pattern"
+#define UNTYPED                                                                                    \
+    "rope_theta rope_local_base_freq partial_rotary_factor sliding_window_pattern "                \
+    "full_attention_interval global_head_dim"
 
 /* Without a table, these are the keys whose type is the same wherever they are fields. */
 #define USUAL_FIELDS                                                                               \
@@ -71,8 +76,12 @@ bool tsr_config_is_field(const tsr_model *model, const char *key)
            (tsr_config_has_default(model, key) && !tsr_is_one_of(key, UNTYPED));
 }
 
-static field_type type_of(const char *key)
+/* Gemma 4's use_bidirectional_attention names the inputs that it holds for. */
+static field_type type_of(const tsr_model *model, const char *key)
 {
+    if (model->family && model->family->resize_layer &&
+        tsr_equal(key, model->family->bidirectional_key))
+        return TEXT;
     field_type t = 0;
     while (!tsr_match_any(key, types[t].keys))
         t++;
@@ -130,7 +139,7 @@ static tsr_json *in_place_of_null(tsr_scope *sc, const tsr_model *model, const c
         return tsr_json_int(sc, (int64_t)model->dims.head_dim);
     if (tsr_equal(key, "num_key_value_heads"))
         return tsr_config_get(model, "num_attention_heads");
-    return type_of(key) == FLAG ? tsr_json_bool(sc, tsr_equal(key, "use_cache")) : NULL;
+    return type_of(model, key) == FLAG ? tsr_json_bool(sc, tsr_equal(key, "use_cache")) : NULL;
 }
 
 /* ---- Reviewing ------------------------------------------------------------------------------ */
@@ -183,14 +192,14 @@ static void review_field(review *r, const char *own_key, tsr_json *value)
     if (!tsr_config_is_field(r->model, key) || (!value && is_nullable(r->model, key)))
         return;
     tsr_json *right =
-        value ? as_type(sc, type_of(key), value) : in_place_of_null(sc, r->model, key);
+        value ? as_type(sc, type_of(r->model, key), value) : in_place_of_null(sc, r->model, key);
     bool is_idle_null = !value && !tsr_config_has_default(r->model, key); /* in no arithmetic */
     if (right ? right != value : is_idle_null)
         correct(r, own_key, right);
     else if (!right && r->model->family)
         refuse(r,
                tsr_format(sc, "%s%s is %.100s, and must be %s", r->prefix, own_key,
-                          tsr_json_dump(sc, value, 0), types[type_of(key)].name),
+                          tsr_json_dump(sc, value, 0), types[type_of(r->model, key)].name),
                tsr_format(sc, "correct it, or pass --set %s%s=VALUE", r->prefix, own_key));
 }
 
@@ -215,19 +224,20 @@ static void review_layer_types(review *r)
     tsr_scope *sc = r->sc;
     const tsr_json *listed = tsr_json_get(r->model->config, "layer_types");
     bool has_window = tsr_config_window(r->model) || needs(r, "sliding_window"), same = true;
+    const char *windowed = tsr_config_window_type(r->model);
     tsr_json *right = tsr_json_array(sc);
     for (size_t i = 0; i < tsr_json_count(listed); i++) {
         const char *type = tsr_json_as_text(tsr_json_at(listed, i));
-        if (type && !tsr_is_one_of(type, "full_attention sliding_attention")) {
+        if (type && !tsr_equal(type, "full_attention") && !tsr_equal(type, windowed)) {
             refuse(r,
                    tsr_format(sc,
                               "%slayer_types has %.100s, and this family knows only "
-                              "full_attention and sliding_attention",
-                              r->prefix, type),
+                              "full_attention and %s",
+                              r->prefix, type, windowed),
                    "correct it, or change it with --set");
             return;
         }
-        same &= has_window || !tsr_equal(type, "sliding_attention");
+        same &= has_window || !tsr_equal(type, windowed);
         tsr_json_push(sc, right, tsr_json_text(sc, "full_attention"));
     }
     if (!same)
@@ -319,11 +329,15 @@ static void review_part(review *r, tsr_model *part, const char *prefix, bool has
 
 static void review_all(review *r, tsr_model *model)
 {
+    if (model->family && model->family->only_own_code)
+        return;
     bool has_own_code = tsr_model_own_code(model);
     tsr_model *text = tsr_config_text_part(r->sc, model);
-    review_part(r, model, "", has_own_code);
+    tsr_model outer = tsr_config_outer_part(model);
+    review_part(r, text ? &outer : model, "", has_own_code);
     if (text)
         review_part(r, text, "text_config.", has_own_code);
+    r->model = model;
 }
 
 void tsr_config_diagnose(tsr_scope *sc, const tsr_model *model)

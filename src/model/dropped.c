@@ -24,8 +24,11 @@ bool tsr_lists_layer(const tsr_json *list, uint64_t layer)
 
 bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer)
 {
+    if (group == TSR_GROUP_BLOCK)
+        return tsr_model_is_dropped(model, TSR_GROUP_ATTN, layer) &&
+               tsr_model_is_dropped(model, TSR_GROUP_DENSE, layer);
     return group != TSR_GROUP_OUTER &&
-           tsr_lists_layer(tsr_json_get(model->config, tsr_drop_key(group)), layer);
+           tsr_lists_layer(tsr_json_get(tsr_decoder_config(model), tsr_drop_key(group)), layer);
 }
 
 bool tsr_model_has_dropped(const tsr_model *model)
@@ -63,14 +66,15 @@ void tsr_dropped_keep_absent(tsr_scope *sc, tsr_model *model)
     size_t absent = 0, present = 0;
     for (size_t i = 0; i < TSR_COUNT(sublayers); i++) {
         const char *key = tsr_drop_key(sublayers[i]);
-        const tsr_json *from_like = tsr_json_get(model->config, key);
+        const tsr_json *from_like = tsr_json_get(tsr_decoder_config(model), key);
         if (!tsr_json_count(from_like))
             continue;
         bool *has = TSR_ARRAY(sc, bool, TSR_MAX_LAYERS);
         TSR_EACH(const tsr_entry, entry, &model->tensors) {
             tsr_tensor_id id = tsr_model_identify(model, entry->name);
             if (id.spec && id.in_block && id.layer < TSR_MAX_LAYERS)
-                has[id.layer] |= tsr_equal(tsr_drop_key(id.group), key);
+                has[id.layer] |=
+                    id.group != TSR_GROUP_BLOCK && tsr_equal(tsr_drop_key(id.group), key);
         }
         tsr_json *list = tsr_json_array(sc);
         for (uint64_t layer = 0; layer < TSR_MAX_LAYERS; layer++) {
@@ -80,7 +84,7 @@ void tsr_dropped_keep_absent(tsr_scope *sc, tsr_model *model)
                 tsr_json_push(sc, list, tsr_json_int(sc, (int64_t)layer));
         }
         absent += tsr_json_count(list);
-        tsr_json_set(sc, model->config, key, list);
+        tsr_json_set(sc, tsr_decoder_config(model), key, list);
     }
     if (!absent)
         tsr_dropped_loader_remove(sc, model);
@@ -92,14 +96,19 @@ void tsr_dropped_keep_absent(tsr_scope *sc, tsr_model *model)
                  present);
 }
 
+/* A block that is to change nothing scales the hidden states by 1. */
+static const tsr_tensor *neutral(tsr_scope *sc, tsr_tensor_id id, const tsr_tensor *zeros)
+{
+    return id.spec->role == TSR_BLOCK_SCALE
+               ? tsr_tensor_cast(sc, tsr_tensor_offset(sc, zeros, 1), zeros->dtype, id.spec->name)
+               : zeros;
+}
+
 static void add_zeros(tsr_scope *sc, tsr_model *model, tsr_tensor_id id, tsr_dtype dtype)
 {
-    tsr_axis axes[TSR_COUNT(id.spec->axes)];
-    tsr_shape shape = {.rank = tsr_tensor_id_axes(model, id, &(tsr_tensor){.dtype = dtype}, axes)};
-    for (size_t i = 0; i < shape.rank; i++)
-        shape.dims[i] = tsr_dims_width(&model->dims, axes[i]);
+    tsr_shape shape = tsr_tensor_id_shape(model, &model->dims, id, &(tsr_tensor){.dtype = dtype});
     tsr_table_add(sc, &model->tensors, tsr_model_name(sc, model, id),
-                  tsr_tensor_zeros(sc, dtype, shape));
+                  neutral(sc, id, tsr_tensor_zeros(sc, dtype, shape)));
 }
 
 static void restore_group(tsr_scope *sc, tsr_model *model, tsr_group group, uint64_t layer,
@@ -109,8 +118,9 @@ static void restore_group(tsr_scope *sc, tsr_model *model, tsr_group group, uint
     for (uint64_t expert = 0; expert < copies && model->tensors.count <= TSR_MAX_TENSORS;
          expert++) {
         for (const tsr_module_spec *spec = model->family->modules[group]; spec->role; spec++) {
-            tsr_tensor_id id = {
-                .spec = spec, .group = group, .layer = layer, .expert = expert, .suffix = "weight"};
+            if (!tsr_module_is_in(model, spec, layer))
+                continue;
+            tsr_tensor_id id = {spec, group, true, layer, expert, .suffix = "weight"};
             add_zeros(sc, model, id, dtype);
             id.suffix = "bias";
             if (tsr_module_has_bias(model, spec))
@@ -144,7 +154,7 @@ bool tsr_model_zero_dropped(tsr_scope *sc, tsr_model *model)
         tsr_tensor_id id = tsr_model_identify(model, entry->name);
         if (tsr_is_one_of(id.suffix, "weight bias") &&
             tsr_model_is_dropped(model, id.group, id.layer))
-            entry->tensor = zeroed(sc, entry->tensor);
+            entry->tensor = neutral(sc, id, zeroed(sc, entry->tensor));
     }
 
     size_t present = model->tensors.count;

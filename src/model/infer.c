@@ -14,8 +14,7 @@ void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const t
     const char *type = tsr_json_get_text(hints->settings, "model_type");
     model->config = config;
     model->own_config = true;
-    tsr_model_set_family(sc, model,
-                         tsr_family_named(type ? type : tsr_json_get_text(config, "model_type")));
+    tsr_model_set_type(sc, model, type ? type : tsr_json_get_text(config, "model_type"));
     if (type && !model->family && tsr_family_named(tsr_json_get_text(config, "model_type")))
         tsr_warn(sc, "unknown-key", model->path,
                  "%s is not a model_type that Tonsor knows; it is set, but may be a typing error",
@@ -26,9 +25,10 @@ void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const t
 
 const tsr_family *tsr_family_guess(const tsr_table *tensors)
 {
-    const tsr_family *best = NULL, *family;
+    const tsr_family *best = NULL;
     size_t most = 0;
-    for (size_t i = 0; (family = tsr_family_at(i)); i++) {
+    for (size_t i = 0; i < tsr_guessable_families(); i++) {
+        const tsr_family *family = tsr_family_at(i);
         size_t claimed = 0;
         bool embedding = false, block = false;
         TSR_EACH(const tsr_entry, entry, tensors) {
@@ -189,7 +189,8 @@ static void set_widths(tsr_scope *sc, tsr_model *model, const tsr_observed_dims 
     for (tsr_axis axis = TSR_AXIS_HIDDEN; axis < TSR_AXIS_COUNT; axis++) {
         uint64_t unit;
         const char *key = tsr_axis_key(model, axis, &unit);
-        if (key && axis != TSR_AXIS_Q && axis != TSR_AXIS_KV)
+        if (key && !tsr_is_one_of(key, "num_attention_heads num_key_value_heads v_head_dim "
+                                       "n_shared_experts"))
             set_size(sc, model, key, s->widths[axis] / unit, 0);
     }
     set_size(sc, model, "num_hidden_layers", s->layers, 0);

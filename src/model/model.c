@@ -42,38 +42,134 @@ void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *othe
         TSR_PUSH(sc, &model->inputs, other->containers.at[i]->path);
 }
 
+/* ---- Families and names --------------------------------------------------------------------- */
+
+/* A wrapper that has a whole language model inside, head and all. */
+#define WHOLE_INSIDE "language_model."
+
+static bool has_prefix(const tsr_model *model, const char *prefix)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (tsr_after(entry->name, prefix))
+            return true;
+    return false;
+}
+
+/* As transformers 5 holds it; as most wrappers are stored; without the head; as Qwen's older ones
+ * are stored. NULL if the decoder's blocks are under none of these. */
+static const char *wrapped_prefix(tsr_scope *sc, const tsr_model *model, const tsr_family *family)
+{
+    static const char *const prefixes[] = {"model." WHOLE_INSIDE, WHOLE_INSIDE "model.",
+                                           WHOLE_INSIDE, "model."};
+    for (size_t i = 0; tsr_equal(family->prefix, "model.") && i < TSR_COUNT(prefixes); i++)
+        if (!model->tensors.count || has_prefix(model, tsr_format(sc, "%slayers.", prefixes[i])))
+            return prefixes[i];
+    return NULL;
+}
+
+static const tsr_family *decoder_of(const tsr_wrapper *wrapper, const tsr_json *config)
+{
+    const tsr_json *text = tsr_json_get(config, "text_config");
+    const char *type = tsr_json_get_text(text, "model_type");
+    if (!json_object_is_type(text, json_type_object) && !wrapper->may_be_flat)
+        return NULL;
+    return type && wrapper->takes_any_decoder ? tsr_family_named(type) : wrapper->decoder;
+}
+
 void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family)
 {
+    const tsr_wrapper *wrapper = tsr_wrapper_named(tsr_json_get_text(model->config, "model_type"));
+    bool is_wrapped = family && wrapper && decoder_of(wrapper, model->config) == family;
+    const char *prefix = is_wrapped ? wrapped_prefix(sc, model, family) : NULL;
+    if (is_wrapped && !prefix)
+        family = NULL;
+    if (family && !prefix && family->may_be_nested && has_prefix(model, "model." WHOLE_INSIDE))
+        prefix = "model." WHOLE_INSIDE;
+    if (family && !prefix && (!model->tensors.count || has_prefix(model, family->prefix)))
+        prefix = family->prefix;
     model->family = family;
+    model->wrapper = family && is_wrapped ? wrapper : NULL;
+    model->prefix = prefix ? prefix : "";
     model->defaults =
         family ? tsr_json_parse(sc, NULL, tsr_bytes_of(family->defaults), json_type_object) : NULL;
     if (family && !model->defaults)
         tsr_out_of_memory(sc);
-    model->prefix = family && !model->tensors.count ? family->prefix : "";
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (family && tsr_after(entry->name, family->prefix))
-            model->prefix = family->prefix;
+    if (model->wrapper)
+        tsr_json_set_bool(sc, model->defaults, "tie_word_embeddings", wrapper->is_tied);
+}
+
+void tsr_model_set_type(tsr_scope *sc, tsr_model *model, const char *model_type)
+{
+    const tsr_wrapper *wrapper = tsr_wrapper_named(model_type);
+    tsr_model_set_family(
+        sc, model, wrapper ? decoder_of(wrapper, model->config) : tsr_family_named(model_type));
+}
+
+static const char *head_prefix(const tsr_model *model)
+{
+    return tsr_after(model->prefix, WHOLE_INSIDE) ? WHOLE_INSIDE : "";
+}
+
+static tsr_tensor_id identify_wrapped(const tsr_model *model, const char *name)
+{
+    const char *inside = tsr_after(name, model->prefix),
+               *beside = tsr_after(name, head_prefix(model));
+    tsr_tensor_id id = tsr_family_identify_rest(model->family, inside   ? inside
+                                                               : beside ? beside
+                                                                        : "");
+    return inside || (id.spec && id.spec->role == TSR_HEAD) ? id : (tsr_tensor_id){.rest = name};
 }
 
 tsr_tensor_id tsr_model_identify(const tsr_model *model, const char *name)
 {
-    return model->family ? tsr_family_identify(model->family, name) : (tsr_tensor_id){.rest = name};
+    if (!model->family)
+        return (tsr_tensor_id){.rest = name};
+    bool is_wrapped =
+        model->wrapper || (*model->prefix && !tsr_equal(model->prefix, model->family->prefix));
+    tsr_tensor_id id =
+        is_wrapped ? identify_wrapped(model, name) : tsr_family_identify(model->family, name);
+    bool is_predictor = id.in_block && id.layer - model->dims.layers < model->predictors;
+    return is_predictor ? (tsr_tensor_id){.rest = name} : id;
 }
 
 const char *tsr_model_name(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id)
 {
-    bool bare = tsr_module_rank(id.spec) == 3 && tsr_equal(id.suffix, "weight");
+    bool is_whole = id.spec->is_bare && tsr_equal(id.suffix, "weight");
     return tsr_format(
-        sc, "%s%s%s%s%s", id.spec->role == TSR_HEAD ? "" : model->prefix,
+        sc, "%s%s%s%s%s", id.spec->role == TSR_HEAD ? head_prefix(model) : model->prefix,
         id.group == TSR_GROUP_OUTER ? "" : tsr_fill(sc, model->family->block, &id.layer),
-        tsr_fill(sc, id.spec->name, &id.expert), bare ? "" : ".", bare ? "" : id.suffix);
+        tsr_fill(sc, id.spec->name, &id.expert),
+        is_whole           ? ""
+        : id.spec->is_bare ? "_"
+                           : ".",
+        is_whole ? "" : id.suffix);
 }
 
 tsr_tensor_id tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer)
 {
-    tsr_tensor_id id = {.layer = layer, .suffix = "weight"};
-    id.spec = model->family ? tsr_family_module(model->family, role, &id.group) : NULL;
-    id.in_block = id.group != TSR_GROUP_OUTER;
+    for (tsr_group group = 0; model->family && group < TSR_GROUP_COUNT; group++)
+        for (const tsr_module_spec *spec = model->family->modules[group]; spec && spec->role;
+             spec++)
+            if (spec->role == role && tsr_module_is_in(model, spec, layer))
+                return (tsr_tensor_id){spec, group, group != TSR_GROUP_OUTER, layer,
+                                       .suffix = "weight"};
+    return (tsr_tensor_id){.layer = layer, .suffix = "weight"};
+}
+
+/* As Mixtral's do, whose router has another name then. */
+static bool has_own_router(const tsr_model *model, tsr_group experts)
+{
+    return model->family->modules[experts]->role == TSR_ROUTER;
+}
+
+tsr_tensor_id tsr_model_router(tsr_scope *sc, const tsr_model *model, uint64_t layer)
+{
+    tsr_tensor_id id = tsr_model_role(model, TSR_ROUTER, layer);
+    tsr_group experts = tsr_model_mlp_group(sc, model, layer);
+    if (has_own_router(model, experts)) {
+        id.spec = model->family->modules[experts];
+        id.group = experts;
+    }
     return id;
 }
 
@@ -92,33 +188,62 @@ const tsr_tensor *tsr_model_outer(tsr_scope *sc, const tsr_model *model, tsr_rol
     return tsr_model_get(sc, model, tsr_model_role(model, role, 0));
 }
 
-tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
+/* ---- What a block is made of ---------------------------------------------------------------- */
+
+bool tsr_layer_has_experts(const tsr_model *model, uint64_t layer)
 {
     const tsr_family *family = model->family;
-    if (!family->modules[TSR_GROUP_EXPERTS] || (family->is_dense && family->is_dense(model, layer)))
+    return family->modules[TSR_GROUP_ROUTER] &&
+           !(family->is_dense && family->is_dense(model, layer));
+}
+
+tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer)
+{
+    if (!tsr_layer_has_experts(model, layer))
         return TSR_GROUP_DENSE;
-    return tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer))
-               ? TSR_GROUP_STACKED
-               : TSR_GROUP_EXPERTS;
+    bool is_stacked = !model->family->modules[TSR_GROUP_EXPERTS] ||
+                      tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer));
+    return is_stacked ? TSR_GROUP_STACKED : TSR_GROUP_EXPERTS;
 }
 
 size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
                               tsr_group groups[TSR_GROUP_COUNT])
 {
     tsr_group mlp = tsr_model_mlp_group(sc, model, layer);
+    bool has[TSR_GROUP_COUNT] = {
+        [TSR_GROUP_ATTN] = true,
+        [TSR_GROUP_MLP_NORMS] = true,
+        [TSR_GROUP_DENSE] = model->family->keeps_dense,
+        [TSR_GROUP_ROUTER] = tsr_group_is_routed(mlp) && !has_own_router(model, mlp),
+        [TSR_GROUP_SHARED] = tsr_group_is_routed(mlp),
+        [TSR_GROUP_BLOCK] = true,
+    };
+    has[mlp] = true;
     size_t count = 0;
-    groups[count++] = TSR_GROUP_ATTN;
-    groups[count++] = TSR_GROUP_MLP_NORMS;
-    if (mlp == TSR_GROUP_EXPERTS)
-        groups[count++] = TSR_GROUP_ROUTER;
-    groups[count++] = mlp;
+    for (tsr_group group = 0; group < TSR_GROUP_COUNT; group++)
+        if (has[group] && model->family->modules[group])
+            groups[count++] = group;
     return count;
+}
+
+bool tsr_module_is_in(const tsr_model *model, const tsr_module_spec *spec, uint64_t layer)
+{
+    return !spec->is_in || spec->is_in(model, layer);
 }
 
 bool tsr_module_has_bias(const tsr_model *model, const tsr_module_spec *spec)
 {
     return spec->bias && (!*spec->bias || tsr_config_flag(model, spec->bias));
 }
+
+float tsr_gain_offset(const tsr_model *model, tsr_tensor_id id)
+{
+    bool is_gain = id.spec && tsr_module_rank(id.spec) == 1 && !id.spec->is_bare &&
+                   tsr_equal(id.suffix, "weight");
+    return is_gain && id.spec->role != TSR_DELTA_NORM ? model->family->gain_offset : 0;
+}
+
+/* ---- The whole ------------------------------------------------------------------------------ */
 
 const tsr_entry *tsr_model_embedding(const tsr_model *model)
 {
@@ -152,7 +277,8 @@ tsr_json *tsr_model_class(const tsr_model *model)
 bool tsr_model_wants_head(const tsr_model *model)
 {
     const char *architecture = tsr_json_as_text(tsr_model_class(model));
-    return !architecture || tsr_match_any(architecture, "*ForCausalLM *LMHeadModel");
+    return !architecture || tsr_match_any(architecture, "*ForCausalLM *LMHeadModel") ||
+           (model->wrapper && tsr_ends_with(architecture, "ForConditionalGeneration"));
 }
 
 uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model)
@@ -161,9 +287,9 @@ uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model)
     uint64_t count = 0;
     for (size_t i = 0; i < model->tensors.count; i++) {
         const tsr_entry *entry = &model->tensors.at[i];
-        const tsr_module_spec *spec = tsr_model_identify(model, entry->name).spec;
-        bool counts =
-            spec && spec->role == TSR_HEAD ? !tsr_model_is_tied(model) : spec || originals[i] == i;
+        tsr_tensor_id id = tsr_model_identify(model, entry->name);
+        bool is_head = id.spec && id.spec->role == TSR_HEAD && !tsr_equal(id.suffix, "bias"),
+             counts = is_head ? !tsr_model_is_tied(model) : id.spec || originals[i] == i;
         if (counts && !tsr_is_derived_buffer(entry->name) && !tsr_is_scale(entry->name))
             count = tsr_add(count, entry->tensor->count * tsr_dtypes[entry->tensor->dtype].values);
     }

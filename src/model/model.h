@@ -7,18 +7,29 @@
 #include "model/family.h"
 #include "tensor/encoded.h"
 
-typedef struct {
-    uint64_t layers, hidden, heads, kv_heads, head_dim, ffn, vocab, positions, experts, expert_ffn;
+/* From `experts` on, a size is 0 unless some module has it. */
+typedef struct tsr_dims {
+    uint64_t layers, hidden, heads, kv_heads, head_dim, ffn, vocab, positions;
+    uint64_t experts, expert_ffn, shared_experts, shared_ffn, dense_ffn;
+    uint64_t embedding, first_position, ple, ple_vocab;
+    struct {
+        uint64_t q_rank, kv_rank, plain_dim, v_dim; /* head_dim is of the rotated channels alone */
+    } mla;
+    struct {
+        uint64_t key_heads, value_heads, key_dim, value_dim, taps;
+    } delta;
 } tsr_dims;
 
 typedef struct tsr_model {
-    const tsr_family *family; /* NULL: all that is known is names and shapes */
-    tsr_json *config;         /* never NULL */
-    tsr_json *defaults;       /* the family's */
-    tsr_dims dims;            /* of the config, as of the last check */
-    const char *prefix;       /* the family's, or "" for a bare base model */
-    tsr_table tensors;        /* a tied head may be there or not */
-    tsr_table files;          /* the side files, by name; config.json as it was found */
+    const tsr_family *family;   /* NULL: all that is known is names and shapes */
+    const tsr_wrapper *wrapper; /* around that family, or NULL */
+    tsr_json *config;           /* never NULL */
+    tsr_json *defaults;         /* the family's */
+    tsr_dims dims;              /* of the config, as of the last check */
+    uint64_t predictors;        /* stored layers after those, which predict further tokens */
+    const char *prefix;         /* the family's or the wrapper's; "" for a bare base model */
+    tsr_table tensors;          /* a tied head may be there or not */
+    tsr_table files;            /* the side files, by name; config.json as it was found */
 
     /* What the source cannot determine, and the flags that would; NULL if the config is whole. */
     const char *config_missing, *config_missing_fix;
@@ -60,19 +71,28 @@ void tsr_model_add_inputs(tsr_scope *sc, tsr_model *model, const tsr_model *othe
 /* Sets the family (which may be NULL), its defaults, and the prefix that the tensors have. */
 void tsr_model_set_family(tsr_scope *sc, tsr_model *model, const tsr_family *family);
 
-/* What a name stands for; the spec is NULL if the model has no family. */
+/* The same from a model_type, which may be a wrapper's, or unknown. */
+void tsr_model_set_type(tsr_scope *sc, tsr_model *model, const char *model_type);
+
+/* What a name stands for. The spec is NULL if the model has no family, and for the tensors of a
+ * tower or of a prediction layer, which count as outside the blocks. */
 tsr_tensor_id tsr_model_identify(const tsr_model *model, const char *name);
 
 /* The reverse: the name for a spec, group, layer, expert and suffix. */
 const char *tsr_model_name(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id);
 
-/* The id of a role's weight. The spec is NULL if the family lacks the role. */
+/* The id of a role's weight. The spec is NULL if the family, or that layer, lacks the role. */
 tsr_tensor_id tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer);
+
+/* The same for TSR_ROUTER, whose name may depend on the form that the experts have. */
+tsr_tensor_id tsr_model_router(tsr_scope *sc, const tsr_model *model, uint64_t layer);
 const tsr_tensor *tsr_model_get(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id);
 void tsr_model_put(tsr_scope *sc, tsr_model *model, tsr_tensor_id id, const tsr_tensor *tensor);
 
 /* The weight of a role outside the blocks, such as the head; NULL unless it is stored. */
 const tsr_tensor *tsr_model_outer(tsr_scope *sc, const tsr_model *model, tsr_role role);
+
+bool tsr_layer_has_experts(const tsr_model *model, uint64_t layer);
 
 /* Which of TSR_GROUP_DENSE, TSR_GROUP_EXPERTS and TSR_GROUP_STACKED is the layer's MLP. */
 tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t layer);
@@ -81,7 +101,12 @@ tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t la
 size_t tsr_model_block_groups(tsr_scope *sc, const tsr_model *model, uint64_t layer,
                               tsr_group groups[TSR_GROUP_COUNT]);
 
+/* Whether the layer has the module, provided that it has its group. */
+bool tsr_module_is_in(const tsr_model *model, const tsr_module_spec *spec, uint64_t layer);
 bool tsr_module_has_bias(const tsr_model *model, const tsr_module_spec *spec);
+
+/* What is added to a tensor's stored values before they are used. */
+float tsr_gain_offset(const tsr_model *model, tsr_tensor_id id);
 
 /* The token embedding, a matrix: the family's, or else the tallest under a usual name. NULL if none
  * is known. */

@@ -69,13 +69,22 @@ static double longrope(const tsr_rope_spec *s, size_t i, double length)
     return unscaled(s, i, length) / (length > s->original ? s->long_factors : s->short_factors)[i];
 }
 
+static double proportional(const tsr_rope_spec *s, size_t i, double length)
+{
+    return i < s->turning ? linear(s, i, length) : 0;
+}
+
 static const struct {
     const char *type;
     frequency_fn *frequency;
 } scalings[] = {
-    [TSR_ROPE_UNSCALED] = {NULL, unscaled},    [TSR_ROPE_LINEAR] = {"linear", linear},
-    [TSR_ROPE_DYNAMIC] = {"dynamic", dynamic}, [TSR_ROPE_LLAMA3] = {"llama3", llama3},
-    [TSR_ROPE_YARN] = {"yarn", yarn},          [TSR_ROPE_LONGROPE] = {"longrope", longrope},
+    [TSR_ROPE_UNSCALED] = {NULL, unscaled},
+    [TSR_ROPE_LINEAR] = {"linear", linear},
+    [TSR_ROPE_DYNAMIC] = {"dynamic", dynamic},
+    [TSR_ROPE_LLAMA3] = {"llama3", llama3},
+    [TSR_ROPE_YARN] = {"yarn", yarn},
+    [TSR_ROPE_LONGROPE] = {"longrope", longrope},
+    [TSR_ROPE_PROPORTIONAL] = {"proportional", proportional},
 };
 
 bool tsr_rope_table(tsr_scope *sc, const char *path, const tsr_rope_spec *spec, size_t positions,
@@ -150,8 +159,6 @@ static const tsr_rope_spec *read_spec(tsr_scope *sc, const tsr_model *model, con
                                       const tsr_json *scaling)
 {
     tsr_rope_spec *s = TSR_NEW(sc, tsr_rope_spec);
-    s->channels = tsr_config_rope_channels(model);
-    s->half = tsr_min(tsr_ceil_div(s->channels, 2), model->dims.head_dim / 2);
     s->base = tsr_config_real(model, base_key, 0);
     s->longest = (double)model->dims.positions;
     s->scaling_name = tsr_json_get_text(scaling, "rope_type");
@@ -159,7 +166,11 @@ static const tsr_rope_spec *read_spec(tsr_scope *sc, const tsr_model *model, con
     for (size_t i = 0; i < TSR_COUNT(scalings); i++)
         if (tsr_equal(scalings[i].type, s->scaling_name))
             s->scaling = (tsr_rope_scaling)i;
-    s->factor = field(scaling, "factor", 0);
+    bool is_proportional = s->scaling == TSR_ROPE_PROPORTIONAL;
+    s->channels = is_proportional ? model->dims.head_dim : tsr_config_rope_channels(model);
+    s->half = tsr_min(tsr_ceil_div(s->channels, 2), model->dims.head_dim / 2);
+    s->turning = (size_t)(tsr_config_rope_share(model) * (double)s->channels / 2);
+    s->factor = field(scaling, "factor", is_proportional);
     s->original = tsr_json_get_real(scaling, "original_max_position_embeddings", s->longest);
     s->low_freq_factor = field(scaling, "low_freq_factor", 1);
     s->high_freq_factor = field(scaling, "high_freq_factor", 4);
@@ -177,6 +188,13 @@ const tsr_rope_spec *tsr_rope_of(tsr_scope *sc, const tsr_model *model)
     return read_spec(sc, model, "rope_theta", tsr_config_rope_scaling(sc, model));
 }
 
+const tsr_rope_spec *tsr_rope_for_heads(tsr_scope *sc, const tsr_model *model, uint64_t head_dim)
+{
+    tsr_model wider = *model;
+    wider.dims.head_dim = head_dim;
+    return tsr_rope_of(sc, &wider);
+}
+
 const tsr_rope_spec *tsr_local_rope_of(tsr_scope *sc, const tsr_model *model)
 {
     return read_spec(sc, model, "rope_local_base_freq", tsr_config_local_rope_scaling(sc, model));
@@ -187,7 +205,7 @@ static const char *lacking(const tsr_rope_spec *s)
 {
     if (s->scaling == TSR_ROPE_UNSCALED)
         return NULL;
-    if (s->scaling != TSR_ROPE_LINEAR && !(s->original > 0))
+    if (s->scaling != TSR_ROPE_LINEAR && s->scaling != TSR_ROPE_PROPORTIONAL && !(s->original > 0))
         return "max_position_embeddings";
     if (s->scaling == TSR_ROPE_LONGROPE)
         return s->short_factors && s->long_factors

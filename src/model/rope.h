@@ -11,6 +11,7 @@ typedef enum {
     TSR_ROPE_LLAMA3,
     TSR_ROPE_YARN,
     TSR_ROPE_LONGROPE,
+    TSR_ROPE_PROPORTIONAL,
     TSR_ROPE_UNKNOWN,
 } tsr_rope_scaling;
 
@@ -25,6 +26,7 @@ typedef struct tsr_rope_spec {
     double factor;
     double longest, original;                   /* the context now, and in training */
     double low_freq_factor, high_freq_factor;   /* Llama 3's */
+    size_t turning;                             /* proportional: the pairs that turn at all */
     double beta_fast, beta_slow;                /* YaRN's */
     bool truncate;                              /* YaRN's */
     const double *short_factors, *long_factors; /* LongRoPE's: [half] */
@@ -34,6 +36,9 @@ typedef struct tsr_rope_spec {
  * channel is rotated. */
 const tsr_rope_spec *tsr_rope_of(tsr_scope *sc, const tsr_model *model);
 const tsr_rope_spec *tsr_local_rope_of(tsr_scope *sc, const tsr_model *model);
+
+/* The first, for heads of another size than the model's usual. */
+const tsr_rope_spec *tsr_rope_for_heads(tsr_scope *sc, const tsr_model *model, uint64_t head_dim);
 
 /* Fails if the scaling is unknown or lacks a setting. Those below take only specs that pass. */
 bool tsr_rope_check(tsr_scope *sc, const char *path, const tsr_rope_spec *spec);

@@ -6,7 +6,17 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-typedef enum { TSR_SILU, TSR_GELU, TSR_GELU_TANH, TSR_RELU } tsr_activation;
+typedef enum {
+    TSR_SILU,
+    TSR_GELU,
+    TSR_GELU_TANH,
+    TSR_RELU,
+    TSR_SIGMOID,
+    TSR_CLAMPED_SWIGLU, /* gpt-oss's: g sigmoid(slope g) (u + 1), for g and |u| up to the limit */
+} tsr_activation;
+
+#define TSR_SWIGLU_SLOPE 1.702F
+#define TSR_SWIGLU_LIMIT 7.0F
 
 typedef struct {
     enum { TSR_RMS_NORM, TSR_LAYER_NORM } kind;
@@ -21,14 +31,17 @@ typedef struct {
     float scale;                      /* of the scores */
     float cap;                        /* scores become cap * tanh(score / cap); 0: none */
     const struct tsr_rope_spec *rope; /* or NULL. Layers with equal ones share the pointer. */
-    bool qk_norm;                     /* each head's query and key are normed before RoPE */
+    bool qk_norm;                     /* queries and keys are normed before RoPE */
+    bool chunked; /* a token sees back to the last multiple of `window`, and no further */
+    bool alibi;   /* each score gains its head's slope times (key position - query position) */
 } tsr_attention_spec;
 
-/* A softmax over the experts, of which each token takes the best few. */
+enum { TSR_MAX_TAPS = 16 };
+
+/* Linear attention by the gated delta rule. Each key head serves a run of value heads. */
 typedef struct {
-    size_t experts; /* 0: the MLP is dense */
-    size_t top_k;
-    bool normalizes; /* the chosen experts' weights are scaled to add up to 1 */
-} tsr_router_spec;
+    size_t key_heads, value_heads, key_dim, value_dim;
+    size_t taps; /* of the causal convolution that comes first */
+} tsr_delta_spec;
 
 #endif

@@ -6,11 +6,6 @@
 #include "model/dropped.h"
 #include "model/quantized.h"
 
-/* Microsoft publishes Phi-3 with the code that became transformers' own. An entry may start with
- * the name of another repository. */
-#define PHI3_CODE                                                                                  \
-    "*modeling_phi3.Phi3ForCausalLM *modeling_phi3.Phi3Model *configuration_phi3.Phi3Config"
-
 /* Other heads on the last hidden state, towers for other inputs, and libraries' bookkeeping. */
 #define BESIDE_THE_LOGITS                                                                          \
     "score.* classifier.* qa_outputs.* v_head.* value_head.* multiple_choice_head.* "              \
@@ -26,8 +21,8 @@ const char *tsr_model_own_code(const tsr_model *model)
         entry = tsr_json_get_text(map, classes[i]);
     if (!entry || tsr_dropped_loader(model))
         return NULL;
-    return tsr_equal(tsr_model_type(model), "phi3") && tsr_match_any(entry, PHI3_CODE) ? NULL
-                                                                                       : entry;
+    const char *known = model->family ? model->family->own_code : NULL;
+    return known && tsr_match_any(entry, known) ? NULL : entry;
 }
 
 bool tsr_model_require_stock_code(tsr_scope *sc, const tsr_model *model, const char *purpose)
@@ -39,6 +34,8 @@ bool tsr_model_require_stock_code(tsr_scope *sc, const tsr_model *model, const c
                         "compute something other than a stock %s" TSR_FIX
                         "if it computes the same, pass --set auto_map=null",
                         purpose, code, type);
+    if (model->family && model->family->only_own_code)
+        return true;
     TSR_EACH_MEMBER(entry, tsr_json_get(model->config, "auto_map")) {
         if (tsr_after(entry.key, "AutoModel") && !tsr_dropped_loader(model)) {
             tsr_warn(sc, "custom-code", model->path,
@@ -57,8 +54,7 @@ static bool is_in_its_block(tsr_scope *sc, const tsr_model *model, tsr_tensor_id
     for (size_t i = tsr_model_block_groups(sc, model, id.layer, groups); i--;)
         if (groups[i] == id.group)
             return true;
-    return id.spec->role == TSR_ROUTER && /* Qwen's has one name in both forms */
-           tsr_model_mlp_group(sc, model, id.layer) == TSR_GROUP_STACKED;
+    return false;
 }
 
 bool tsr_module_takes_bias(const tsr_model *model, const tsr_module_spec *spec)
@@ -68,7 +64,8 @@ bool tsr_module_takes_bias(const tsr_model *model, const tsr_module_spec *spec)
 
 static bool is_used(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id)
 {
-    if (!id.spec || (id.in_block && !is_in_its_block(sc, model, id)))
+    if (!id.spec || (id.in_block && !is_in_its_block(sc, model, id)) ||
+        !tsr_module_is_in(model, id.spec, id.layer))
         return false;
     return tsr_equal(id.suffix, "weight") ||
            (tsr_equal(id.suffix, "bias") && tsr_module_takes_bias(model, id.spec));
@@ -78,6 +75,17 @@ static bool is_used(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id)
 static bool is_for_activations(const char *name)
 {
     return tsr_is_scale(name) && !strstr(name, "weight_scale");
+}
+
+/* What the family is known to store and the decoder not to use, which is no news. */
+static bool is_carried(const tsr_model *model, const tsr_entry *entry, tsr_tensor_id id)
+{
+    const char *spare = model->family->spare, *rest = tsr_after(entry->name, model->prefix);
+    if (id.spec)
+        return !entry->tensor->count || (spare && tsr_match_any(id.rest, spare));
+    if (model->wrapper && (!rest || tsr_after(rest, "visual.")))
+        return true;
+    return rest && !id.in_block && tsr_match_start(rest, model->family->block, &id.layer);
 }
 
 bool tsr_model_require_stock_tensors(tsr_scope *sc, const tsr_model *model)
@@ -94,7 +102,7 @@ bool tsr_model_require_stock_tensors(tsr_scope *sc, const tsr_model *model)
                             "get the scales that were published with it",
                             entry->name, tsr_dtypes[entry->tensor->dtype].name);
         bool known = used || is_for_activations(entry->name) || tsr_is_derived_buffer(entry->name);
-        if (known || tsr_after(id.rest, "l0_module."))
+        if (known || is_carried(model, entry, id) || tsr_after(id.rest, "l0_module."))
             continue;
         bool is_aside = tsr_match_any(id.in_block ? entry->name : id.rest, BESIDE_THE_LOGITS);
         tsr_strings *list = is_aside ? &harmless : &unknown;

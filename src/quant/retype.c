@@ -77,7 +77,7 @@ tsr_choice tsr_choose_linear(const tsr_model *model, const tsr_request *request,
 {
     tsr_tensor_id id = tsr_model_identify(model, entry->name);
     bool is_linear = tsr_equal(id.suffix, "weight") && entry->tensor->shape.rank == 2 &&
-                     id.in_block && tsr_module_rank(id.spec) == 2 && id.spec->role != TSR_ROUTER &&
+                     tsr_is_block_linear(id) && tsr_module_rank(id.spec) == 2 &&
                      id.group != TSR_GROUP_EXPERTS && !model->family->transposed;
     return (tsr_choice){.dtype = is_linear ? request->dtype : TSR_NO_DTYPE, .may_keep = true};
 }

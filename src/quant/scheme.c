@@ -135,13 +135,13 @@ static bool is_wanted(const tsr_scheme *scheme, const tsr_model *model, const ts
     if (model->family->transposed && (id.spec->role == TSR_ATTN_OUT || id.spec->role == TSR_DOWN))
         return false;
     if (id.in_block)
-        return id.spec->role != TSR_ROUTER;
+        return tsr_is_block_linear(id);
     return scheme->outer && id.spec->role == TSR_HEAD && !tsr_model_is_tied(model);
 }
 
 static bool is_transposed(const tsr_model *model, const char *name)
 {
-    return model->family->transposed && tsr_model_identify(model, name).in_block;
+    return tsr_is_transposed(tsr_model_identify(model, name));
 }
 
 /* GPTQ's and AWQ's loaders want whole words along both axes. */

@@ -2,6 +2,7 @@
 #include "tensor/recipe.h"
 
 #include <assert.h>
+#include <math.h>
 
 #include "base/checked.h"
 
@@ -168,4 +169,44 @@ const tsr_tensor *tsr_tensor_blend(tsr_scope *sc, const tsr_tensor *from, const 
     b->share = share;
     tsr_recipe_mix(&b->tensor, &share, sizeof share);
     return &b->tensor;
+}
+
+static bool length_of_row(tsr_scope *sc, const tsr_tensor *t, uint64_t row, float *buffer,
+                          float *length)
+{
+    double squares = 0;
+    for (uint64_t done = 0, width = t->shape.dims[1]; done < width; done += TSR_READ_ELEMENTS) {
+        size_t count = tsr_min(TSR_READ_ELEMENTS, width - done);
+        if (!tsr_tensor_read(sc, t, row * width + done, count, buffer))
+            return false;
+        for (size_t i = 0; i < count; i++)
+            squares += (double)buffer[i] * buffer[i];
+    }
+    *length =
+        fmaxf((float)sqrt(squares), 1e-12F); /* as PyTorch's normalize leaves a row of zeros */
+    return true;
+}
+
+static bool read_unit_rows(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count,
+                           void *out)
+{
+    uint64_t width = t->shape.dims[1];
+    float *values = out, length = 1,
+          *buffer = tsr_scratch(sc, tsr_min(TSR_READ_ELEMENTS, width) * sizeof *buffer);
+    bool ok = tsr_tensor_read(sc, t->inputs[0], first, count, values);
+    for (size_t done = 0, end; ok && done < count; done = end) {
+        end = tsr_min(count, done + width - (first + done) % width);
+        ok = length_of_row(sc, t->inputs[0], (first + done) / width, buffer, &length);
+        for (size_t i = done; i < end; i++)
+            values[i] /= length;
+    }
+    tsr_scratch_release(sc, buffer);
+    return ok;
+}
+
+const tsr_tensor *tsr_tensor_unit_rows(tsr_scope *sc, const tsr_tensor *t)
+{
+    assert(t->shape.rank == 2);
+    t = tsr_tensor_cast(sc, t, TSR_F32, "to be normalised");
+    return tsr_recipe_new(sc, sizeof *t, "unit rows", read_unit_rows, TSR_F32, t->shape, &t, 1);
 }

@@ -134,6 +134,9 @@ const tsr_tensor *tsr_tensor_divide(tsr_scope *sc, const tsr_tensor *t, const ts
 /* In f32, t + addend. Taking away what was added gives back the very tensor. */
 const tsr_tensor *tsr_tensor_offset(tsr_scope *sc, const tsr_tensor *t, float addend);
 
+/* In f32, a matrix with each row divided by its length. */
+const tsr_tensor *tsr_tensor_unit_rows(tsr_scope *sc, const tsr_tensor *t);
+
 /* In f32, from + share * (to - from). */
 const tsr_tensor *tsr_tensor_blend(tsr_scope *sc, const tsr_tensor *from, const tsr_tensor *to,
                                    float share);

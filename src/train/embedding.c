@@ -27,31 +27,50 @@ static void look_up(tsr_scope *sc, tsr_masters *m, const tsr_param_groups *table
     tsr_scratch_release(sc, rows);
 }
 
-static void look_up_positions(tsr_scope *sc, tsr_masters *m, tsr_matrix x, size_t length,
+static void look_up_positions(tsr_scope *sc, tsr_masters *m, tsr_matrix hidden, size_t length,
                               bool is_backward)
 {
-    uint32_t *positions = tsr_scratch(sc, x.rows * sizeof *positions);
-    for (size_t row = 0; row < x.rows; row++)
-        positions[row] = (uint32_t)(row % length);
-    look_up(sc, m, &m->positions, x, positions, is_backward);
+    uint32_t *positions = tsr_scratch(sc, hidden.rows * sizeof *positions);
+    for (size_t row = 0; row < hidden.rows; row++)
+        positions[row] = (uint32_t)(m->net->model->dims.first_position + row % length);
+    look_up(sc, m, &m->positions, tsr_matrix_columns(hidden, 0, m->net->arch->hidden), positions,
+            is_backward);
     tsr_scratch_release(sc, positions);
 }
 
-bool tsr_embedding_forward(tsr_scope *sc, tsr_masters *m, tsr_matrix x, tsr_sequences windows)
+static tsr_matrix embedding_of(const tsr_masters *m, tsr_matrix hidden)
 {
-    for (size_t row = 0; row < x.rows; row++)
+    return tsr_matrix_columns(hidden, 0, m->net->arch->embedding_width);
+}
+
+static void embed(tsr_scope *sc, tsr_masters *m, tsr_matrix hidden, tsr_sequences windows)
+{
+    tsr_clear(m->backend, embedding_of(m, hidden));
+    look_up(sc, m, &m->embedding, embedding_of(m, hidden), windows.tokens, false);
+}
+
+bool tsr_embedding_forward(tsr_scope *sc, tsr_masters *m, tsr_engine *e, tsr_matrix hidden,
+                           tsr_sequences windows)
+{
+    for (size_t row = 0; row < hidden.rows; row++)
         if (!tsr_network_has_token(sc, m->net, windows.tokens[row]))
             return false;
-    tsr_clear(m->backend, x);
-    look_up(sc, m, &m->embedding, x, windows.tokens, false);
-    tsr_axpby(m->backend, x, 0, x, m->net->arch->embedding_scale);
-    look_up_positions(sc, m, x, windows.length, false);
+    embed(sc, m, hidden, windows);
+    tsr_engine_supply(e, &m->net->entry, tsr_masters_open(m, &m->net->entry, false));
+    tsr_engine_enter(e, hidden, windows.tokens);
+    look_up_positions(sc, m, hidden, windows.length, false);
     return tsr_backend_ok(m->backend);
 }
 
-void tsr_embedding_backward(tsr_scope *sc, tsr_masters *m, tsr_matrix d_x, tsr_sequences windows)
+void tsr_embedding_backward(tsr_scope *sc, tsr_masters *m, tsr_engine *e, tsr_matrix d_hidden,
+                            tsr_matrix spare, tsr_sequences windows)
 {
-    look_up_positions(sc, m, d_x, windows.length, true);
-    tsr_axpby(m->backend, d_x, 0, d_x, m->net->arch->embedding_scale);
-    look_up(sc, m, &m->embedding, d_x, windows.tokens, true);
+    const tsr_param_group *entry = &m->net->entry;
+    look_up_positions(sc, m, d_hidden, windows.length, true);
+    if (entry->params.count)
+        embed(sc, m, spare, windows);
+    tsr_engine_supply(e, entry, tsr_masters_open(m, entry, true));
+    tsr_backward_enter(e, d_hidden, embedding_of(m, spare));
+    tsr_masters_close(m, entry);
+    look_up(sc, m, &m->embedding, embedding_of(m, d_hidden), windows.tokens, true);
 }

@@ -4,10 +4,12 @@
 
 #include "train/masters.h"
 
-/* `x` is [tokens, hidden]. Fails on a token that the model lacks. */
-bool tsr_embedding_forward(tsr_scope *sc, tsr_masters *m, tsr_matrix x, tsr_sequences windows);
+/* Sets the hidden states that the first block reads. */
+bool tsr_embedding_forward(tsr_scope *sc, tsr_masters *m, tsr_engine *e, tsr_matrix hidden,
+                           tsr_sequences windows);
 
-/* Uses `d_x` up. */
-void tsr_embedding_backward(tsr_scope *sc, tsr_masters *m, tsr_matrix d_x, tsr_sequences windows);
+/* Uses their gradient up, and `spare`, which has its shape. */
+void tsr_embedding_backward(tsr_scope *sc, tsr_masters *m, tsr_engine *e, tsr_matrix d_hidden,
+                            tsr_matrix spare, tsr_sequences windows);
 
 #endif

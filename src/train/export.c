@@ -9,15 +9,15 @@ bool tsr_masters_write(tsr_scope *sc, const tsr_masters *m, tsr_file *file, bool
     return true;
 }
 
-static const tsr_tensor *piece_at(tsr_scope *sc, const tsr_model *model, const tsr_trainable *t,
-                                  const tsr_file *file, uint64_t offset)
+static const tsr_tensor *piece_at(tsr_scope *sc, const tsr_trainable *t, const tsr_file *file,
+                                  uint64_t offset)
 {
     size_t rows = t->values.place.rows, columns = t->values.place.columns;
     tsr_shape shape = tsr_trainable_is_vector(t) ? TSR_VECTOR(columns) : TSR_MATRIX(rows, columns);
-    const tsr_tensor *piece = tsr_param_unsort(
-        sc, model, t->param, tsr_tensor_view(sc, TSR_F32, shape, file, offset, NULL));
-    bool is_transposed = shape.rank == 2 && !t->tuning.group &&
-                         tsr_weight_ref_is_transposed(model, t->param->parts[0]);
+    tsr_weight_ref ref = t->param->parts[t->part];
+    const tsr_tensor *piece = tsr_row_order_apply(
+        sc, ref.order, tsr_tensor_view(sc, TSR_F32, shape, file, offset, NULL), 0, true);
+    bool is_transposed = shape.rank == 2 && !t->tuning.group && tsr_is_transposed(ref.id);
     return is_transposed ? tsr_tensor_transpose(sc, piece) : piece;
 }
 
@@ -32,7 +32,7 @@ tsr_table tsr_masters_view(tsr_scope *sc, const tsr_masters *m, const tsr_file *
     tsr_tensors *pieces = TSR_ARRAY(sc, tsr_tensors, model->tensors.count);
     uint64_t offset = 0;
     TSR_EACH(const tsr_trainable, t, &m->trainables) {
-        const tsr_tensor *piece = piece_at(sc, model, t, file, offset);
+        const tsr_tensor *piece = piece_at(sc, t, file, offset);
         TSR_PUSH(sc, &pieces[t->tensor], piece);
         offset += tsr_tensor_bytes(piece);
     }
@@ -52,14 +52,13 @@ tsr_table tsr_masters_view(tsr_scope *sc, const tsr_masters *m, const tsr_file *
 tsr_model *tsr_masters_model(tsr_scope *sc, const tsr_masters *m, const tsr_table *trained)
 {
     tsr_model *model = tsr_model_copy(sc, m->net->model);
-    float gain_offset = m->net->arch->norm.gain_offset;
     for (size_t i = 0; i < model->tensors.count; i++) {
         tsr_entry *entry = &model->tensors.at[i];
         const tsr_tensor *t = tsr_table_get(trained, entry->name);
         if (!t || has_factors(m, i))
             continue;
-        if (gain_offset != 0 && t->shape.rank == 1 &&
-            tsr_equal(tsr_model_identify(model, entry->name).suffix, "weight"))
+        float gain_offset = tsr_gain_offset(model, tsr_model_identify(model, entry->name));
+        if (gain_offset != 0)
             t = tsr_tensor_offset(sc, t, -gain_offset);
         entry->tensor = tsr_tensor_cast(sc, t, entry->tensor->dtype, entry->name);
     }

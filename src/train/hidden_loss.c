@@ -3,7 +3,7 @@
 
 static bool is_compared(const tsr_network *net, size_t index)
 {
-    return index == net->sublayers.count || (tsr_sublayer_kind_of(index) == TSR_ATTENTION &&
+    return index == net->sublayers.count || (net->sublayers.at[index].kind == TSR_ATTENTION &&
                                              net->sublayers.at[index].branches.count);
 }
 

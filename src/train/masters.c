@@ -47,8 +47,11 @@ static tsr_trainable part_of(tsr_scope *sc, const tsr_masters *m, const tsr_para
                              size_t part, bool is_bias)
 {
     tsr_weight_ref ref = is_bias ? tsr_weight_ref_bias(param->parts[part]) : param->parts[part];
-    tsr_trainable t = {index_of(sc, m->net->model, ref), .param = param, .is_bias = is_bias};
+    tsr_trainable t = {index_of(sc, m->net->model, ref), .param = param, .part = part,
+                       .is_bias = is_bias};
     t.tuning = m->tunings ? m->tunings[t.tensor] : (tsr_tuning){.rate = 1};
+    if (tsr_weight_ref_is_fixed(m->net->arch, ref))
+        t.tuning.rate = 0;
     for (size_t i = 0; i < part; i++)
         t.first_output += param->part_outputs[i];
     return t;

@@ -26,7 +26,7 @@ typedef struct {
     size_t tensor; /* among the model's */
     tsr_tuning tuning;
     const tsr_param *param;
-    size_t first_output; /* among the param's */
+    size_t part, first_output; /* among the param's */
     bool is_bias;
     tsr_stored values, gradient, first, second; /* the first are the factors, if there are groups */
     float magnitude;                            /* the root mean square of those, at the start */

@@ -93,7 +93,7 @@ static void allocate_kept(tsr_allocator *a, tsr_trainer *t, size_t rows)
     t->activations = (tsr_offload){0};
     t->kept = TSR_ARRAY(a->sc, kept, net->sublayers.count + 1);
     TSR_EACH(const tsr_sublayer, s, &net->sublayers) {
-        if (s->branches.count)
+        if (s->branches.count || s->norm_param != TSR_NO_PARAM)
             t->kept[s->index].input = tsr_offload_add(a, &t->activations, rows, net->width);
         if (s->branches.count && keeps_outputs(t))
             t->kept[s->index].output = tsr_offload_add(a, &t->activations, rows, net->arch->hidden);
@@ -202,11 +202,6 @@ static tsr_stored stored_rows(const tsr_trainer *t, tsr_stored s)
     return tsr_stored_rows(s, 0, t->batch.rows);
 }
 
-static tsr_matrix residual_of(const tsr_trainer *t, tsr_matrix hidden)
-{
-    return tsr_matrix_part(hidden, 0, t->batch.rows, 0, t->student.net->arch->hidden);
-}
-
 static tsr_matrix outputs_of(const tsr_trainer *t)
 {
     return rows_of(t, tsr_engine_outputs(t->student.engine)->all);
@@ -223,8 +218,11 @@ static const kept *set_tape(const tsr_trainer *t, size_t index)
 {
     const kept *k = &t->kept[index];
     tsr_tape tape = {.projected = rows_of(t, k->projected), .attended = rows_of(t, k->attended)};
+    const tsr_network *net = t->student.net;
     if (t->gates)
-        tape.gates = t->gates[index];
+        tape.gates =
+            t->gates[index < net->sublayers.count ? tsr_sublayer_flag(&net->sublayers.at[index])
+                                                  : tsr_sublayer_index(net->arch->layer_count, 0)];
     tsr_engine_set_tape(t->student.engine, tape);
     return k;
 }
@@ -296,7 +294,7 @@ static bool forward_head(const tsr_trainer *t)
     const tsr_network *net = t->student.net;
     tsr_matrix hidden = rows_of(t, t->student.hidden.all);
     tsr_stored_put(stored_rows(t, set_tape(t, net->sublayers.count)->input), hidden);
-    supply(t, &net->final_norm, false);
+    supply(t, &net->exit, false);
     tsr_engine_final_norm(t->student.engine, hidden);
     for (size_t row = 0; row < t->batch.rows; row++) {
         t->stats[row] = (tsr_logit_stats){0};
@@ -335,7 +333,8 @@ bool tsr_trainer_forward(tsr_trainer *t, tsr_sequences windows, const tsr_gates 
     t->batch = whole_batch(t->batch_scope, windows);
     if (t->teacher.net && !run_teacher(t))
         return false;
-    if (!tsr_embedding_forward(t->sc, t->masters, residual_of(t, t->student.hidden.all), windows))
+    if (!tsr_embedding_forward(t->sc, t->masters, t->student.engine,
+                               rows_of(t, t->student.hidden.all), windows))
         return false;
     TSR_EACH(const tsr_sublayer, s, &t->student.net->sublayers)
         if (!forward_sublayer(t, s))
@@ -360,9 +359,9 @@ static void backward_head(const tsr_trainer *t, tsr_matrix d_hidden)
         tsr_masters_close(t->masters, t->masters->head.at[part]);
     }
     tsr_stored_read(stored_rows(t, set_tape(t, net->sublayers.count)->input), hidden);
-    supply(t, &net->final_norm, true);
+    supply(t, &net->exit, true);
     tsr_backward_final_norm(t->student.engine, d_hidden, hidden);
-    tsr_masters_close(t->masters, &net->final_norm);
+    tsr_masters_close(t->masters, &net->exit);
 }
 
 static bool backward_sublayer(const tsr_trainer *t, const tsr_sublayer *s, tsr_matrix d_hidden)
@@ -376,7 +375,7 @@ static bool backward_sublayer(const tsr_trainer *t, const tsr_sublayer *s, tsr_m
         return false;
     TSR_EACH(const tsr_branch, branch, &s->branches) {
         supply(t, &branch->weights, true);
-        if (!tsr_backward_branch(r, s, branch))
+        if (!tsr_backward_branch(r, s, branch, d_hidden))
             return false;
         tsr_masters_close(t->masters, &branch->weights);
     }
@@ -399,6 +398,7 @@ bool tsr_trainer_backward(tsr_trainer *t, float weight)
         if (!backward_sublayer(t, &net->sublayers.at[index], d_hidden))
             return false;
     }
-    tsr_embedding_backward(t->sc, t->masters, residual_of(t, d_hidden), t->windows);
+    tsr_embedding_backward(t->sc, t->masters, t->student.engine, d_hidden,
+                           rows_of(t, t->student.hidden.all), t->windows);
     return tsr_backend_ok(t->backend);
 }

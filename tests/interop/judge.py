@@ -60,6 +60,13 @@ def randomized(model, seed=0):
         for name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and not name.endswith("bias")
             parameter.normal_(1.0 if is_gain else 0.0, 0.2, generator=generator)
+            if name.endswith("A_log"):  # so that linear attention remembers, as a trained one does
+                parameter -= 3
+            if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps have an effect
+                parameter *= 20
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "layer_scalar")):
+                buffer.normal_(1.0 if name.endswith("scalar") else 0.0, 0.2, generator=generator)
     return model.eval()
 
 
@@ -94,8 +101,15 @@ def skipping(model, blocks=(), attn=(), mlp=()):
     return model
 
 
-def load(folder, kind="AutoModelForCausalLM", dtype="auto"):
+def kind_of(folder):
+    """The class that loads all of a language model, with any vision tower."""
+    is_wrapper = "vision_config" in json.loads(Path(folder, "config.json").read_text())
+    return "AutoModelForImageTextToText" if is_wrapper else "AutoModelForCausalLM"
+
+
+def load(folder, kind=None, dtype="auto"):
     """The model, provided that transformers misses nothing and finds nothing left over."""
+    kind = kind or kind_of(folder)
     compact = Path(folder, "modeling_dropped.py").exists()
     model, info = getattr(transformers, kind).from_pretrained(
         folder,
@@ -122,7 +136,7 @@ def logits_of(model):
         return model(**inputs).logits.float()
 
 
-def logits(folder, kind="AutoModelForCausalLM"):
+def logits(folder, kind=None):
     """Computed in float32, whatever the folder's dtype."""
     return logits_of(load(folder, kind, torch.float32))
 

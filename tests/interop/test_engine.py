@@ -14,17 +14,21 @@ import transformers
 from transformers.utils import cached_file
 
 import judge
+import newer_families
 from harness.doctor import edit_json
 from harness.llama import read_config
 from harness.program import Program
 from harness.text import write_byte_tokenizer, write_random_text
 from judge import FAMILIES, GPT2, SMOLLM2
+from newer_families import DECODERS, WRAPPERS
 
 TOLERANCE = 1e-4  # of the largest logit
 REAL_WINDOWS = int(os.environ.get("TONSOR_WINDOWS", "2"))
 
 
 def saved(folder, family="llama", **settings):
+    if family not in FAMILIES:
+        return newer_families.saved(folder, family, **settings)
     usual = {"num_hidden_layers": 5, "vocab_size": 256, "eos_token_id": None} | FAMILIES[family]
     judge.random_model(family, **usual | settings).save_pretrained(folder)
     return write_byte_tokenizer(folder)
@@ -33,7 +37,8 @@ def saved(folder, family="llama", **settings):
 def reference(folder):
     """Only eager attention applies every family's soft caps."""
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    kind = judge.kind_of(folder) if Path(folder).is_dir() else "AutoModelForCausalLM"
+    return getattr(transformers, kind).from_pretrained(folder, **options).eval()
 
 
 @torch.no_grad()
@@ -49,7 +54,8 @@ def agrees(tonsor, tmp_path):
     def check(source, model=None, length=70, windows=2, env=None):
         model = model or reference(source)
         generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(model.config.vocab_size, (windows, length), generator=generator)
+        vocabulary = model.config.get_text_config().vocab_size
+        tokens = torch.randint(vocabulary, (windows, length), generator=generator)
         (tmp_path / "tokens.json").write_text(json.dumps(tokens.flatten().tolist()))
         driver(source, length, tmp_path / "tokens.json", tmp_path / "logits", env=env)
         found = torch.frombuffer(bytearray((tmp_path / "logits").read_bytes()), dtype=torch.float32)
@@ -62,7 +68,7 @@ def agrees(tonsor, tmp_path):
 # ---- Logits --------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *DECODERS, *WRAPPERS])
 def test_each_family_with_each_kernel_set(agrees, tmp_path, family):
     model = reference(folder := saved(tmp_path / "in", family))
     for kernels in ("scalar", "avx2", None):
@@ -101,6 +107,12 @@ VARIANTS = {
     "neox-no-bias": ("gpt_neox", {"attention_bias": False, "hidden_act": "gelu_fast"}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "num_hidden_layers": 2}),
     "gpt2-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 700}),
+    "rope-in-halves": ("deepseek_v3", {"rope_interleave": False, "attention_bias": True}),
+    "raw-sigmoids": ("deepseek_v3", {"norm_topk_prob": False, "n_shared_experts": 1}),
+    "biased-shared": ("deepseek_v2", {"mlp_bias": True}),
+    "phi-qk-norms": ("phi", {"qk_layernorm": True}),
+    "llama4-top-2": ("llama4_text", {"num_experts_per_tok": 2, "use_qk_norm": False}),
+    "wide-delta": ("qwen3_5_text", {"linear_value_head_dim": 70, "linear_conv_kernel_dim": 2}),
     "bf16": ("gemma2", {"dtype": torch.bfloat16}),
     "f16": ("gpt2", {"dtype": torch.float16}),
 }
@@ -328,7 +340,7 @@ def assert_greedy(tonsor, folder, prompt, count, **options):
     assert report["prompt_tokens"] + report["tokens"] == wanted[0].tolist()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *DECODERS, "gemma3"])
 def test_greedy_generation(tonsor, tmp_path, family):
     assert_greedy(tonsor, saved(tmp_path / "in", family), "Shear the llama. " * 3, 20)
 

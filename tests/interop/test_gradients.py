@@ -1,6 +1,7 @@
 """Every gradient is what PyTorch's autograd gives."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ import torch
 import judge
 from harness.program import Program
 from judge import FAMILIES
+from newer_families import DECODERS
 from test_engine import VARIANTS, reference, saved
 
 TOLERANCE = 2e-4  # of a tensor's largest gradient
 NOISE = 1e-6  # of the model's: all that a gradient of zero, such as a key bias's, is made of
 LENGTH, WINDOWS = 37, 3
+FIXED = "correction_bias|layer_scalar|tokens_per_layer|per_layer_model|per_layer_projection_norm"
 
 
 def loss_of(model, tokens, teacher=None):
@@ -51,7 +54,7 @@ def autograd(source, folder, tokens, teacher, hidden_weight):
     for parameter in model.parameters():
         parameter.data = parameter.grad
     model.save_pretrained(folder)
-    return loss.item(), judge.weights(folder)
+    return loss.item(), {k: v for k, v in judge.weights(folder).items() if not re.search(FIXED, k)}
 
 
 def read_gradients(path):
@@ -99,7 +102,7 @@ def agrees(tonsor, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *DECODERS])
 def test_each_family_in_memory_and_streamed(agrees, tmp_path, family):
     source = saved(tmp_path / "in", family)
     assert agrees(source) == agrees(source, spare=0)

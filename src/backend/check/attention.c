@@ -310,10 +310,13 @@ static void check_attend_backward(tsr_case *t)
         }
     }
     tsr_case_upload(t);
-    tsr_attend_backward(
-        t->be, &g,
-        &(tsr_attention_args){
-            a.queries, a.keys, a.values, &a.spec, {segments, TSR_COUNT(lengths)}, a.precision});
+    tsr_attend_backward(t->be, &g,
+                        &(tsr_attention_args){a.queries,
+                                              a.keys,
+                                              a.values,
+                                              &a.spec,
+                                              {segments, TSR_COUNT(lengths)},
+                                              .precision = a.precision});
 }
 
 const tsr_check tsr_attention_backward_checks[] = {

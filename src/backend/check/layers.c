@@ -219,9 +219,8 @@ static double activation(tsr_activation f, double x)
     case TSR_SILU: return x / (1 + exp(-x));
     case TSR_GELU: return x / 2 * (1 + erf(x / sqrt(2)));
     case TSR_GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    case TSR_RELU: break;
+    default: return x < 0 ? 0 : x;
     }
-    return x < 0 ? 0 : x;
 }
 
 static tsr_activation choose_activation(tsr_case *t, bool is_gated)

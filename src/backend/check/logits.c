@@ -1,10 +1,5 @@
-/* Cases for what is made of a softmax: routes, statistics, gradients and sampled tokens. */
+/* Cases for what is made of a softmax: statistics, gradients and sampled tokens. */
 #include "backend/check/case.h"
-
-/* Rows, experts and top_k. */
-static const tsr_case_size router_sizes[] = {
-    {5, 7, 2}, {1, 1, 1}, {63, 8, 8}, {65, 65, 1}, {130, 130, 6}, {3, 384, 8}, {0},
-};
 
 /* Rows, the vocabulary, and the length of its parts. */
 static const tsr_case_size vocabulary_sizes[] = {
@@ -33,51 +28,6 @@ static softmax softmax_of(const float *logits, size_t count, double temperature)
     /* Rounding an exponent of up to 16 costs its term 8 epsilons, and may be done twice. */
     s.tolerance = tsr_sum_tolerance(count) + 16 * FLT_EPSILON;
     return s;
-}
-
-/* ---- Routing -------------------------------------------------------------------------------- */
-
-static void compare_routes(tsr_case *t, const tsr_route *routes, size_t row, const float *logits,
-                           const tsr_router_spec *spec)
-{
-    softmax s = softmax_of(logits, spec->experts, 1);
-    size_t *ranked = TSR_ARRAY(t->sc, size_t, spec->experts);
-    for (size_t e = 0; e < spec->experts; e++) {
-        size_t rank = 0;
-        for (size_t other = 0; other < spec->experts; other++)
-            rank += logits[other] > logits[e] || (logits[other] == logits[e] && other < e);
-        ranked[rank] = e;
-    }
-    double chosen = 0;
-    for (size_t k = 0; k < spec->top_k; k++)
-        chosen += exp(logits[ranked[k]] - s.max);
-    for (size_t k = 0, i = row * spec->top_k; k < spec->top_k; k++, i++) {
-        double weight = exp(logits[ranked[k]] - s.max) / (spec->normalizes ? chosen : s.sum);
-        if (isnan(s.sum)) {
-            tsr_case_require(t, routes[i].expert < spec->experts, "a NaN's expert exists");
-            weight = NAN;
-        } else {
-            tsr_case_compare(t, "expert", i, routes[i].expert, (double)ranked[k], 0);
-        }
-        tsr_case_compare(t, "weight", i, routes[i].weight, weight, s.tolerance * weight);
-    }
-}
-
-static void check_route(tsr_case *t)
-{
-    tsr_router_spec spec = {t->size.columns, t->size.depth, .normalizes = t->variant & 1};
-    float low = t->variant & 2 ? 200 : -3;
-    t->options = tsr_format(t->sc, "logits from %g%s", low, spec.normalizes ? ", normalised" : "");
-    tsr_matrix logits = tsr_case_output(t, "logits", t->size.rows, spec.experts);
-    tsr_case_fill_ties(t, logits, low, 6.0F / (float)spec.experts, spec.experts);
-    if (logits.rows > 1)
-        tsr_case_plant(t, logits, 1, NAN);
-    tsr_route *routes = TSR_ARRAY(t->sc, tsr_route, logits.rows * spec.top_k);
-    tsr_case_upload(t);
-    tsr_route_tokens(t->be, routes, logits, &spec);
-    tsr_case_expect_anything(t, logits);
-    for (size_t r = 0; r < logits.rows; r++)
-        compare_routes(t, routes, r, tsr_case_at(t, logits, r, 0), &spec);
 }
 
 /* ---- Statistics ----------------------------------------------------------------------------- */
@@ -299,7 +249,6 @@ static void check_sample(tsr_case *t)
 }
 
 const tsr_check tsr_logit_checks[] = {
-    {"route", check_route, 4, router_sizes},
     {"logit_stats", check_logit_stats, 6, vocabulary_sizes},
     {"overlaps", check_overlaps, 3, vocabulary_sizes},
     {"logits_backward", check_logits_backward, 6, vocabulary_sizes},

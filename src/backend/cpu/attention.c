@@ -70,6 +70,7 @@ typedef struct {
     const tsr_attention_spec *spec;
     const tsr_segment *segment;
     size_t kv_head, position;
+    float slope;                      /* ALiBi's */
     tsr_matrix queries, scores, sums; /* sums: of values, weighted by exp(score - max) */
     float max[QUERY_ROWS], total[QUERY_ROWS];
 } tile;
@@ -85,6 +86,8 @@ static void softmax_row(tile *t, size_t row, size_t start, size_t end)
     float *scores = tsr_cpu_row(t->scores, row), *sums = tsr_cpu_row(t->sums, row);
     if (t->spec->cap != 0)
         math->soft_cap(scores + from, t->spec->cap, to - from);
+    for (size_t i = from; t->slope != 0 && i < to; i++)
+        scores[i] -= t->slope * (float)(t->position + row - start - i);
     float max = math->largest(scores + from, to - from);
     if (max > t->max[row]) {
         float shrink = t->total[row] == 0 ? 1 : expf(t->max[row] - max);
@@ -148,8 +151,12 @@ static bool attend_tile(tsr_scope *sc, void *arg, size_t index)
     size_t first_row = segment->first_row + number * QUERY_ROWS,
            rows = tsr_min(QUERY_ROWS, segment->rows - number * QUERY_ROWS);
 
-    tile t = {a->math, spec, segment, .kv_head = head / (spec->heads / spec->kv_heads),
-              .position = segment->position + number * QUERY_ROWS};
+    tile t = {a->math,
+              spec,
+              segment,
+              .kv_head = head / (spec->heads / spec->kv_heads),
+              .position = segment->position + number * QUERY_ROWS,
+              .slope = tsr_alibi_slope(spec, head)};
     t.queries = tsr_cpu_scratch(sc, rows, spec->qk_dim);
     t.scores = tsr_cpu_scratch(sc, rows, KEY_TILE);
     t.sums = tsr_cpu_scratch(sc, rows, spec->v_dim);
@@ -163,6 +170,8 @@ static bool attend_tile(tsr_scope *sc, void *arg, size_t index)
            end = t.position + rows;
     for (size_t start = begin; start < end; start += KEY_TILE)
         attend_to_keys(&t, start, tsr_min(start + KEY_TILE, end), start > begin);
+    for (size_t row = 0; a->args->sinks.address && row < rows; row++)
+        t.total[row] += expf(tsr_cpu_row(a->args->sinks, 0)[head] - t.max[row]);
     for (size_t row = 0; row < rows; row++)
         scale_into(tsr_cpu_row(a->out, first_row + row) + head * spec->v_dim,
                    tsr_cpu_row(t.sums, row), 1 / t.total[row], spec->v_dim);

@@ -40,6 +40,7 @@ typedef struct {
     const sequence *of;
     operand keys, values;
     size_t position, count; /* of the queries */
+    float slope;            /* their head's, for ALiBi */
     factors queries, d_out;
     tsr_column_softmax softmax;
     tsr_matrix scores;    /* a panel: [keys, queries] */
@@ -107,6 +108,7 @@ static void take_queries(block *b, size_t head, size_t position)
 {
     b->position = position;
     b->count = tsr_min(TSR_PANEL, b->of->segment->rows - position);
+    b->slope = tsr_alibi_slope(b->spec, head);
     pack(b->math, b->queries, rows_of(b, b->of->args->queries, head, b->spec->qk_dim),
          b->spec->scale);
     pack(b->math, b->d_out, rows_of(b, b->of->gradients->d_out, head, b->spec->v_dim), 1);
@@ -152,9 +154,12 @@ static void score(block *b, size_t begin, size_t count)
         b->math->soft_cap(scores, b->spec->cap, count * TSR_PANEL);
     for (size_t key = begin; key < begin + count; key++) {
         float *row = tsr_cpu_row(b->scores, key - begin);
+        for (size_t i = 0; b->slope != 0 && i < TSR_PANEL; i++)
+            row[i] += b->slope * ((float)key - (float)(b->position + i));
         for (size_t query = b->position; query < key; query++)
             row[query - b->position] = -INFINITY;
-        for (size_t i = key + b->spec->window - b->position; b->spec->window && i < b->count; i++)
+        for (size_t i = b->spec->window ? tsr_first_blind(b->spec, key) - b->position : b->count;
+             i < b->count; i++)
             row[i] = -INFINITY;
     }
 }
@@ -176,6 +181,18 @@ static void add_to_keys(const block *b, tsr_matrix weights, size_t first)
                  tsr_matrix_rows(b->d_scores, 0, count), b->queries);
 }
 
+/* A sink takes its share from the keys. Its probability's gradient is 0, since it has no value. */
+static void add_sink(block *b, size_t head)
+{
+    float sink = tsr_cpu_row(b->of->args->sinks, 0)[head];
+    tsr_matrix d_sinks = rows_of(b, b->of->gradients->d_sinks, head, 1);
+    for (size_t i = 0; i < b->count; i++) {
+        float odds = expf(sink - b->softmax.max[i]) * b->softmax.scale[i];
+        b->softmax.scale[i] /= 1 + odds;
+        *tsr_cpu_row(d_sinks, i) = -b->softmax.mean[i] / (1 + 1 / odds);
+    }
+}
+
 /* Sets the softmax and dQ, and adds to dK and dV unless a second pass will. */
 static void pass_over_keys(block *b, size_t head)
 {
@@ -188,6 +205,8 @@ static void pass_over_keys(block *b, size_t head)
                d_out = rows_of(b, g->d_out, head, spec->v_dim);
     for (size_t i = 0; i < b->count; i++)
         b->softmax.mean[i] = b->math->dot(tsr_cpu_row(out, i), tsr_cpu_row(d_out, i), spec->v_dim);
+    if (b->of->args->sinks.address)
+        add_sink(b, head);
 
     float *d_queries = tsr_cpu_row(b->d_queries, 0);
     for (size_t key = begin; key < end; key += KEY_TILE) {

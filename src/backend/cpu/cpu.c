@@ -136,7 +136,6 @@ static const tsr_backend_ops ops = {
     .attend = tsr_cpu_attend,
     .activate = tsr_cpu_activate,
     .soft_cap = tsr_cpu_soft_cap,
-    .route = tsr_cpu_route,
     .logit_stats = tsr_cpu_logit_stats,
     .overlaps = tsr_cpu_overlaps,
     .sample = tsr_cpu_sample,
@@ -160,6 +159,10 @@ static const tsr_backend_ops ops = {
     .group_dots = tsr_cpu_group_dots,
     .scale_groups = tsr_cpu_scale_groups,
     .adamw = tsr_cpu_adamw,
+    .convolve = tsr_cpu_convolve,
+    .convolve_backward = tsr_cpu_convolve_backward,
+    .delta_rule = tsr_cpu_delta_rule,
+    .delta_rule_backward = tsr_cpu_delta_rule_backward,
 };
 
 tsr_backend *tsr_cpu_open(tsr_scope *sc)

@@ -4,6 +4,7 @@
 #define TSR_BACKEND_CPU_CPU_H
 
 #include "backend/cpu/math.h"
+#include "backend/mask.h"
 #include "backend/ops.h"
 #include "base/checked.h"
 #include "kernel/kernel.h"
@@ -76,11 +77,6 @@ bool tsr_cpu_for_rows(tsr_backend *be, tsr_matrix m, tsr_row_fn *visit, const vo
 /* The segment that has the row. */
 const tsr_segment *tsr_segment_of(tsr_segments segments, size_t row);
 
-static inline size_t tsr_first_visible(const tsr_attention_spec *spec, size_t position)
-{
-    return spec->window && position >= spec->window ? position + 1 - spec->window : 0;
-}
-
 /* What a norm multiplies the values by, once it has taken *mean from them. */
 float tsr_cpu_norm_scale(const tsr_math *math, const tsr_norm_spec *spec, const float *x,
                          size_t count, float *mean);
@@ -150,8 +146,6 @@ bool tsr_cpu_rope(tsr_backend *be, tsr_matrix x, size_t head_dim, tsr_matrix tab
                   tsr_segments segments);
 bool tsr_cpu_activate(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_activation f);
 bool tsr_cpu_soft_cap(tsr_backend *be, tsr_matrix x, float cap);
-bool tsr_cpu_route(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                   const tsr_router_spec *spec);
 
 /* attention.c */
 uint64_t tsr_cpu_kv_cache_bytes(const tsr_backend *be, const tsr_attention_spec *spec,
@@ -187,6 +181,16 @@ bool tsr_cpu_adamw(tsr_backend *be, const tsr_adamw_state *state, const tsr_adam
 /* attention_backward.c */
 bool tsr_cpu_attend_backward(tsr_backend *be, const tsr_attention_gradients *gradients,
                              const tsr_attention_args *args);
+
+/* convolution.c */
+bool tsr_cpu_convolve(tsr_backend *be, tsr_matrix out, const tsr_convolution_args *args);
+bool tsr_cpu_convolve_backward(tsr_backend *be, const tsr_convolution_gradients *gradients,
+                               const tsr_convolution_args *args);
+
+/* delta_rule.c */
+bool tsr_cpu_delta_rule(tsr_backend *be, tsr_matrix out, const tsr_delta_args *args);
+bool tsr_cpu_delta_rule_backward(tsr_backend *be, const tsr_delta_gradients *gradients,
+                                 const tsr_delta_args *args);
 
 /* One in each of gemm.c, cholesky.c, eigen.c, select.c and obs.c */
 bool tsr_cpu_gemm(tsr_backend *be, const tsr_gemm_args *args);

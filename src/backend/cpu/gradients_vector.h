@@ -35,7 +35,7 @@ TARGET static void norm_backward(const tsr_norm_run *run)
     }
 }
 
-/* Every activation is x times a gate. */
+/* Every activation but the sigmoid is x times a gate. */
 typedef struct {
     vec value, slope;
 } gate;
@@ -49,7 +49,9 @@ INLINE gate sigmoid_gate(vec argument, vec its_slope)
 INLINE gate gate_of(tsr_activation f, vec x)
 {
     switch (f) {
+    case TSR_SIGMOID:
     case TSR_SILU: return sigmoid_gate(x, splat(1));
+    case TSR_CLAMPED_SWIGLU: return sigmoid_gate(TSR_SWIGLU_SLOPE * x, splat(TSR_SWIGLU_SLOPE));
     case TSR_GELU: return (gate){normal_below(x), TSR_NORMAL_PEAK * exp_of(-x * x / 2)};
     case TSR_GELU_TANH:
         return sigmoid_gate(2 * TSR_GELU_SLOPE * FMA(TSR_GELU_CUBIC * x * x, x, x),
@@ -63,11 +65,18 @@ TARGET static void activate_backward(float *x, float *up, const float *d_out, ts
 {
     for (size_t i = 0; i < count; i += LANES) {
         vec v = load(x + i, count - i, 0), d = load(d_out + i, count - i, 0);
+        ivec clamps = (ivec){0} - (f == TSR_CLAMPED_SWIGLU),
+             is_over = clamps & (v > TSR_SWIGLU_LIMIT);
+        v = choose(is_over, splat(TSR_SWIGLU_LIMIT), v);
         gate g = gate_of(f, v);
-        vec d_x = d * FMA(v, g.slope, g.value);
+        vec value = f == TSR_SIGMOID ? g.value : v * g.value,
+            slope = f == TSR_SIGMOID ? g.slope : (vec)FMA(v, g.slope, g.value),
+            d_x = choose(is_over, splat(0), d * slope);
         if (up) {
-            d_x *= load(up + i, count - i, 0);
-            store(up + i, count - i, d * (v * g.value));
+            vec u = load(up + i, count - i, 0);
+            ivec is_outside = clamps & ((u > TSR_SWIGLU_LIMIT) | (u < -TSR_SWIGLU_LIMIT));
+            d_x *= factor_of(f, u);
+            store(up + i, count - i, choose(is_outside, splat(0), d * value));
         }
         store(x + i, count - i, d_x);
     }

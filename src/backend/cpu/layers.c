@@ -1,4 +1,4 @@
-/* What a layer does to each token by itself: norms, RoPE, activations and routing. */
+/* What a layer does to each token by itself: norms, RoPE and activations. */
 #include "backend/cpu/cpu.h"
 
 #include <math.h>
@@ -104,36 +104,4 @@ static void cap_row(const tsr_math *math, const void *arg, size_t row)
 bool tsr_cpu_soft_cap(tsr_backend *be, tsr_matrix x, float cap)
 {
     return tsr_cpu_for_rows(be, x, cap_row, &(cap_args){x, cap});
-}
-
-typedef struct {
-    tsr_route *routes;
-    tsr_matrix logits;
-    const tsr_router_spec *spec;
-} route_args;
-
-static void route_row(const tsr_math *math, const void *arg, size_t row)
-{
-    const route_args *args = arg;
-    size_t experts = args->spec->experts, top_k = args->spec->top_k;
-    tsr_route *routes = args->routes + row * top_k;
-    float *shares = tsr_cpu_row(args->logits, row), chosen = 0;
-    float total = math->exponentiate(shares, shares, math->largest(shares, experts), experts);
-    for (size_t k = 0; k < top_k; k++) {
-        uint32_t best = 0;
-        for (uint32_t i = 1; i < experts; i++)
-            if (shares[i] > shares[best] || shares[best] < 0)
-                best = i;
-        routes[k] = (tsr_route){best, shares[best]};
-        chosen += shares[best];
-        shares[best] = -1;
-    }
-    for (size_t k = 0; k < top_k; k++)
-        routes[k].weight /= args->spec->normalizes && !isnan(total) ? chosen : total;
-}
-
-bool tsr_cpu_route(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                   const tsr_router_spec *spec)
-{
-    return tsr_cpu_for_rows(be, logits, route_row, &(route_args){routes, logits, spec});
 }

@@ -1,6 +1,8 @@
 /* Choosing the kernels for this CPU. */
 #include "backend/cpu/math.h"
 
+#include "base/str.h"
+
 tsr_math tsr_math_named(const char *name)
 {
 #if defined(__x86_64__)

@@ -3,11 +3,13 @@
 #ifndef TSR_BACKEND_CPU_MATH_H
 #define TSR_BACKEND_CPU_MATH_H
 
+#include <stdint.h>
 #include <string.h>
 
 #include "backend/adamw.h"
 #include "base/float_bits.h"
-#include "model/arch.h"
+#include "model/specs.h"
+#include "tensor/tensor.h"
 
 /* The right-hand factor of a GEMM is packed in panels of this many columns:
  *
@@ -48,6 +50,16 @@ typedef struct {
     float max[TSR_PANEL], scale[TSR_PANEL];
     float mean[TSR_PANEL]; /* of the probabilities' gradients, weighted by the probabilities */
 } tsr_column_softmax;
+
+/* One token of the gated delta rule, for one head. The states are [key_dim, value_dim]. */
+typedef struct {
+    const float *before;
+    float *after; /* may be `before` */
+    size_t stride, key_dim, value_dim;
+    const float *query, *key, *value;
+    float decay, beta;
+    float *out;
+} tsr_delta_step;
 
 typedef struct {
     tsr_gemm_fn *gemm_f32;
@@ -100,6 +112,9 @@ typedef struct {
 
     void (*adamw)(float *values, const float *gradient, float *first, float *second,
                   const tsr_adamw_factors *factors, size_t count);
+
+    /* after = decay before + beta key (value - decay before' key)', and out = after' query. */
+    void (*delta_step)(const tsr_delta_step *step);
 } tsr_math;
 
 /* A set exists only on its own architecture. */

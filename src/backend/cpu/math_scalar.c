@@ -115,14 +115,30 @@ static float activation(tsr_activation f, float x)
     case TSR_GELU: return x * (1 + erff(x * (float)M_SQRT1_2)) / 2;
     case TSR_GELU_TANH:
         return x * (1 + tanhf(TSR_GELU_SLOPE * (x + TSR_GELU_CUBIC * x * x * x))) / 2;
+    case TSR_SIGMOID: return 1 / (1 + expf(-x));
+    case TSR_CLAMPED_SWIGLU:
+        x = x > TSR_SWIGLU_LIMIT ? TSR_SWIGLU_LIMIT : x;
+        return x / (1 + expf(-TSR_SWIGLU_SLOPE * x));
     default: return x < 0 ? 0 : x;
     }
+}
+
+static bool is_clamped(tsr_activation f, float up)
+{
+    return f == TSR_CLAMPED_SWIGLU && fabsf(up) > TSR_SWIGLU_LIMIT;
+}
+
+/* What the activation is multiplied by. */
+static float factor(tsr_activation f, float up)
+{
+    up = is_clamped(f, up) ? copysignf(TSR_SWIGLU_LIMIT, up) : up;
+    return f == TSR_CLAMPED_SWIGLU ? up + 1 : up;
 }
 
 static void activate(float *x, const float *up, tsr_activation f, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        x[i] = activation(f, x[i]) * (up ? up[i] : 1);
+        x[i] = activation(f, x[i]) * (up ? factor(f, up[i]) : 1);
 }
 
 static void soft_cap(float *x, float cap, size_t count)
@@ -160,6 +176,9 @@ static float activation_slope(tsr_activation f, float x)
               y_slope = 2 * TSR_GELU_SLOPE * (1 + 3 * TSR_GELU_CUBIC * x * x);
         return (1 + x * y_slope / (1 + expf(y))) / (1 + expf(-y));
     }
+    case TSR_SIGMOID: return activation(f, x) * activation(f, -x);
+    case TSR_CLAMPED_SWIGLU:
+        return x > TSR_SWIGLU_LIMIT ? 0 : activation_slope(TSR_SILU, TSR_SWIGLU_SLOPE * x);
     default: return isnan(x) ? x : (float)(x > 0);
     }
 }
@@ -168,9 +187,9 @@ static void activate_backward(float *x, float *up, const float *d_out, tsr_activ
                               size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        float d_x = d_out[i] * activation_slope(f, x[i]) * (up ? up[i] : 1);
+        float d_x = d_out[i] * activation_slope(f, x[i]) * (up ? factor(f, up[i]) : 1);
         if (up)
-            up[i] = d_out[i] * activation(f, x[i]);
+            up[i] = is_clamped(f, up[i]) ? 0 : d_out[i] * activation(f, x[i]);
         x[i] = d_x;
     }
 }
@@ -221,6 +240,22 @@ static void adamw(float *values, const float *gradient, float *first, float *sec
         tsr_adamw_update(factors, gradient[i], &values[i], &first[i], &second[i]);
 }
 
+static void delta_step(const tsr_delta_step *s)
+{
+    for (size_t column = 0; column < s->value_dim; column++) {
+        double recalled = 0, out = 0;
+        for (size_t i = 0; i < s->key_dim; i++)
+            recalled += (double)s->key[i] * s->before[i * s->stride + column];
+        float change = s->beta * (s->value[column] - s->decay * (float)recalled);
+        for (size_t i = 0; i < s->key_dim; i++) {
+            size_t at = i * s->stride + column;
+            s->after[at] = s->decay * s->before[at] + s->key[i] * change;
+            out += (double)s->query[i] * s->after[at];
+        }
+        s->out[column] = (float)out;
+    }
+}
+
 const tsr_math tsr_math_scalar = {gemm_f32,
                                   gemm_transposed,
                                   gemm_widening,
@@ -239,4 +274,5 @@ const tsr_math tsr_math_scalar = {gemm_f32,
                                   softmax_of_columns,
                                   softmax_backward,
                                   softmax_difference,
-                                  adamw};
+                                  adamw,
+                                  delta_step};

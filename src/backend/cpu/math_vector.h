@@ -112,17 +112,32 @@ INLINE vec normal_below(vec x)
     return choose(x < 0, tail, 1 - tail);
 }
 
+INLINE vec at_most_limit(vec x)
+{
+    return choose(x > TSR_SWIGLU_LIMIT, splat(TSR_SWIGLU_LIMIT), x);
+}
+
+/* What the activation is multiplied by. */
+INLINE vec factor_of(tsr_activation f, vec up)
+{
+    return f == TSR_CLAMPED_SWIGLU ? 1 - at_most_limit(-at_most_limit(up)) : up;
+}
+
 TARGET static void activate(float *x, const float *up, tsr_activation f, size_t count)
 {
     for (size_t i = 0; i < count; i += LANES) {
         vec v = load(x + i, count - i, 0);
         if (f == TSR_SILU)
             v = times_sigmoid(v, v);
+        else if (f == TSR_SIGMOID)
+            v = times_sigmoid(splat(1), v);
+        else if (f == TSR_CLAMPED_SWIGLU)
+            v = times_sigmoid(at_most_limit(v), TSR_SWIGLU_SLOPE * at_most_limit(v));
         else if (f == TSR_GELU_TANH) /* (1 + tanh y) / 2 is the sigmoid of 2y */
             v = times_sigmoid(v, 2 * TSR_GELU_SLOPE * FMA(TSR_GELU_CUBIC * v * v, v, v));
         else
             v = f == TSR_GELU ? v * normal_below(v) : choose(v < 0, splat(0), v);
-        store(x + i, count - i, up ? v * load(up + i, count - i, 0) : v);
+        store(x + i, count - i, up ? v * factor_of(f, load(up + i, count - i, 0)) : v);
     }
 }
 
@@ -164,6 +179,42 @@ TARGET static void rope(float *x, const float *cosines, const float *sines, size
     }
 }
 
+/* ---- The delta rule ------------------------------------------------------------------------- */
+
+enum { DELTA_VECTORS = 4 }; /* of a state's columns at once, which are independent */
+
+INLINE void delta_columns(tsr_delta_step s, size_t first, size_t vectors, size_t lanes)
+{
+    vec change[DELTA_VECTORS] = {0}, out[DELTA_VECTORS] = {0};
+    for (size_t i = 0, at = first; i < s.key_dim; i++, at += s.stride) {
+        TSR_UNROLLED
+        for (size_t v = 0; v < vectors; v++)
+            change[v] = FMA(splat(s.key[i]), load(s.before + at + v * LANES, lanes, 0), change[v]);
+    }
+    for (size_t v = 0; v < vectors; v++)
+        change[v] = s.beta * (load(s.value + first + v * LANES, lanes, 0) - s.decay * change[v]);
+    for (size_t i = 0, at = first; i < s.key_dim; i++, at += s.stride) {
+        vec key = splat(s.key[i]), query = splat(s.query[i]);
+        TSR_UNROLLED
+        for (size_t v = 0; v < vectors; v++) {
+            vec state = FMA(key, change[v], s.decay * load(s.before + at + v * LANES, lanes, 0));
+            store(s.after + at + v * LANES, lanes, state);
+            out[v] = FMA(query, state, out[v]);
+        }
+    }
+    for (size_t v = 0; v < vectors; v++)
+        store(s.out + first + v * LANES, lanes, out[v]);
+}
+
+TARGET static void delta_step(const tsr_delta_step *step)
+{
+    size_t first = 0, run = (size_t)DELTA_VECTORS * LANES;
+    for (; first + run <= step->value_dim; first += run)
+        delta_columns(*step, first, DELTA_VECTORS, LANES);
+    for (; first < step->value_dim; first += LANES)
+        delta_columns(*step, first, 1, step->value_dim - first);
+}
+
 #include "backend/cpu/gradients_vector.h"
 
 const tsr_math MATH = {gemm_f32,
@@ -184,4 +235,5 @@ const tsr_math MATH = {gemm_f32,
                        softmax_of_columns,
                        softmax_backward,
                        softmax_difference,
-                       adamw};
+                       adamw,
+                       delta_step};

@@ -1,55 +1,9 @@
-/* Softmaxes: over experts for routing, and over the vocabulary for losses and sampling. */
+/* Softmaxes over the vocabulary, for losses and sampling. */
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ops.cuh"
 
 namespace tsr
 {
-
-/* ---- Routing. Experts are few, so a thread takes a whole row. ------------------------------- */
-
-static __device__ void softmax(float *x, size_t count)
-{
-    float max = -INFINITY, sum = 0;
-    for (size_t i = 0; i < count; i++)
-        max = fmaxf(max, x[i]);
-    for (size_t i = 0; i < count; i++) {
-        x[i] = expf(x[i] - max);
-        sum += x[i];
-    }
-    for (size_t i = 0; i < count; i++)
-        x[i] /= sum;
-}
-
-/* The likeliest expert that has not been taken yet. */
-static __device__ tsr_route take_route(float *probabilities, size_t experts)
-{
-    uint32_t best = 0;
-    for (uint32_t e = 1; e < experts; e++)
-        if (probabilities[best] == TSR_MASKED || probabilities[e] > probabilities[best])
-            best = e;
-    tsr_route taken = {best, probabilities[best]};
-    probabilities[best] = TSR_MASKED;
-    return taken;
-}
-
-void route(gpu &g, tsr_route *routes, tsr_matrix logits, const tsr_router_spec *spec)
-{
-    matrix m = use(g, logits);
-    size_t top_k = spec->top_k;
-    bool normalizes = spec->normalizes;
-    view<tsr_route> chosen = {take<tsr_route>(g, m.rows * top_k), m.rows, top_k, top_k};
-    each(g, m.rows, 1, [=] __device__(size_t r, size_t) {
-        softmax(&m(r, 0), m.columns);
-        float total = 0;
-        for (size_t k = 0; k < top_k; k++) {
-            chosen(r, k) = take_route(&m(r, 0), m.columns);
-            total += chosen(r, k).weight;
-        }
-        for (size_t k = 0; normalizes && k < top_k; k++)
-            chosen(r, k).weight /= total;
-    });
-    fetch(g, routes, chosen.at, m.rows * top_k);
-}
 
 /* ---- The vocabulary. A block takes a row. --------------------------------------------------- */
 

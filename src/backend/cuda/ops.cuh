@@ -56,7 +56,6 @@ void attend_backward(gpu &g, const tsr_attention_gradients *gradients,
                      const tsr_attention_args *args);
 
 /* logits.cu */
-void route(gpu &g, tsr_route *routes, tsr_matrix logits, const tsr_router_spec *spec);
 void logit_stats(gpu &g, tsr_logit_stats *stats, const tsr_logit_part *part);
 void overlaps(gpu &g, float *sums, const tsr_logit_stats *stats, const tsr_logit_part *part);
 void logits_backward(gpu &g, const tsr_logit_part *part, const tsr_logit_loss *loss);

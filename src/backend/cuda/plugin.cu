@@ -72,7 +72,6 @@ static constexpr tsr_backend_ops make_ops()
     ops.attend = run<attend>;
     ops.activate = run<activate>;
     ops.soft_cap = run<soft_cap>;
-    ops.route = run<route>;
     ops.logit_stats = run<logit_stats>;
     ops.overlaps = run<overlaps>;
     ops.sample = run<sample>;

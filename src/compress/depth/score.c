@@ -80,12 +80,12 @@ static bool compare(const scorer *s, const tsr_hidden_states *earlier, double *m
     return tsr_team_sum(s->sc, mean, 1);
 }
 
-/* Keeps the sublayer's input in `input`. */
-static bool score_sublayer(const scorer *s, const tsr_sublayer *sublayer,
+/* Keeps the sublayer's input in `input`. Those up to `end` count as a part of it. */
+static bool score_sublayer(const scorer *s, const tsr_sublayer *sublayer, size_t end,
                            const tsr_hidden_states *input, double *score)
 {
     if (!tsr_hidden_states_copy(input, &s->hidden, s->runner.batches) ||
-        !tsr_run_sublayer(s->runner, sublayer))
+        !tsr_run_sublayers(s->runner, sublayer->index, end))
         return false;
     *score = NAN;
     return !sublayer->branches.count || compare(s, input, score);
@@ -93,13 +93,14 @@ static bool score_sublayer(const scorer *s, const tsr_sublayer *sublayer,
 
 static bool score_block(const scorer *s, size_t layer, const tsr_scores *scores)
 {
-    const tsr_sublayer *attention = &s->net->sublayers.at[tsr_sublayer_index(layer, TSR_ATTENTION)],
-                       *mlp = &s->net->sublayers.at[tsr_sublayer_index(layer, TSR_MLP)];
+    const tsr_sublayer *attention = &s->net->sublayers.at[s->net->block_starts[layer]],
+                       *mlp = attention + 1;
     const tsr_hidden_states *input = &s->block_inputs[layer % s->block_input_count];
     if (layer == 0 && !tsr_run_embedding(s->runner, s->windows.tokens))
         return false;
-    if (!score_sublayer(s, attention, input, &scores->attn[layer]) ||
-        !score_sublayer(s, mlp, &s->mlp_input, &scores->mlp[layer]))
+    if (!score_sublayer(s, attention, mlp->index, input, &scores->attn[layer]) ||
+        !score_sublayer(s, mlp, s->net->block_starts[layer + 1], &s->mlp_input,
+                        &scores->mlp[layer]))
         return false;
     if (!compare(s, input, &scores->block[layer]))
         return false;

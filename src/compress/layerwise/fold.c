@@ -10,7 +10,10 @@ bool tsr_can_fold(const tsr_linear_job *job)
 {
     if (job->linear->is_out_proj)
         return job->branch->passes_last_outputs && job->passed_factors && !job->keep.kept_units;
-    return tsr_sublayer_is_dense(job->sublayer) && job->linear == job->branch->linears.at;
+    const tsr_sublayer *s = job->sublayer;
+    return tsr_sublayer_is_dense(s) && job->linear == job->branch->linears.at &&
+           s->norm_param != TSR_NO_PARAM &&
+           s->shared.params.at[s->norm_param].parts->id.group != TSR_GROUP_BLOCK;
 }
 
 static float *read_vector(tsr_scope *sc, const tsr_layerwise *w, tsr_weight_ref ref)

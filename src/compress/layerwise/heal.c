@@ -101,7 +101,7 @@ static tsr_matrix targets_for(const observer *o, const tsr_hook_call *call)
                                 original_linear(o), call->batch);
 
     tsr_matrix targets = tsr_matrix_rows(w->targets, 0, call->batch->rows);
-    if (w->net->arch->post_norms)
+    if (tsr_arch_norms_outputs(w->net->arch))
         tsr_copy(w->backend, targets,
                  tsr_hidden_states_get(tsr_engine_outputs(w->reference.engine), call->batch));
     else
@@ -186,7 +186,7 @@ bool tsr_heal_sublayer(tsr_layerwise *w, const tsr_sublayer *s, size_t next, boo
         return false;
 
     /* The original goes as far as the targets: to this sublayer's outputs, or else to `next`. */
-    size_t reached = w->net->arch->post_norms ? s->index + 1 : next;
+    size_t reached = tsr_arch_norms_outputs(w->net->arch) ? s->index + 1 : next;
     tsr_matrix saved_inputs = {0};
     if (!tsr_run_sublayers(w->reference, s->index, reached) ||
         !refit_out_projs(w, s, &saved_inputs))
@@ -201,9 +201,9 @@ bool tsr_heal_head(tsr_layerwise *w)
     if (!job.part_count)
         return true;
     tsr_workspace work = w->work;
-    size_t targets = job.is_embedding ? 0 : w->original->arch->hidden;
-    tsr_moments m = tsr_moments_take(w->backend, &work,
-                                     tsr_layerwise_moments(w, w->net->arch->hidden, targets));
+    size_t targets = job.only_rounds ? 0 : w->original->arch->embedding_width;
+    tsr_moments m = tsr_moments_take(
+        w->backend, &work, tsr_layerwise_moments(w, w->net->arch->embedding_width, targets));
     TSR_EACH(const tsr_batch, batch, &w->cut.batches) {
         tsr_observation seen = {.weights = w->row_weights, .precision = w->solving.precision};
         seen.inputs =

@@ -44,11 +44,12 @@ tsr_linear_job tsr_linear_job_for(const tsr_layerwise *w, const tsr_sublayer *s,
 
 tsr_linear_job tsr_head_job(const tsr_layerwise *w)
 {
-    tsr_linear_job job = {.is_embedding = tsr_model_is_tied(w->model)};
-    tsr_role role = job.is_embedding ? TSR_EMBEDDING : TSR_HEAD;
+    bool is_tied = tsr_model_is_tied(w->model);
+    tsr_linear_job job = {.only_rounds = is_tied || w->net->arch->unit_head};
+    tsr_role role = is_tied ? TSR_EMBEDDING : TSR_HEAD;
     add_part(w->tmp, w, &job, (tsr_weight_ref){.id = tsr_model_role(w->model, role, 0)});
     job.solver = NULL;
-    if (job.is_embedding && !job.quantizer)
+    if (job.only_rounds && !job.quantizer)
         job.part_count = 0;
     return job;
 }

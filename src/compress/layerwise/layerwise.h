@@ -56,7 +56,7 @@ typedef struct {
     const tsr_solver *solver;       /* NULL if no part is pruned */
     bool is_spared[TSR_MOST_PARTS]; /* by that */
     const tsr_quantizer *quantizer; /* NULL if no part is quantised */
-    bool is_embedding;              /* as well as the head, so that it cannot be refitted */
+    bool only_rounds;               /* a head that cannot be refitted, being tied or normalised */
     tsr_keep_spec keep;
     size_t kept_index;
 

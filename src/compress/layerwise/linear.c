@@ -34,7 +34,7 @@ static bool read_weights(const solving *s, const tsr_model *model, tsr_weight_re
     tsr_backend *be = s->w->backend;
     const tsr_tensor *t = tsr_weight_ref_get(sc, model, part);
     size_t rows = t->shape.dims[0], columns = t->shape.dims[1];
-    if (tsr_weight_ref_is_transposed(model, part)) {
+    if (tsr_is_transposed(part.id)) {
         *weights = tsr_workspace_take(work, rows, columns);
         return tsr_matrix_read(sc, be, *weights, t, 0, zeros);
     }
@@ -54,7 +54,7 @@ static bool store_weights(const solving *s, tsr_weight_ref part, tsr_matrix weig
     if (s->rounding.factors)
         tsr_combine(s->w->backend, weights, 0,
                     (tsr_term){weights, 1, .row_scales = s->rounding.factors});
-    if (!tsr_weight_ref_is_transposed(s->w->model, part)) {
+    if (!tsr_is_transposed(part.id)) {
         stored = tsr_workspace_take(&work, weights.columns, weights.rows);
         tsr_transpose(s->w->backend, stored, weights);
     }
@@ -159,7 +159,8 @@ static bool quantize(solving *s, tsr_weight_ref part, const tsr_planned_type *pl
     tsr_codec codec = tsr_codec_of(tmp, &planned->type, inputs);
     tsr_role role = part.id.spec->role;
     tsr_unrounded matrix = {tsr_own_columns(s->w->backend, weights), zeros, &codec,
-                            .feeds_softmax = role == TSR_Q || role == TSR_K || role == TSR_QKV};
+                            .feeds_softmax = role == TSR_Q || role == TSR_K || role == TSR_QKV ||
+                                             role == TSR_Q_UP};
     size_t size = tsr_codes_bytes(&codec, weights.columns);
     uint8_t *stored = TSR_ARRAY(tmp, uint8_t, size);
     bool ok = tsr_quantize_matrix(&s->rounding, &matrix, weights.columns, stored, work) &&
@@ -285,7 +286,7 @@ static bool prepare(solving *s, tsr_moments *m, tsr_workspace *work)
                         "the inputs of %s are NaN or infinite" TSR_FIX
                         "look for the cause with `tonsor doctor --deep`",
                         tsr_model_name(sc, w->model, job->parts->id));
-    bool refits = w->heals && m->tokens >= m->inputs && !job->is_embedding;
+    bool refits = w->heals && m->tokens >= m->inputs && !job->only_rounds;
     tsr_coverage_count(w, job, m);
     if (!m->tokens)
         tsr_moments_assume_white(w->backend, m);

@@ -50,8 +50,7 @@ bool tsr_record_take_codes(tsr_layerwise *w, tsr_record r, uint64_t *offset)
         return tsr_log_refuse(w);
 
     tsr_shape shape = tsr_record_shape(w, r);
-    tsr_weight_ref ref = {.id = tsr_model_identify(w->model, entry->name)};
-    size_t axis = !tsr_weight_ref_is_transposed(w->model, ref), /* of the inputs, in a matrix */
+    size_t axis = !tsr_is_transposed(tsr_model_identify(w->model, entry->name)), /* of the inputs */
         width = shape.dims[shape.rank - 2 + axis], outputs = shape.dims[shape.rank - 1 - axis];
     const bool *kept = inputs != width ? kept_for(w, entry, r.first) : NULL;
     if (inputs != (kept ? count_kept(kept, width) : width))

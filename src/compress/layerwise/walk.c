@@ -49,8 +49,8 @@ static uint64_t branch_work_bytes(const tsr_layerwise *w, const tsr_branch *bran
 static uint64_t work_bytes(const tsr_layerwise *w)
 {
     const tsr_arch *arch = w->original->arch;
-    work_size head =
-        work_for(w, arch->hidden, tsr_min(arch->vocab, TSR_HEAD_ROWS_PER_SOLVE), arch->hidden);
+    work_size head = work_for(w, arch->embedding_width,
+                              tsr_min(arch->vocab, TSR_HEAD_ROWS_PER_SOLVE), arch->embedding_width);
     uint64_t most = w->heals || w->spec->quantizer ? tsr_add(head.moments, head.rest) : 0;
     TSR_EACH(const tsr_sublayer, s, &w->original->sublayers)
         TSR_EACH(const tsr_branch, branch, &s->branches)
@@ -61,8 +61,8 @@ static uint64_t work_bytes(const tsr_layerwise *w)
 static uint64_t rounding_host_bytes(const tsr_layerwise *w)
 {
     const tsr_arch *arch = w->original->arch;
-    uint64_t most =
-        tsr_rounding_host_bytes(arch->hidden, tsr_min(arch->vocab, TSR_HEAD_ROWS_PER_SOLVE));
+    uint64_t most = tsr_rounding_host_bytes(arch->embedding_width,
+                                            tsr_min(arch->vocab, TSR_HEAD_ROWS_PER_SOLVE));
     TSR_EACH(const tsr_param_group *const, group, &w->original->groups)
         TSR_EACH(const tsr_param, p, &(*group)->params)
             most = tsr_max(most, tsr_rounding_host_bytes(p->inputs, p->widest_part));
@@ -102,7 +102,8 @@ static void allocate(tsr_allocator *a, void *arg)
     if (!is_sequential)
         tsr_hidden_states_allocate(a, &w->reference_hidden, tokens, reference->width);
     if (w->heals) {
-        w->reference.engine = allocate_engine(a, w, reference, reference->arch->post_norms);
+        w->reference.engine =
+            allocate_engine(a, w, reference, tsr_arch_norms_outputs(reference->arch));
         tsr_heal_allocate(a, w);
     }
     if (w->heals || is_sequential)
@@ -196,8 +197,8 @@ static bool round_head(tsr_layerwise *w)
     if (!job.quantizer)
         return true;
     tsr_workspace work = w->work;
-    tsr_moments m =
-        tsr_moments_take(w->backend, &work, (tsr_moments_shape){.inputs = w->net->arch->hidden});
+    tsr_moments m = tsr_moments_take(w->backend, &work,
+                                     (tsr_moments_shape){.inputs = w->net->arch->embedding_width});
     job.quantizer = &tsr_quantizer_imatrix;
     return tsr_solve_linear(w, &job, &m, work);
 }
@@ -222,7 +223,7 @@ static size_t first_changed(const tsr_layerwise *w)
     const tsr_compress_spec *spec = w->spec;
     size_t last_kept = 0;
     TSR_EACH(const tsr_sublayer, s, &w->net->sublayers) {
-        if (may_change_embedding(spec) || (spec->dropped && spec->dropped[s->index]))
+        if (may_change_embedding(spec) || (spec->dropped && spec->dropped[tsr_sublayer_flag(s)]))
             break;
         if (s->branches.count)
             last_kept = s->index;

@@ -125,7 +125,7 @@ static bool gather(gatherer *g, tsr_work *work)
         return false;
     g->next = g->floats;
     TSR_EACH(const tsr_sublayer, s, &net->sublayers) {
-        bool ends_block = s->kind + 1 == TSR_SUBLAYERS_PER_BLOCK;
+        bool ends_block = s->index + 1 == net->block_starts[s->layer + 1];
         if (s->layer < step->done)
             pass_over(g, s);
         else if (!gather_sublayer(g, s) || (ends_block && !tsr_step_save(step, s->layer + 1)))

@@ -3,11 +3,11 @@
 
 static bool is_listed(const tsr_model *model, tsr_tensor_id id)
 {
-    if (!id.spec || !tsr_equal(id.suffix, "weight") || tsr_module_rank(id.spec) < 2)
+    if (!id.spec || !tsr_equal(id.suffix, "weight"))
         return false;
     tsr_role role = id.spec->role;
-    return role != TSR_ROUTER && role != TSR_POSITIONS &&
-           (role != TSR_HEAD || !tsr_model_is_tied(model));
+    return tsr_is_block_linear(id) || role == TSR_EMBEDDING ||
+           (role == TSR_HEAD && !tsr_model_is_tied(model));
 }
 
 /* The embedding and the head stand for blocks of their own. Within one, roles are in order. */

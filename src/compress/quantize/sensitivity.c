@@ -53,7 +53,7 @@ tsr_sequences tsr_probe_windows(const tsr_model *model, const tsr_matrix_groups 
     TSR_EACH(const tsr_matrix_group, group, groups)
         if (group->id.in_block)
             blocks += (double)tsr_matrix_group_weights(model, group) *
-                      (group->id.group >= TSR_GROUP_EXPERTS ? routed : 1);
+                      (tsr_group_is_routed(group->id.group) ? routed : 1);
     double passes = (double)groups->count * (0.5 + (double)(d->vocab * d->hidden) / blocks),
            affordable = PASSES * (double)tsr_sequences_tokens(calibration) / passes;
     size_t tokens = (size_t)fmin(fmax(affordable, FEWEST_TOKENS), MOST_TOKENS),
@@ -195,9 +195,7 @@ static bool next_forks_at(const prober *p, const tsr_sublayer *s)
     if (p->forked == p->groups->count)
         return false;
     tsr_tensor_id id = p->groups->at[p->forked].id;
-    return id.in_block &&
-           s->index ==
-               tsr_sublayer_index(id.layer, id.group == TSR_GROUP_ATTN ? TSR_ATTENTION : TSR_MLP);
+    return id.in_block && s == tsr_network_sublayer_of(p->net, id);
 }
 
 /* Unless it `is_due`, an earlier run has done all but the counting. */
@@ -280,6 +278,7 @@ static bool check_finite(const prober *p, const double *divergences)
 static bool walk(prober *p, tsr_step *step, double *divergences)
 {
     size_t layers = p->net->arch->layer_count;
+    const size_t *starts = p->net->block_starts;
     tsr_sequences counted = {.count = p->groups->count, .length = p->tokens};
     tsr_progress_start(p->sc, TSR_TASK_RUNNING " to choose types", tsr_sequences_tokens(counted));
     p->forked = 1; /* the embedding's */
@@ -287,8 +286,8 @@ static bool walk(prober *p, tsr_step *step, double *divergences)
         return false;
     for (size_t unit = 0; unit <= layers; unit++) {
         bool is_due = unit >= step->done, ok = true;
-        for (tsr_sublayer_kind kind = 0; ok && unit < layers && kind <= TSR_MLP; kind++)
-            ok = pass_sublayer(p, &p->net->sublayers.at[tsr_sublayer_index(unit, kind)], is_due);
+        for (size_t i = starts[unit]; ok && unit < layers && i < starts[unit + 1]; i++)
+            ok = pass_sublayer(p, &p->net->sublayers.at[i], is_due);
         if (is_due && unit == layers)
             ok = pass_head(p, divergences) && check_finite(p, divergences);
         if (!ok || (is_due && !tsr_step_save(step, unit + 1)) ||

@@ -1,6 +1,7 @@
 /* Counting a model's parameters once, in a form that holds for any shape that it is cut to. */
 #include "compress/width/shape.h"
 
+#include "base/checked.h"
 #include "model/config.h"
 #include "model/quantized.h"
 
@@ -20,10 +21,14 @@ static void add_tensor(tsr_scope *sc, tsr_param_count *params, const tsr_model *
                        const tsr_entry *entry, tsr_tensor_id id)
 {
     if (tsr_is_derived_buffer(entry->name) || tsr_is_scale(entry->name) ||
-        (id.spec && id.spec->role == TSR_HEAD))
+        (id.spec && id.spec->role == TSR_HEAD && !tsr_equal(id.suffix, "bias")))
         return;
     tsr_param_term term = {.when = id.in_block ? TSR_PER_BLOCK : TSR_ONCE, .times = 1};
-    if (!tsr_tensor_id_axes(model, id, entry->tensor, term.axes))
+    size_t rank = tsr_tensor_id_axes(model, id, entry->tensor, term.axes);
+    for (size_t i = 0; i < rank; i++) /* a layer may be some times wider than the model's dims */
+        term.times *= (double)entry->tensor->shape.dims[i] /
+                      (double)tsr_max(1, tsr_dims_width(&model->dims, term.axes[i]));
+    if (!rank)
         term.times = (double)entry->tensor->count;
     add_term(sc, params, term);
 }
@@ -34,9 +39,10 @@ tsr_param_count tsr_param_count_of(tsr_scope *sc, const tsr_model *model, const 
     for (uint64_t layer = 0; dropped && layer < model->dims.layers; layer++)
         params.dims.layers -= dropped[tsr_sublayer_index(layer, TSR_ATTENTION)];
     add_term(sc, &params,
-             (tsr_param_term){{TSR_AXIS_VOCAB, TSR_AXIS_HIDDEN},
-                              tsr_model_is_tied(model) ? TSR_IF_UNTIED : TSR_ONCE,
-                              1});
+             (tsr_param_term){
+                 {TSR_AXIS_VOCAB, tsr_module_inputs(tsr_model_role(model, TSR_HEAD, 0).spec)},
+                 tsr_model_is_tied(model) ? TSR_IF_UNTIED : TSR_ONCE,
+                 1});
     TSR_EACH(const tsr_entry, entry, &model->tensors) {
         tsr_tensor_id id = tsr_model_identify(model, entry->name);
         if (!(dropped && id.in_block && dropped[tsr_sublayer_index(id.layer, TSR_ATTENTION)]))

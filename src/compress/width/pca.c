@@ -79,9 +79,8 @@ static bool add_block(pca *p, size_t layer)
 {
     if (layer == 0 && (!tsr_run_embedding(p->runner, p->windows.tokens) || !add_directions(p)))
         return false;
-    for (tsr_sublayer_kind kind = 0; kind < TSR_SUBLAYERS_PER_BLOCK; kind++)
-        if (!tsr_run_sublayer(p->runner, &p->net->sublayers.at[tsr_sublayer_index(layer, kind)]) ||
-            !add_directions(p))
+    for (size_t i = p->net->block_starts[layer]; i < p->net->block_starts[layer + 1]; i++)
+        if (!tsr_run_sublayers(p->runner, i, i + 1) || !add_directions(p))
             return false;
     return true;
 }

@@ -1,36 +1,56 @@
 /* Removing heads and MLP channels, along the axes that the family's table gives each tensor. */
 #include "compress/width/prune_width.h"
 
-#include "base/checked.h"
 #include "compress/width/shape.h"
 #include "model/config.h"
 
 typedef TSR_VEC(uint64_t) positions;
 
-/* Whether an MLP of this group has the width that --ffn speaks of: the experts', if there are any.
- */
-static bool ffn_applies(const tsr_model *model, tsr_group group)
+/* The dims that a cut leaves. */
+static tsr_dims target_of(const tsr_model *model, const tsr_compress_spec *spec)
 {
-    return group == TSR_GROUP_EXPERTS || group == TSR_GROUP_STACKED ||
-           (group == TSR_GROUP_DENSE && !model->dims.experts);
+    tsr_dims target = model->dims;
+    target.heads = spec->heads ? spec->heads : target.heads;
+    target.kv_heads = spec->heads ? spec->kv_heads : target.kv_heads;
+    *tsr_ffn_of(&target) = spec->ffn ? spec->ffn : *tsr_ffn_of(&target);
+    return target;
+}
+
+/* A tensor's dims before the cut, and after. */
+typedef struct {
+    tsr_dims before, after;
+} narrowing;
+
+static narrowing narrowing_of(const tsr_model *model, const tsr_compress_spec *spec,
+                              tsr_tensor_id id)
+{
+    tsr_dims target = target_of(model, spec);
+    return (narrowing){tsr_dims_for(model, &model->dims, id), tsr_dims_for(model, &target, id)};
+}
+
+static bool narrows(const narrowing *n, tsr_axis axis)
+{
+    return tsr_dims_width(&n->before, axis) != tsr_dims_width(&n->after, axis);
 }
 
 bool tsr_keep_spec_for(const tsr_model *model, const tsr_compress_spec *spec,
                        tsr_tensor_id out_proj, tsr_keep_spec *keep)
 {
-    const tsr_dims *d = &model->dims;
+    narrowing n = narrowing_of(model, spec, out_proj);
+    tsr_axis axis = tsr_module_inputs(out_proj.spec);
     *keep = (tsr_keep_spec){0};
-    if (out_proj.group == TSR_GROUP_ATTN && spec->heads)
-        *keep = (tsr_keep_spec){d->head_dim, d->kv_heads, spec->kv_heads,
-                                .kept_units = spec->heads / spec->kv_heads};
-    else if (ffn_applies(model, out_proj.group))
-        *keep = (tsr_keep_spec){1, 1, 1, .kept_units = spec->ffn};
+    if (narrows(&n, axis) && out_proj.group == TSR_GROUP_ATTN)
+        *keep = (tsr_keep_spec){tsr_dims_width(&n.before, axis) / n.before.heads, n.before.kv_heads,
+                                spec->kv_heads, .kept_units = spec->heads / spec->kv_heads};
+    else if (narrows(&n, axis))
+        *keep = (tsr_keep_spec){1, 1, 1, .kept_units = tsr_dims_width(&n.after, axis)};
     return keep->kept_units;
 }
 
+/* One for each routed expert, and one for any other MLP. */
 static size_t most_branches(const tsr_model *model)
 {
-    return tsr_max(1, model->dims.experts);
+    return model->dims.experts + 1;
 }
 
 tsr_kept tsr_kept_new(tsr_scope *sc, const tsr_model *model)
@@ -42,52 +62,70 @@ tsr_kept tsr_kept_new(tsr_scope *sc, const tsr_model *model)
 size_t tsr_kept_index(const tsr_model *model, tsr_tensor_id id)
 {
     tsr_sublayer_kind kind = id.group == TSR_GROUP_ATTN ? TSR_ATTENTION : TSR_MLP;
-    return tsr_sublayer_index(id.layer, kind) * most_branches(model) + id.expert;
+    return tsr_sublayer_index(id.layer, kind) * most_branches(model) +
+           (tsr_group_is_routed(id.group) ? id.expert : model->dims.experts);
 }
 
 /* ---- Taking them out ------------------------------------------------------------------------ */
 
-/* Where nothing was chosen, the sublayer is dropped, and the first will do. */
-static void add_channels(tsr_scope *sc, positions *p, const bool *kept, uint64_t width,
-                         uint64_t wanted, uint64_t offset)
+/* A run of units along an axis: heads, or an MLP's channels. */
+typedef struct {
+    uint64_t count, wanted;
+    uint64_t width;  /* of each, along this axis */
+    uint64_t inputs; /* that each has in the output projection */
+} units;
+
+/* A unit stays if any of its inputs does. Where nothing was chosen, the sublayer is dropped, and
+ * the first will do. Returns the offset after them. */
+static uint64_t add_units(tsr_scope *sc, positions *p, const bool *kept, units u, uint64_t offset)
 {
-    for (uint64_t i = 0; i < width; i++)
-        if (kept ? kept[i] : i < wanted)
+    for (uint64_t unit = 0; unit < u.count; unit++, offset += u.width) {
+        bool stays =
+            kept ? memchr(kept + unit * u.inputs, true, u.inputs) != NULL : unit < u.wanted;
+        for (uint64_t i = 0; stays && i < u.width; i++)
             TSR_PUSH(sc, p, offset + i);
-}
-
-/* A KV head stays if any of its queries does. */
-static void add_kv_channels(tsr_scope *sc, positions *p, const bool *kept, const tsr_dims *d,
-                            uint64_t wanted, uint64_t offset)
-{
-    uint64_t group = d->heads / d->kv_heads;
-    for (uint64_t head = 0; head < d->kv_heads; head++) {
-        bool stays = !kept && head < wanted;
-        for (uint64_t i = 0; kept && i < group; i++)
-            stays |= kept[(head * group + i) * d->head_dim];
-        add_channels(sc, p, NULL, d->head_dim, stays ? d->head_dim : 0,
-                     offset + head * d->head_dim);
     }
+    return offset;
 }
 
-static positions positions_along(tsr_scope *sc, const tsr_dims *d, const tsr_compress_spec *spec,
-                                 tsr_axis axis, const bool *kept)
+static positions heads_along(tsr_scope *sc, const narrowing *n, tsr_axis axis, const bool *kept)
 {
+    const tsr_dims *d = &n->before;
+    uint64_t inputs = d->mla.v_dim ? d->mla.v_dim : d->head_dim, width = tsr_dims_width(d, axis);
+    units queries = {d->heads, n->after.heads,
+                     axis == TSR_AXIS_QKV ? d->head_dim : width / d->heads, inputs},
+          keys = {d->kv_heads, n->after.kv_heads, d->head_dim, d->heads / d->kv_heads * inputs};
     positions p = {0};
-    uint64_t width = tsr_dims_width(d, axis), q = tsr_dims_width(d, TSR_AXIS_Q),
-             kv = tsr_dims_width(d, TSR_AXIS_KV);
-    if (axis == TSR_AXIS_Q || axis == TSR_AXIS_QKV)
-        add_channels(sc, &p, kept, q, spec->heads * d->head_dim, 0);
-    if (axis == TSR_AXIS_KV)
-        add_kv_channels(sc, &p, kept, d, spec->kv_heads, 0);
-    for (uint64_t offset = q; axis == TSR_AXIS_QKV && offset < width; offset += kv)
-        add_kv_channels(sc, &p, kept, d, spec->kv_heads, offset);
-    if (axis == TSR_AXIS_FFN || axis == TSR_AXIS_EXPERT_FFN)
-        add_channels(sc, &p, kept, width, spec->ffn, 0);
-    for (uint64_t half = 0; (axis == TSR_AXIS_FFN_2 || axis == TSR_AXIS_EXPERT_FFN_2) && half < 2;
-         half++)
-        add_channels(sc, &p, kept, width / 2, spec->ffn, half * width / 2);
+    for (uint64_t offset = axis == TSR_AXIS_KV ? 0 : add_units(sc, &p, kept, queries, 0);
+         offset < width;)
+        offset = add_units(sc, &p, kept, keys, offset);
     return p;
+}
+
+/* Gate and up follow each other in a matrix that has both, or else alternate. */
+static positions channels_along(tsr_scope *sc, const tsr_model *model, const narrowing *n,
+                                tsr_axis axis, const bool *kept)
+{
+    uint64_t width = tsr_dims_width(&n->before, axis),
+             copies = axis == TSR_AXIS_FFN_2 || axis == TSR_AXIS_EXPERT_FFN_2 ? 2 : 1;
+    units channels = {width / copies, tsr_dims_width(&n->after, axis) / copies,
+                      model->family->interleaves_gate ? copies : 1, 1};
+    positions p = {0};
+    for (uint64_t offset = 0; offset < width;)
+        offset = add_units(sc, &p, kept, channels, offset);
+    return p;
+}
+
+/* None if the axis stays whole. */
+static positions positions_along(tsr_scope *sc, const tsr_model *model,
+                                 const tsr_compress_spec *spec, tsr_tensor_id id, tsr_axis axis,
+                                 const bool *kept)
+{
+    narrowing n = narrowing_of(model, spec, id);
+    if (!narrows(&n, axis))
+        return (positions){0};
+    return id.group == TSR_GROUP_ATTN ? heads_along(sc, &n, axis, kept)
+                                      : channels_along(sc, model, &n, axis, kept);
 }
 
 static const tsr_tensor *keep_along(tsr_scope *sc, const tsr_tensor *t, size_t axis, positions p)
@@ -99,8 +137,10 @@ static const tsr_tensor *keep_along(tsr_scope *sc, const tsr_tensor *t, size_t a
 
 static bool is_narrowed(const tsr_model *model, const tsr_compress_spec *spec, tsr_tensor_id id)
 {
-    return id.spec &&
-           (id.group == TSR_GROUP_ATTN ? spec->heads : spec->ffn && ffn_applies(model, id.group));
+    if (!id.spec || !(spec->heads || spec->ffn))
+        return false;
+    narrowing n = narrowing_of(model, spec, id);
+    return narrows(&n, tsr_module_outputs(id.spec)) || narrows(&n, tsr_module_inputs(id.spec));
 }
 
 const tsr_tensor *tsr_keep_outputs(tsr_scope *sc, const tsr_model *model,
@@ -109,9 +149,9 @@ const tsr_tensor *tsr_keep_outputs(tsr_scope *sc, const tsr_model *model,
 {
     if (!is_narrowed(model, spec, id))
         return rows;
-    tsr_axis axis = id.spec->axes[tsr_module_rank(id.spec) - (model->family->transposed ? 1 : 2)];
     tsr_scope *tmp = tsr_scope_child(sc);
-    rows = keep_along(sc, rows, 0, positions_along(tmp, &model->dims, spec, axis, kept));
+    rows = keep_along(sc, rows, 0,
+                      positions_along(tmp, model, spec, id, tsr_module_outputs(id.spec), kept));
     tsr_scope_free(tmp);
     return rows;
 }
@@ -124,7 +164,7 @@ static const tsr_tensor *keep_channels(tsr_scope *sc, const tsr_model *model,
     size_t rank = tsr_tensor_id_axes(model, id, t, axes);
     for (size_t i = 0; i < rank; i++) {
         tsr_scope *tmp = tsr_scope_child(sc);
-        t = keep_along(sc, t, i, positions_along(tmp, &model->dims, spec, axes[i], kept));
+        t = keep_along(sc, t, i, positions_along(tmp, model, spec, id, axes[i], kept));
         tsr_scope_free(tmp);
     }
     return t;
@@ -140,19 +180,16 @@ bool tsr_model_prune_width(tsr_scope *sc, tsr_model *model, const tsr_compress_s
         if (!is_narrowed(model, spec, id))
             continue;
         const bool **flags = &kept.flags[tsr_kept_index(model, id)];
-        if (tsr_module_rank(id.spec) < 3) {
+        if (id.group != TSR_GROUP_STACKED) {
             entry->tensor = keep_channels(sc, model, spec, id, entry->tensor, *flags);
             continue;
         }
-        const tsr_tensor **experts = TSR_ARRAY(sc, const tsr_tensor *, most_branches(model));
-        for (size_t i = 0; i < most_branches(model); i++)
+        const tsr_tensor **experts = TSR_ARRAY(sc, const tsr_tensor *, model->dims.experts);
+        for (size_t i = 0; i < model->dims.experts; i++)
             experts[i] = keep_channels(sc, model, spec, id,
                                        tsr_tensor_slice(sc, entry->tensor, 0, i, 1), flags[i]);
-        entry->tensor = tsr_tensor_concat(sc, experts, most_branches(model), 0);
+        entry->tensor = tsr_tensor_concat(sc, experts, model->dims.experts, 0);
     }
-    tsr_dims target = model->dims;
-    target.heads = spec->heads ? spec->heads : target.heads;
-    target.kv_heads = spec->heads ? spec->kv_heads : target.kv_heads;
-    *tsr_ffn_of(&target) = spec->ffn ? spec->ffn : *tsr_ffn_of(&target);
+    tsr_dims target = target_of(model, spec);
     return tsr_config_resize(sc, model, &target);
 }

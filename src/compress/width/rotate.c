@@ -22,6 +22,13 @@ const char *tsr_rotation_obstacle(tsr_scope *sc, const tsr_model *model)
         return "the gains of its output norms cannot be folded into a matrix";
     if (arch->norm.gain_offset != 0)
         return "its norms add an offset to their gains, which Tonsor does not fold";
+    const tsr_module_spec *stack = tsr_family_module(model->family, TSR_STACKED_DOWN, NULL);
+    if (model->wrapper)
+        return "its vision tower's outputs would have to be rotated too";
+    if (model->family->ungrouped || model->family->fixed_head_size)
+        return "its config has no head size apart from the hidden size";
+    if (stack && stack->transposed)
+        return "its experts' matrices are stored transposed, which Tonsor does not rotate";
     if (!*model->prefix || !tsr_model_wants_head(model))
         return "it is saved without a language-model head to rotate the hidden states back";
     return NULL;
@@ -41,8 +48,12 @@ typedef struct {
 static void allocate(tsr_allocator *a, void *arg)
 {
     rotator *r = arg;
-    const tsr_dims *d = &r->model->dims;
-    size_t widest = tsr_max(tsr_dims_width(d, TSR_AXIS_Q), tsr_max(d->ffn, d->expert_ffn));
+    static const tsr_axis inputs[] = {TSR_AXIS_Q,          TSR_AXIS_MLA_V,
+                                      TSR_AXIS_FFN,        TSR_AXIS_EXPERT_FFN,
+                                      TSR_AXIS_SHARED_FFN, TSR_AXIS_SHARED_EXPERTS_FFN};
+    size_t widest = 0; /* of the output projections */
+    for (size_t i = 0; i < TSR_COUNT(inputs); i++)
+        widest = tsr_max(widest, tsr_dims_width(&r->model->dims, inputs[i]));
     r->basis = tsr_allocate_matrix(a, r->after, r->before);
     r->work =
         tsr_allocate_workspace(a, tsr_mul(2, tsr_max(tsr_matrix_bytes(r->before, widest),

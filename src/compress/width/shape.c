@@ -27,16 +27,14 @@ bool tsr_config_resize(tsr_scope *sc, tsr_model *model, const tsr_dims *target)
 tsr_model *tsr_shape_only_model(tsr_scope *sc, const tsr_model *model, const tsr_dims *target)
 {
     tsr_model *shape_only = tsr_model_copy(sc, model);
+    tsr_dims widths = *target;
+    widths.layers = model->dims.layers;
     if (target->hidden != model->dims.hidden)
         tsr_model_materialize_head(sc, shape_only);
     TSR_EACH(tsr_entry, entry, &shape_only->tensors) {
-        tsr_axis axes[3];
-        tsr_shape shape = entry->tensor->shape;
-        for (size_t i = tsr_tensor_id_axes(model, tsr_model_identify(model, entry->name),
-                                           entry->tensor, axes);
-             i--;)
-            shape.dims[i] = tsr_dims_width(target, axes[i]);
-        if (!tsr_shape_equal(shape, entry->tensor->shape))
+        tsr_shape shape = tsr_tensor_id_shape(
+            model, &widths, tsr_model_identify(model, entry->name), entry->tensor);
+        if (shape.rank && !tsr_shape_equal(shape, entry->tensor->shape))
             entry->tensor = tsr_tensor_zeros(sc, entry->tensor->dtype, shape);
     }
     return tsr_config_resize(sc, shape_only, target) ? shape_only : NULL;
@@ -52,6 +50,17 @@ uint64_t tsr_width_grain(const tsr_model *model)
 bool tsr_heads_must_fill(tsr_scope *sc, const tsr_model *model)
 {
     return model->family && model->family->rope.only_longrope && tsr_config_rope_scaling(sc, model);
+}
+
+const char *tsr_heads_obstacle(const tsr_model *model)
+{
+    const tsr_family *family = model->family;
+    const tsr_module_spec *q_norm = tsr_family_module(family, TSR_Q_NORM, NULL);
+    if (family->ungrouped || family->fixed_head_size)
+        return "config has no head size apart from the hidden size";
+    if (q_norm && q_norm->axes[0] == TSR_AXIS_Q)
+        return "model norms all its heads together";
+    return family->resize_layer ? "model has heads of two kinds, which layers may share" : NULL;
 }
 
 bool tsr_shape_is_loadable(const tsr_model *model, const tsr_dims *d)
@@ -121,11 +130,11 @@ static bool resolve_heads(tsr_scope *sc, const tsr_model *model, const tsr_dims 
             "make --heads the product of --kv-heads and a number up to %" PRIu64,
             d->kv_heads, group, t->heads,
             wanted->kv_heads ? tsr_format(sc, "%" PRIu64, t->kv_heads) : "any number", group);
-    return t->heads == d->heads || !model->family->ungrouped ||
+    return t->heads == d->heads || !tsr_heads_obstacle(model) ||
            tsr_fail(sc, "cannot-express", model->path,
-                    "a %s config has no head size apart from the hidden size, so it cannot have "
-                    "fewer heads" TSR_FIX "cut --layers or --ffn instead",
-                    tsr_model_type(model));
+                    "a %s %s, so it cannot have fewer heads" TSR_FIX
+                    "cut --layers or --ffn instead",
+                    tsr_model_type(model), tsr_heads_obstacle(model));
 }
 
 bool tsr_shape_resolve(tsr_scope *sc, const tsr_model *model, const tsr_dims *wanted, tsr_dims *t)

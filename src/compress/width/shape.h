@@ -25,6 +25,9 @@ uint64_t tsr_width_grain(const tsr_model *model);
 /* transformers' Phi-3 checks its RoPE factors against the hidden size over the head count. */
 bool tsr_heads_must_fill(tsr_scope *sc, const tsr_model *model);
 
+/* Why the model cannot lose heads, to follow its type; or NULL. */
+const char *tsr_heads_obstacle(const tsr_model *model);
+
 /* transformers' Llama and Gemma want the hidden size to be a multiple of the head count, whatever
  * head_dim says. */
 bool tsr_shape_is_loadable(const tsr_model *model, const tsr_dims *d);

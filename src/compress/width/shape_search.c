@@ -174,7 +174,7 @@ static bool trial_shape(tsr_scope *sc, const shape_search *m, size_t kind, tsr_d
     *d = m->model->dims;
     uint64_t *size = size_of(d, kind), whole = *size, unit = kind == HEADS ? d->kv_heads : 1;
     double full = tsr_param_count_for(&m->params, d), surplus = full - m->budget;
-    if (whole == 1 || (kind == HEADS && m->model->family->ungrouped) ||
+    if (whole == 1 || (kind == HEADS && tsr_heads_obstacle(m->model)) ||
         (kind == HIDDEN &&
          (m->rules.keeps_zeros || tsr_rotation_obstacle(sc, m->model) ||
           (tsr_model_is_tied(m->model) && (double)(d->vocab * d->hidden) > surplus / 2))))

@@ -56,7 +56,8 @@ bool tsr_stack_find(tsr_scope *sc, const tsr_model *model, tsr_stack *stack)
     if (model->family) {
         *stack = (tsr_stack){.pattern = tsr_format(sc, "%s%s", model->prefix, model->family->block),
                              .count = model->dims.layers,
-                             .config = model->config,
+                             .config = tsr_decoder_config(model),
+                             .predictors = model->predictors,
                              .count_key = tsr_config_key(model, "num_hidden_layers")};
         return true;
     }

@@ -28,13 +28,13 @@ const tsr_mix *tsr_mix_named(const char *name)
 /* ---- The matrices that get another type ----------------------------------------------------- */
 
 /* Sets of roles. */
-enum {
-    HEAD = 1 << TSR_HEAD,
-    KEYS = 1 << TSR_K,
-    VALUES = 1 << TSR_V | 1 << TSR_QKV,
-    OUTPUT = 1 << TSR_ATTN_OUT,
-    DOWN = 1 << TSR_DOWN | 1 << TSR_EXPERT_DOWN | 1 << TSR_STACKED_DOWN,
-};
+_Static_assert(TSR_ROLE_COUNT <= 64, "a set of roles has 64 bits");
+#define ROLE(name) ((uint64_t)1 << TSR_##name)
+#define HEAD ROLE(HEAD)
+#define KEYS ROLE(K)
+#define VALUES (ROLE(V) | ROLE(QKV))
+#define OUTPUT ROLE(ATTN_OUT)
+#define DOWN (ROLE(DOWN) | ROLE(EXPERT_DOWN) | ROLE(STACKED_DOWN))
 
 /* What may be true of a matrix. */
 enum {
@@ -54,7 +54,8 @@ enum {
 /* The first rule that holds decides. */
 /* clang-format off */
 static const struct {
-    unsigned roles, when;
+    uint64_t roles;
+    unsigned when;
     tsr_dtype dtype;
     const char *mixes;
 } rules[] = {

@@ -97,7 +97,7 @@ tsr_tensor_id tsr_gguf_identify(const tsr_model *model, const char *name)
 
 uint64_t tsr_gguf_row_length(const tsr_model *model, tsr_tensor_id id)
 {
-    bool is_transposed = model->family->transposed && id.in_block;
+    bool is_transposed = tsr_is_transposed(id);
     return tsr_dims_width(&model->dims,
                           id.spec->axes[is_transposed ? 0 : tsr_module_rank(id.spec) - 1]);
 }

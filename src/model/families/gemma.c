@@ -8,7 +8,7 @@
 #define OUT_NORM {TSR_ATTN_OUT_NORM, "post_attention_layernorm", {HIDDEN}, NEVER}
 
 static const tsr_module_spec gemma2_attn[] = {OPTIONAL_BIAS_ATTENTION, OUT_NORM, {0}};
-static const tsr_module_spec gemma3_attn[] = {OPTIONAL_BIAS_ATTENTION, QK_NORMS, OUT_NORM, {0}};
+static const tsr_module_spec gemma3_attn[] = {OPTIONAL_BIAS_ATTENTION, QK_NORMS(NULL), OUT_NORM, {0}};
 static const tsr_module_spec gemma_norms[] = {
     {TSR_MLP_NORM,     "pre_feedforward_layernorm",  {HIDDEN}, NEVER},
     {TSR_MLP_OUT_NORM, "post_feedforward_layernorm", {HIDDEN}, NEVER},
@@ -19,7 +19,6 @@ static const tsr_module_spec gemma_norms[] = {
 static void describe_gemma(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 {
     tsr_llama_describe(sc, model, arch);
-    arch->post_norms = true;
     arch->embedding_scale = sqrtf((float)arch->hidden);
     arch->logit_cap = (float)tsr_config_real(model, "final_logit_softcapping", 0);
     float scale = (float)(1 / sqrt(tsr_config_real(model, "query_pre_attn_scalar", 1)));
@@ -37,53 +36,24 @@ static void describe_gemma2(tsr_scope *sc, const tsr_model *model, tsr_arch *arc
 static void describe_gemma3(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 {
     describe_gemma(sc, model, arch);
-    const tsr_rope_spec *local_rope = tsr_local_rope_of(sc, model);
-    for (size_t i = 0; i < arch->layer_count; i++) {
-        arch->layers[i].attention.qk_norm = true;
-        if (tsr_config_layer_slides(model, i))
-            arch->layers[i].attention.rope = local_rope;
-    }
-}
-
-static bool gemma2_slides(const tsr_model *model, uint64_t layer)
-{
-    (void)model;
-    return layer % 2 == 0;
-}
-
-static bool gemma3_slides(const tsr_model *model, uint64_t layer)
-{
-    uint64_t period = tsr_config_count(model, "sliding_window_pattern", 0);
-    return period ? (layer + 1) % period != 0 : tsr_config_window(model) != 0;
-}
-
-static void list_layers(tsr_scope *sc, tsr_model *model)
-{
-    tsr_config_set(sc, model, "layer_types", tsr_config_layer_types(sc, model));
-}
-
-/* They make a window's mask even if no layer uses it. */
-static bool needs(tsr_scope *sc, const tsr_model *model, const char *key)
-{
-    (void)sc, (void)model;
-    return tsr_equal(key, "sliding_window");
+    tsr_use_local_rope(sc, model, arch);
 }
 
 /* clang-format off */
 #define GEMMA                                                                              \
-    LLAMA_NAMES, .gain_offset = 1, .list_layers = list_layers,                                 \
+    LLAMA_NAMES, .gain_offset = 1, .list_layers = tsr_list_layer_types,                       \
     .activation_key = "hidden_activation", .bidirectional_key = "use_bidirectional_attention", \
     .fields = "attention_bias",                                                            \
     .nullable = "attention_dropout layer_types attn_logit_softcapping "                    \
                 "final_logit_softcapping use_bidirectional_attention",                     \
-    .needs = needs, .heads_divide_hidden = true
+    .needs = tsr_needs_window, .heads_divide_hidden = true
 
 const tsr_family tsr_gemma2_family = {
     .model_type = "gemma2", .architecture = "Gemma2ForCausalLM", GEMMA,
     .modules = {tsr_llama_outer, gemma2_attn, gemma_norms, tsr_unbiased_mlp},
     .describe = describe_gemma2,
     .rope = {.used = true},
-    .window = {.used = true, .listed = true, .slides = gemma2_slides},
+    .window = {.used = true, .listed = true, .slides = tsr_is_even_layer},
     DEFAULTS(256000, 2304, 9216, 26, 8, 8192,
              "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-06,
              "rope_theta": 10000.0, "rope_scaling": null, "sliding_window": 4096,
@@ -97,7 +67,7 @@ const tsr_family tsr_gemma3_family = {
     .modules = {tsr_llama_outer, gemma3_attn, gemma_norms, tsr_unbiased_mlp},
     .describe = describe_gemma3,
     .rope = {.used = true, .local = true},
-    .window = {.used = true, .listed = true, .slides = gemma3_slides},
+    .window = {.used = true, .listed = true, .slides = tsr_slides_by_pattern},
     DEFAULTS(262208, 2304, 9216, 26, 8, 131072,
              "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-06,
              "rope_theta": 1000000.0, "rope_local_base_freq": 10000.0, "rope_scaling": null,

@@ -13,8 +13,8 @@ static const tsr_module_spec gpt2_outer[] = {
 };
 static const tsr_module_spec gpt2_attn[] = {
     {TSR_ATTN_NORM, "ln_1",        {HIDDEN},               ALWAYS},
-    {TSR_QKV,       "attn.c_attn", {HIDDEN, TSR_AXIS_QKV}, ALWAYS},
-    {TSR_ATTN_OUT,  "attn.c_proj", {Q, HIDDEN},            ALWAYS},
+    {TSR_QKV,       "attn.c_attn", {HIDDEN, TSR_AXIS_QKV}, ALWAYS, IN_OUT},
+    {TSR_ATTN_OUT,  "attn.c_proj", {Q, HIDDEN},            ALWAYS, IN_OUT},
     {0},
 };
 static const tsr_module_spec gpt2_norms[] = {
@@ -22,8 +22,8 @@ static const tsr_module_spec gpt2_norms[] = {
     {0},
 };
 static const tsr_module_spec gpt2_mlp[] = {
-    {TSR_UP,   "mlp.c_fc",   {HIDDEN, FFN}, ALWAYS},
-    {TSR_DOWN, "mlp.c_proj", {FFN, HIDDEN}, ALWAYS},
+    {TSR_UP,   "mlp.c_fc",   {HIDDEN, FFN}, ALWAYS, IN_OUT},
+    {TSR_DOWN, "mlp.c_proj", {FFN, HIDDEN}, ALWAYS, IN_OUT},
     {0},
 };
 /* clang-format on */

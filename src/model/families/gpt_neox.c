@@ -10,8 +10,8 @@ static const tsr_module_spec neox_outer[] = {
 };
 static const tsr_module_spec neox_attn[] = {
     {TSR_ATTN_NORM, "input_layernorm",           {HIDDEN},               ALWAYS},
-    {TSR_QKV,       "attention.query_key_value", {TSR_AXIS_QKV, HIDDEN}, "attention_bias"},
-    {TSR_ATTN_OUT,  "attention.dense",           {HIDDEN, Q},            "attention_bias"},
+    {TSR_QKV,       "attention.query_key_value", {TSR_AXIS_QKV, HIDDEN}, OPTIONAL_BIAS},
+    {TSR_ATTN_OUT,  "attention.dense",           {HIDDEN, Q},            OPTIONAL_BIAS},
     {0},
 };
 static const tsr_module_spec neox_norms[] = {

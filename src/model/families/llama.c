@@ -13,14 +13,15 @@ const tsr_module_spec tsr_llama_norms[] = {
     {TSR_MLP_NORM, "post_attention_layernorm", {HIDDEN}, NEVER},
     {0},
 };
+const tsr_module_spec tsr_llama_mlp[] = {GATED_MLP(, "mlp", FFN, IF("mlp_bias")), {0}};
 
-#define GATED_MLP(bias)                                                \
-    {TSR_GATE, "mlp.gate_proj", {FFN, HIDDEN}, bias},                  \
-    {TSR_UP,   "mlp.up_proj",   {FFN, HIDDEN}, bias},                  \
-    {TSR_DOWN, "mlp.down_proj", {HIDDEN, FFN}, bias}
-
-const tsr_module_spec tsr_llama_mlp[] = {GATED_MLP("mlp_bias"), {0}};
-const tsr_module_spec tsr_unbiased_mlp[] = {GATED_MLP(NEVER), {0}};
+const tsr_module_spec tsr_unbiased_attn[] = {ATTENTION(NEVER, NEVER), {0}};
+const tsr_module_spec tsr_unbiased_mlp[] = {GATED_MLP(, "mlp", FFN, NEVER), {0}};
+const tsr_module_spec tsr_fused_mlp[] = {
+    {TSR_GATE_UP, "mlp.gate_up_proj", {TSR_AXIS_FFN_2, HIDDEN}, NEVER},
+    {TSR_DOWN,    "mlp.down_proj",    {HIDDEN, FFN},            NEVER},
+    {0},
+};
 /* clang-format on */
 
 void tsr_llama_describe(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
@@ -28,8 +29,8 @@ void tsr_llama_describe(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
     (void)sc;
     arch->norm.kind = TSR_RMS_NORM;
     arch->norm.epsilon = (float)tsr_config_real(model, "rms_norm_eps", 0);
-    for (size_t i = 0; i < arch->layer_count; i++)
-        arch->layers[i].mlp.gated = true;
+    EACH_LAYER(layer, arch)
+        layer->mlp.gated = true;
 }
 
 /* clang-format off */

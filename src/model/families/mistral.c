@@ -2,7 +2,6 @@
 #include "model/families/families.h"
 
 /* clang-format off */
-static const tsr_module_spec mistral_attn[] = {ATTENTION(NEVER, NEVER), {0}};
 static const tsr_module_spec mixtral_router[] = {
     {TSR_ROUTER, "block_sparse_moe.gate", {EXPERTS, HIDDEN}, NEVER},
     {0},
@@ -13,18 +12,23 @@ static const tsr_module_spec mixtral_experts[] = {
     {TSR_EXPERT_DOWN, "block_sparse_moe.experts.#.w2", {HIDDEN, FFN}, NEVER},
     {0},
 };
-static const tsr_module_spec mixtral_stacked[] = {STACKED(FFN, TSR_AXIS_FFN_2), {0}};
+static const tsr_module_spec mixtral_stacked[] = {
+    {TSR_ROUTER, "mlp.gate", {EXPERTS, HIDDEN}, NEVER},
+    STACKED("mlp.experts", FFN, TSR_AXIS_FFN_2),
+    {0},
+};
 /* clang-format on */
 
-static void describe_mixtral(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
+/* Ministral 3 sharpens attention at distant positions, as Llama 4 does. */
+static void describe_ministral3(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 {
     tsr_llama_describe(sc, model, arch);
-    for (size_t i = 0; i < arch->layer_count; i++)
-        arch->layers[i].mlp.router = (tsr_router_spec){
-            .experts = model->dims.experts,
-            .top_k = tsr_config_count(model, "num_experts_per_tok", 0),
-            .normalizes = true,
-        };
+    const tsr_json *scaling = tsr_config_get(model, "rope_scaling");
+    uint64_t period = tsr_json_get_count(scaling, "original_max_position_embeddings", 0);
+    EACH_LAYER(layer, arch) {
+        layer->heads.temperature.beta = tsr_json_get_real(scaling, "llama_4_scaling_beta", 0);
+        layer->heads.temperature.period = period;
+    }
 }
 
 /* It derives no head size, and makes a window's mask even if no layer uses it. */
@@ -50,7 +54,7 @@ static bool mixtral_needs(tsr_scope *sc, const tsr_model *model, const char *key
 /* clang-format off */
 #define MISTRAL                                                                            \
     LLAMA_NAMES,                                                                           \
-    .modules = {tsr_llama_outer, mistral_attn, tsr_llama_norms, tsr_unbiased_mlp},         \
+    .modules = {tsr_llama_outer, tsr_unbiased_attn, tsr_llama_norms, tsr_unbiased_mlp},    \
     .describe = tsr_llama_describe, .plain_llama = true,                                   \
     .rope = {.used = true}, .window = {.used = true, .listed = true},                      \
     DEFAULTS(32000, 4096, 14336, 32, 32, 131072,                                           \
@@ -68,11 +72,27 @@ const tsr_family tsr_ministral_family = {
     .needs = ministral_needs,
 };
 
+const tsr_family tsr_ministral3_family = {
+    .model_type = "ministral3", .architecture = "Ministral3ForCausalLM", LLAMA_NAMES,
+    .modules = {tsr_llama_outer, tsr_unbiased_attn, tsr_llama_norms, tsr_unbiased_mlp},
+    .describe = describe_ministral3,
+    .rope = {.used = true, .only_newer = true}, .window = {.used = true},
+    DEFAULTS(131072, 4096, 14336, 34, 32, 262144,
+             "hidden_act": "silu", "rms_norm_eps": 1e-05, "rope_theta": 10000.0,
+             "rope_scaling": null, "sliding_window": null, "num_key_value_heads": 8,
+             "head_dim": 128,
+             "rope_parameters": {"rope_type": "yarn", "rope_theta": 1000000.0, "factor": 16.0,
+                                 "original_max_position_embeddings": 16384, "beta_fast": 32.0,
+                                 "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+                                 "llama_4_scaling_beta": 0.1}),
+    .fields = "attention_dropout", .nullable = "",
+};
+
 const tsr_family tsr_mixtral_family = {
     .model_type = "mixtral", .architecture = "MixtralForCausalLM", LLAMA_NAMES,
-    .modules = {tsr_llama_outer, mistral_attn, tsr_llama_norms, NULL, mixtral_router,
+    .modules = {tsr_llama_outer, tsr_unbiased_attn, tsr_llama_norms, NULL, mixtral_router,
                 mixtral_experts, mixtral_stacked},
-    .describe = describe_mixtral, .plain_llama = true,
+    .describe = tsr_llama_describe, .plain_llama = true,
     .rope = {.used = true}, .window = {.used = true},
     DEFAULTS(32000, 4096, 14336, 32, 32, 131072,
              "hidden_act": "silu", "rms_norm_eps": 1e-05, "rope_theta": 1000000.0,

@@ -8,15 +8,10 @@ static const tsr_module_spec phi3_attn[] = {
     {TSR_ATTN_OUT,  "self_attn.o_proj",   {HIDDEN, Q},            NEVER},
     {0},
 };
-static const tsr_module_spec phi3_mlp[] = {
-    {TSR_GATE_UP, "mlp.gate_up_proj", {TSR_AXIS_FFN_2, HIDDEN}, NEVER},
-    {TSR_DOWN,    "mlp.down_proj",    {HIDDEN, FFN},            NEVER},
-    {0},
-};
 
 const tsr_family tsr_phi3_family = {
     .model_type = "phi3", .architecture = "Phi3ForCausalLM", LLAMA_NAMES,
-    .modules = {tsr_llama_outer, phi3_attn, tsr_llama_norms, phi3_mlp},
+    .modules = {tsr_llama_outer, phi3_attn, tsr_llama_norms, tsr_fused_mlp},
     .describe = tsr_llama_describe,
     .rope = {.used = true, .partial = true, .only_longrope = true}, .window = {.used = true},
     DEFAULTS(32064, 3072, 8192, 32, 32, 4096,
@@ -25,5 +20,7 @@ const tsr_family tsr_phi3_family = {
              "original_max_position_embeddings": 4096),
     .fields = "attention_dropout resid_pdrop embd_pdrop head_dim",
     .nullable = "num_key_value_heads",
+    .own_code = "*modeling_phi3.Phi3ForCausalLM *modeling_phi3.Phi3Model "
+                "*configuration_phi3.Phi3Config",
 };
 /* clang-format on */

@@ -182,7 +182,7 @@ tsr_codes tsr_codes_view(tsr_scope *sc, const tsr_codec *codec, size_t outputs,
 static const tsr_tensor *flip(tsr_scope *sc, const tsr_model *model, const char *name,
                               const tsr_tensor *t)
 {
-    bool is_transposed = model->family->transposed && tsr_model_identify(model, name).in_block;
+    bool is_transposed = tsr_is_transposed(tsr_model_identify(model, name));
     return is_transposed ? tsr_tensor_transpose(sc, t) : t;
 }
 
