@@ -10,7 +10,6 @@ foreach(source ${unit_tests})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-target_link_options(test_engine PRIVATE LINKER:--wrap=tsr_network_new)
 # Its oracle goes through millions of elements, so it is optimised under the sanitizers too.
 target_compile_options(test_tensor PRIVATE $<$<CONFIG:Release>:-O2>)
 # Their references are loops of arithmetic, which a sanitized build would leave unoptimised.

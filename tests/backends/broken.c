@@ -140,14 +140,6 @@ static bool caps_a_canary(tsr_backend *be, tsr_matrix x, float cap)
     return sound->soft_cap(be, x, cap);
 }
 
-static bool always_normalizes(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                              const tsr_router_spec *spec)
-{
-    tsr_router_spec changed = *spec;
-    changed.normalizes = true;
-    return sound->route(be, routes, logits, &changed);
-}
-
 static bool forgets_earlier_parts(tsr_backend *be, tsr_logit_stats *stats,
                                   const tsr_logit_part *part)
 {
@@ -400,7 +392,6 @@ const mistake mistakes[] = {
     MISTAKE(attend, does_not_cap),
     MISTAKE(activate, takes_the_other_gelu),
     MISTAKE(soft_cap, caps_a_canary),
-    MISTAKE(route, always_normalizes),
     MISTAKE(logit_stats, forgets_earlier_parts),
     MISTAKE(overlaps, drops_the_last_token),
     MISTAKE(sample, is_always_warm),

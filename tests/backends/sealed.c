@@ -101,6 +101,7 @@ static tsr_attention_args attention_view(const tsr_backend *be, const tsr_attent
     copy.queries = view(be, args->queries);
     copy.keys = view(be, args->keys);
     copy.values = view(be, args->values);
+    copy.sinks = view(be, args->sinks);
     return copy;
 }
 
@@ -229,12 +230,6 @@ static bool soft_cap(tsr_backend *be, tsr_matrix x, float cap)
     return CALL(be, soft_cap, view(be, x), cap);
 }
 
-static bool route(tsr_backend *be, tsr_route *routes, tsr_matrix logits,
-                  const tsr_router_spec *spec)
-{
-    return CALL(be, route, routes, view(be, logits), spec);
-}
-
 static bool logit_stats(tsr_backend *be, tsr_logit_stats *stats, const tsr_logit_part *part)
 {
     tsr_logit_part copy = part_view(be, part);
@@ -356,9 +351,9 @@ static bool activate_backward(tsr_backend *be, const tsr_activation_gradients *a
 static bool attend_backward(tsr_backend *be, const tsr_attention_gradients *g,
                             const tsr_attention_args *args)
 {
-    tsr_attention_gradients gradients = {view(be, g->out), view(be, g->d_out),
+    tsr_attention_gradients gradients = {view(be, g->out),       view(be, g->d_out),
                                          view(be, g->d_queries), view(be, g->d_keys),
-                                         view(be, g->d_values)};
+                                         view(be, g->d_values),  view(be, g->d_sinks)};
     tsr_attention_args copy = attention_view(be, args);
     return CALL(be, attend_backward, &gradients, &copy);
 }
@@ -401,6 +396,70 @@ static bool adamw(tsr_backend *be, const tsr_adamw_state *state, const tsr_adamw
     return CALL(be, adamw, &copy, factors);
 }
 
+static tsr_segments delta_segments(tsr_backend *be, tsr_segments segments,
+                                   const tsr_delta_spec *spec)
+{
+    tsr_segment *copies = copy_of(be, segments.at, segments.count, sizeof *copies);
+    for (tsr_segment *s = copies; s < copies + segments.count; s++)
+        s->cache = unseal(be, s->cache, tsr_delta_cache_bytes(spec));
+    return (tsr_segments){copies, segments.count};
+}
+
+static tsr_convolution_args convolution_view(const tsr_backend *be,
+                                             const tsr_convolution_args *args)
+{
+    return (tsr_convolution_args){view(be, args->x), view(be, args->taps), args->spec,
+                                  args->segments};
+}
+
+static bool convolve(tsr_backend *be, tsr_matrix out, const tsr_convolution_args *args)
+{
+    tsr_convolution_args copy = convolution_view(be, args);
+    copy.segments = delta_segments(be, args->segments, args->spec);
+    return CALL(be, convolve, view(be, out), &copy);
+}
+
+static bool convolve_backward(tsr_backend *be, const tsr_convolution_gradients *g,
+                              const tsr_convolution_args *args)
+{
+    tsr_convolution_gradients gradients = {view(be, g->d_out), view(be, g->d_x),
+                                           view(be, g->d_taps)};
+    tsr_convolution_args copy = convolution_view(be, args);
+    return CALL(be, convolve_backward, &gradients, &copy);
+}
+
+static tsr_delta_inputs inputs_view(const tsr_backend *be, const tsr_delta_inputs *in)
+{
+    return (tsr_delta_inputs){view(be, in->queries), view(be, in->keys), view(be, in->values),
+                              view(be, in->b), view(be, in->a)};
+}
+
+static tsr_delta_args delta_view(const tsr_backend *be, const tsr_delta_args *args)
+{
+    return (tsr_delta_args){inputs_view(be, &args->in), view(be, args->a_log), args->spec,
+                            args->segments};
+}
+
+static bool delta_rule(tsr_backend *be, tsr_matrix out, const tsr_delta_args *args)
+{
+    tsr_delta_args copy = delta_view(be, args);
+    copy.segments = delta_segments(be, args->segments, args->spec);
+    return CALL(be, delta_rule, view(be, out), &copy);
+}
+
+static bool delta_rule_backward(tsr_backend *be, const tsr_delta_gradients *g,
+                                const tsr_delta_args *args)
+{
+    size_t longest = 0;
+    TSR_EACH(const tsr_segment, segment, &args->segments)
+        longest = tsr_max(longest, segment->rows);
+    tsr_delta_gradients gradients = {
+        view(be, g->d_out), inputs_view(be, &g->d_in), view(be, g->d_a_log),
+        unseal(be, g->work, tsr_delta_backward_bytes(args->spec, longest))};
+    tsr_delta_args copy = delta_view(be, args);
+    return CALL(be, delta_rule_backward, &gradients, &copy);
+}
+
 /* Without designators, so that the compiler misses an operation that is added. */
 static const tsr_backend_ops ops = {
     overhead,
@@ -421,7 +480,6 @@ static const tsr_backend_ops ops = {
     attend,
     activate,
     soft_cap,
-    route,
     logit_stats,
     overlaps,
     sample,
@@ -445,6 +503,10 @@ static const tsr_backend_ops ops = {
     group_dots,
     scale_groups,
     adamw,
+    convolve,
+    convolve_backward,
+    delta_rule,
+    delta_rule_backward,
 };
 
 tsr_backend *sealed_open(tsr_scope *sc, uint64_t memory_bytes)

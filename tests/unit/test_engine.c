@@ -1,11 +1,10 @@
-/* The engine's batches, routes and memory, and kinds of sublayer that no family has yet. */
+/* The engine's batches, routes and memory. */
 #include "tiny_model.h"
 
 #include <math.h>
 
 #include "../backends/sealed.h"
 #include "base/checked.h"
-#include "compress/compress.h"
 #include "engine/routing.h"
 #include "engine/sublayer.h"
 #include "eval/evaluate.h"
@@ -16,13 +15,7 @@
 enum { LAYERS = 2, VOCAB = 50, HIDDEN = 24, HEADS = 4, KV_HEADS = 2, HEAD_DIM = 8 };
 enum { FFN = 14, EXPERTS = 5, EXPERT_FFN = 10, BATCH_ROWS = 96 };
 
-/* The last two compute the same, since a token's routes add up to 1. */
-typedef enum {
-    DENSE,
-    MIXTURE,
-    MIXTURE_BESIDE_MLP,      /* which is a shared expert; no stock model has its tensors */
-    MIXTURE_WITH_MLP_INSIDE, /* every expert has that MLP's channels after its own */
-} form;
+typedef enum { DENSE, MIXTURE } form;
 
 static uint32_t draw(uint64_t *state)
 {
@@ -50,26 +43,11 @@ static void add_random(tsr_scope *sc, weights_file *f, const char *prefix, const
     add_tensor(sc, f, name, rows, columns, random_values(sc, name, rows, columns));
 }
 
-/* It has `width` channels of its own, and then those of the MLP named `inner`, unless that is NULL.
- */
-static void add_mlp(tsr_scope *sc, weights_file *f, const char *mlp, size_t width,
-                    const char *inner)
+static void add_mlp(tsr_scope *sc, weights_file *f, const char *mlp, size_t width)
 {
-    static const char *const matrices[] = {"gate_proj", "up_proj", "down_proj"};
-    size_t channels = width + (inner ? FFN : 0);
-    for (size_t m = 0; m < TSR_COUNT(matrices); m++) {
-        const char *name = tsr_format(sc, "%s%s.weight", mlp, matrices[m]);
-        const float *own = random_values(sc, name, width, HIDDEN), *more = NULL;
-        if (inner)
-            more =
-                random_values(sc, tsr_format(sc, "%s%s.weight", inner, matrices[m]), FFN, HIDDEN);
-        float *values = TSR_ARRAY(sc, float, channels *HIDDEN);
-        bool is_down = m == 2;
-        for (size_t i = 0; i < channels * HIDDEN; i++)
-            values[is_down ? i % HIDDEN * channels + i / HIDDEN : i] =
-                i < width * HIDDEN ? own[i] : more[i - width * HIDDEN];
-        add_tensor(sc, f, name, is_down ? HIDDEN : channels, is_down ? channels : HIDDEN, values);
-    }
+    add_random(sc, f, mlp, "gate_proj", width, HIDDEN);
+    add_random(sc, f, mlp, "up_proj", width, HIDDEN);
+    add_random(sc, f, mlp, "down_proj", HIDDEN, width);
 }
 
 static void add_block(tsr_scope *sc, weights_file *f, size_t layer, form kind)
@@ -84,14 +62,13 @@ static void add_block(tsr_scope *sc, weights_file *f, size_t layer, form kind)
     add_random(sc, f, block, "self_attn.q_norm", HEAD_DIM, 0);
     add_random(sc, f, block, "self_attn.k_norm", HEAD_DIM, 0);
     add_random(sc, f, block, "post_attention_layernorm", HIDDEN, 0);
-    if (kind == DENSE || kind == MIXTURE_BESIDE_MLP)
-        add_mlp(sc, f, mlp, FFN, NULL);
-    if (kind == DENSE)
+    if (kind == DENSE) {
+        add_mlp(sc, f, mlp, FFN);
         return;
+    }
     add_random(sc, f, mlp, "gate", EXPERTS, HIDDEN);
     for (size_t expert = 0; expert < EXPERTS; expert++)
-        add_mlp(sc, f, tsr_format(sc, "%sexperts.%zu.", mlp, expert), EXPERT_FFN,
-                kind == MIXTURE_WITH_MLP_INSIDE ? mlp : NULL);
+        add_mlp(sc, f, tsr_format(sc, "%sexperts.%zu.", mlp, expert), EXPERT_FFN);
 }
 
 /* A Qwen3, or a Qwen3 MoE. */
@@ -102,7 +79,7 @@ static const tsr_model *random_model(tsr_scope *sc, form kind)
         experts = tsr_format(sc,
                              "\"num_experts\": %d, \"num_experts_per_tok\": 2, "
                              "\"norm_topk_prob\": true, \"moe_intermediate_size\": %d, ",
-                             EXPERTS, EXPERT_FFN + (kind == MIXTURE_WITH_MLP_INSIDE ? FFN : 0));
+                             EXPERTS, EXPERT_FFN);
     const char *config =
         tsr_format(sc,
                    "{\"model_type\": \"%s\", %s\"num_hidden_layers\": %d, \"vocab_size\": %d, "
@@ -329,158 +306,6 @@ static void weights_that_fail_to_load_fail_the_run(tsr_scope *sc)
     assert_false(tsr_evaluate(sc, &job, &result));
 }
 
-/* ---- New kinds of sublayer ------------------------------------------------------------------ */
-
-/* An MLP whose gate and up are linear layers of their own. */
-enum { GATE, UP, DOWN };
-
-static void describe_three_linears(const tsr_builder *b)
-{
-    tsr_branch *branch = tsr_builder_add_branch(b);
-    tsr_weight_ref gate = tsr_builder_module(b, TSR_GATE), up = tsr_builder_module(b, TSR_UP);
-    tsr_builder_add_linear(b, branch, &gate, 1);
-    tsr_builder_add_linear(b, branch, &up, 1);
-    tsr_builder_add_out_proj(b, branch, tsr_builder_module(b, TSR_DOWN));
-    TSR_PUSH(b->sc, &branch->work_widths, FFN);
-    TSR_PUSH(b->sc, &branch->work_widths, FFN);
-}
-
-static size_t three_linear_passes;
-
-static void forward_three_linears(tsr_pass *pass, tsr_matrix out, tsr_matrix x)
-{
-    three_linear_passes++;
-    tsr_matrix gate = tsr_pass_take(pass, FFN), up = tsr_pass_take(pass, FFN);
-    if (!tsr_pass_linear(pass, GATE, gate, x) || !tsr_pass_linear(pass, UP, up, x))
-        return;
-    tsr_activate(pass->backend, gate, up, pass->sublayer->spec->mlp.activation);
-    tsr_pass_linear(pass, DOWN, out, gate);
-}
-
-static void use_three_linears(const tsr_builder *b)
-{
-    static const tsr_sublayer_type type = {describe_three_linears,
-                                           .forward = forward_three_linears};
-    b->sublayer->branches.count = 0;
-    b->sublayer->type = &type;
-    type.describe(b);
-}
-
-static void add_shared_expert(const tsr_builder *b)
-{
-    tsr_branch *branch = tsr_builder_add_branch(b);
-    tsr_weight_ref in[] = {tsr_builder_module(b, TSR_GATE), tsr_builder_module(b, TSR_UP)};
-    tsr_builder_add_linear(b, branch, in, TSR_COUNT(in));
-    tsr_builder_add_out_proj(b, branch, tsr_builder_module(b, TSR_DOWN));
-    TSR_PUSH(b->sc, &branch->work_widths, 2 * (size_t)FFN);
-}
-
-/* What is done to every MLP of every network that is made; or NULL. */
-static void (*edit_mlp)(const tsr_builder *b);
-
-static const tsr_model *without_shared_experts(tsr_scope *sc, const tsr_model *model)
-{
-    static const tsr_role roles[] = {TSR_GATE, TSR_UP, TSR_DOWN};
-    tsr_model *stock = tsr_model_copy(sc, model);
-    for (size_t layer = 0; layer < LAYERS; layer++)
-        for (size_t i = 0; i < TSR_COUNT(roles); i++)
-            tsr_table_remove(sc, &stock->tensors,
-                             tsr_model_name(sc, model, tsr_model_role(model, roles[i], layer)));
-    return stock;
-}
-
-static void number_group(tsr_scope *sc, tsr_network *net, tsr_param_group *group)
-{
-    group->number = net->groups.count;
-    TSR_PUSH(sc, &net->groups, group);
-}
-
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*) */
-__typeof__(tsr_network_new) __real_tsr_network_new, __wrap_tsr_network_new;
-
-const tsr_network *__wrap_tsr_network_new(tsr_scope *sc, const tsr_model *model, size_t positions,
-                                          const bool *skipped)
-{
-    const tsr_model *stock =
-        edit_mlp == add_shared_expert ? without_shared_experts(sc, model) : model;
-    const tsr_network *made = __real_tsr_network_new(sc, stock, positions, skipped);
-    if (!edit_mlp)
-        return made;
-    tsr_network *net = tsr_clone(sc, made, 1, sizeof *made);
-    net->model = model;
-    net->groups.count = 0;
-    number_group(sc, net, &net->final_norm);
-    TSR_EACH(tsr_sublayer, s, &net->sublayers) {
-        if (s->kind == TSR_MLP && s->branches.count)
-            edit_mlp(&(tsr_builder){sc, model, net->arch, s});
-        number_group(sc, net, &s->shared);
-        TSR_EACH(tsr_branch, branch, &s->branches)
-            number_group(sc, net, &branch->weights);
-    }
-    return net;
-}
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl*) */
-
-typedef struct {
-    double loss;
-    double unhealed, healed; /* a cut's divergence from the original */
-} figures;
-
-static figures cut_and_judge(tsr_scope *sc, form kind, void (*edit)(const tsr_builder *b),
-                             const tsr_compress_spec *spec)
-{
-    const tsr_model *model = random_model(sc, kind);
-    tsr_calibration calibration = {
-        with_tokens(sc, (tsr_sequences){.count = 96, .length = 16}, 2), small_batches(sc),
-        .work = tsr_work_open(sc, temporary_folder(sc), tsr_json_object(sc))};
-    tsr_evaluation job = {NULL, model, spec->dropped,
-                          with_tokens(sc, (tsr_sequences){.count = 24, .length = 16}, 3),
-                          calibration.resources};
-    edit_mlp = edit;
-    job.model = tsr_compress(sc, model, spec, &calibration);
-    assert_non_null(job.model);
-    tsr_eval_result unhealed = evaluate(sc, job);
-
-    tsr_model *healed;
-    assert_true(tsr_compress_healed(sc, model, spec, &calibration, &healed));
-    assert_non_null(healed);
-    job.model = healed;
-    figures found = {unhealed.base_loss, unhealed.divergence, evaluate(sc, job).divergence};
-    edit_mlp = NULL;
-    return found;
-}
-
-/* Of the drops, attention has to make up for the first, and an MLP for the second. */
-static const tsr_compress_spec cuts[] = {
-    {.solver = &tsr_sparsegpt, .sparsity = {0.5, 2, 4}},
-    {.dropped = (const bool[LAYERS * TSR_SUBLAYERS_PER_BLOCK]){[3] = true}},
-    {.dropped = (const bool[LAYERS * TSR_SUBLAYERS_PER_BLOCK]){[2] = true}},
-};
-
-static void a_branch_may_have_three_linear_layers(tsr_scope *sc)
-{
-    for (size_t i = 0; i < TSR_COUNT(cuts); i++) {
-        figures fused = cut_and_judge(sc, DENSE, NULL, &cuts[i]),
-                apart = cut_and_judge(sc, DENSE, use_three_linears, &cuts[i]);
-        assert_true(fabs(apart.loss - fused.loss) < 1e-6);
-        assert_true(fabs(apart.unhealed / fused.unhealed - 1) < 1e-4);
-        assert_true(fabs(apart.healed / fused.healed - 1) < 1e-4);
-        assert_true(apart.healed < 0.9 * apart.unhealed);
-    }
-    assert_true(three_linear_passes > 0);
-}
-
-static void a_shared_expert_may_stand_beside_routed_ones(tsr_scope *sc)
-{
-    for (size_t i = 0; i < TSR_COUNT(cuts); i++) {
-        figures inside = cut_and_judge(sc, MIXTURE_WITH_MLP_INSIDE, NULL, &cuts[i]),
-                beside = cut_and_judge(sc, MIXTURE_BESIDE_MLP, add_shared_expert, &cuts[i]);
-        assert_true(fabs(beside.loss - inside.loss) < 1e-6);
-        assert_true(beside.healed < 0.9 * beside.unhealed);
-        assert_true(beside.healed < 1.1 * inside.healed);
-    }
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -489,8 +314,6 @@ int main(void)
         SCOPED(a_sequence_does_not_depend_on_its_neighbours),
         SCOPED(the_dry_run_counts_what_is_allocated),
         SCOPED(weights_that_fail_to_load_fail_the_run),
-        SCOPED(a_branch_may_have_three_linear_layers),
-        SCOPED(a_shared_expert_may_stand_beside_routed_ones),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
