@@ -1,5 +1,5 @@
-"""A tiny random model of each family, written without PyTorch. tests/interop/test_harness.py holds
-the names and shapes to transformers'."""
+"""Tiny random models, written without PyTorch. tests/interop/test_harness.py holds the names and
+shapes to transformers'."""
 
 import json
 import random
@@ -85,14 +85,14 @@ def qwen3_moe(config):
 
 
 def gpt_neox(config):
-    hidden, mlp, vocab = (config[f"{key}_size"] for key in ("hidden", "intermediate", "vocab"))
+    hidden, width, vocab = (config[f"{key}_size"] for key in ("hidden", "intermediate", "vocab"))
     block = {
         "input_layernorm": (hidden,),
         "attention.query_key_value": (3 * hidden, hidden),
         "attention.dense": (hidden, hidden),
         "post_attention_layernorm": (hidden,),
-        "mlp.dense_h_to_4h": (mlp, hidden),
-        "mlp.dense_4h_to_h": (hidden, mlp),
+        "mlp.dense_h_to_4h": (width, hidden),
+        "mlp.dense_4h_to_h": (hidden, width),
     }
     outer = dict.fromkeys(["gpt_neox.embed_in", "embed_out"], (vocab, hidden))
     layout = weights(outer | {"gpt_neox.final_layer_norm": (hidden,)})
@@ -101,14 +101,14 @@ def gpt_neox(config):
 
 
 def gpt2(config):
-    hidden, mlp = config["hidden_size"], config["n_inner"]
+    hidden, width = config["hidden_size"], config["n_inner"]
     block = {
         "ln_1": (hidden,),
         "attn.c_attn": (hidden, 3 * hidden),
         "attn.c_proj": (hidden, hidden),
         "ln_2": (hidden,),
-        "mlp.c_fc": (hidden, mlp),
-        "mlp.c_proj": (mlp, hidden),
+        "mlp.c_fc": (hidden, width),
+        "mlp.c_proj": (width, hidden),
     }
     outer = {
         "transformer.wte": (config["vocab_size"], hidden),
@@ -117,6 +117,136 @@ def gpt2(config):
     }
     layout = weights(outer) | in_blocks(config, block, "transformer.h")
     return layout | biases(layout, r"\.(h|ln_f)\.", axis=-1)
+
+
+def mlp(config, name, width):
+    hidden = config["hidden_size"]
+    inputs = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], (width, hidden))
+    return inputs | {f"{name}.down_proj": (hidden, width)}
+
+
+def bare(config, parameters, layers=None):
+    """For those that have no `.weight`."""
+    named = in_blocks(config, parameters, layers=layers)
+    return {name.removesuffix(".weight"): shape for name, shape in named.items()}
+
+
+def deepseek_v3(config):
+    hidden, heads, rank = (
+        config[k] for k in ("hidden_size", "num_attention_heads", "kv_lora_rank")
+    )
+    plain, turned, value = (config[f"{k}_head_dim"] for k in ("qk_nope", "qk_rope", "v"))
+    q_rank, count, width = (
+        config[k] for k in ("q_lora_rank", "n_routed_experts", "moe_intermediate_size")
+    )
+    attention = {
+        "self_attn.q_a_proj": (q_rank, hidden),
+        "self_attn.q_a_layernorm": (q_rank,),
+        "self_attn.q_b_proj": (heads * (plain + turned), q_rank),
+        "self_attn.kv_a_proj_with_mqa": (rank + turned, hidden),
+        "self_attn.kv_a_layernorm": (rank,),
+        "self_attn.kv_b_proj": (heads * (plain + value), rank),
+        "self_attn.o_proj": (hidden, heads * value),
+    }
+    dense = config["first_k_dense_replace"]
+    mixed = range(dense, config["num_hidden_layers"])
+    layout = without(shapes(config), r"_proj") | in_blocks(config, attention)
+    layout |= in_blocks(
+        config, mlp(config, "mlp", config["intermediate_size"]), layers=range(dense)
+    )
+    layout |= experts(config, "mlp", ["gate_proj", "up_proj", "down_proj"], count, width, mixed)
+    layout |= in_blocks(config, mlp(config, "mlp.shared_experts", width), layers=mixed)
+    return layout | bare(config, {"mlp.gate.e_score_correction_bias": (count,)}, mixed)
+
+
+def transposed_stacks(config, name):
+    hidden, width, count = (
+        config[k] for k in ("hidden_size", "intermediate_size", "num_local_experts")
+    )
+    stacks = {"gate_up_proj": (count, hidden, 2 * width), "down_proj": (count, width, hidden)}
+    layout = bare(config, {f"{name}.experts.{stack}": s for stack, s in stacks.items()})
+    return layout | in_blocks(config, {f"{name}.router": (count, hidden)})
+
+
+def gpt_oss(config):
+    layout = without(shapes(config), r"\.mlp\.") | transposed_stacks(config, "mlp")
+    layout |= biases(layout, "attn.._proj|router")
+    layout |= {f"{name}_bias": shape[::2] for name, shape in layout.items() if len(shape) == 3}
+    return layout | bare(config, {"self_attn.sinks": (config["num_attention_heads"],)})
+
+
+def llama4(config):
+    shared = mlp(config, "feed_forward.shared_expert", config["intermediate_size"])
+    layout = without(shapes(config), r"\.mlp\.") | in_blocks(config, shared)
+    return layout | transposed_stacks(config, "feed_forward")
+
+
+def qwen3_next(config):
+    """Block 1 has full attention, and the others linear."""
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = heads * config["linear_value_head_dim"]
+    linear = {
+        "linear_attn.in_proj_qkvz": (2 * keys + 2 * values, hidden),
+        "linear_attn.in_proj_ba": (2 * heads, hidden),
+        "linear_attn.conv1d": (2 * keys + values, 1, 4),
+        "linear_attn.norm": (values // heads,),
+        "linear_attn.out_proj": (hidden, values),
+    }
+    queries = 2 * config["num_attention_heads"] * head_size(config)
+    shared = mlp(config, "mlp.shared_expert", config["shared_expert_intermediate_size"])
+    shared |= {"mlp.shared_expert_gate": (1, hidden)}
+    layout = without(qwen3_moe(config), r"\.[02]\.self_attn")
+    layout |= in_blocks(config, shared | {"self_attn.q_proj": (queries, hidden)}, layers=[1])
+    layout |= bare(config, {f"linear_attn.{v}": (heads,) for v in ("A_log", "dt_bias")}, [0, 2])
+    return layout | in_blocks(config, linear, layers=[0, 2])
+
+
+def gemma4(config):
+    """With all that any published one has. The last block borrows the keys of the one before."""
+    hidden, own = config["hidden_size"], config["hidden_size_per_layer_input"]
+    count, width = config["num_experts"], config["moe_intermediate_size"]
+    all_own = own * config["num_hidden_layers"]
+    norms = ["pre_feedforward_layernorm_2", "post_per_layer_input_norm"]
+    norms += ["post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+    block = dict.fromkeys(norms, (hidden,)) | {"router.proj": (count, hidden)}
+    block |= {"per_layer_input_gate": (own, hidden), "per_layer_projection": (hidden, own)}
+    parameters = {"router.scale": (hidden,), "router.per_expert_scale": (count,)}
+    parameters |= {"experts.gate_up_proj": (count, 2 * width, hidden), "layer_scalar": (1,)}
+    parameters |= {"experts.down_proj": (count, hidden, width)}
+    outer = {
+        "model.embed_tokens_per_layer": (config["vocab_size"], all_own),
+        "model.per_layer_model_projection": (all_own, hidden),
+        "model.per_layer_projection_norm": (own,),
+    }
+    layout = without(gemma3(config), r"1\.self_attn\.v_|2\.self_attn\.[kv]_")
+    return layout | in_blocks(config, block) | bare(config, parameters) | weights(outer)
+
+
+def opt(config):
+    """As the one of 350M parameters."""
+    hidden, width, narrow = (config[k] for k in ("hidden_size", "ffn_dim", "word_embed_proj_dim"))
+    block = {f"self_attn.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
+    block |= dict.fromkeys(["self_attn_layer_norm", "final_layer_norm"], (hidden,))
+    block |= {"fc1": (width, hidden), "fc2": (hidden, width)}
+    outer = {
+        "model.decoder.embed_tokens": (config["vocab_size"], narrow),
+        "model.decoder.embed_positions": (config["max_position_embeddings"] + 2, hidden),
+        "model.decoder.project_in": (hidden, narrow),
+        "model.decoder.project_out": (narrow, hidden),
+    }
+    layout = in_blocks(config, block, "model.decoder.layers")
+    return layout | biases(layout, "") | weights(outer)
+
+
+def cohere2(config):
+    return without(shapes(config), "post_attention")
+
+
+def baichuan(config):
+    hidden = config["hidden_size"]
+    packed = in_blocks(config, {"self_attn.W_pack": (3 * hidden, hidden)})
+    return without(shapes(config), "[qkv]_proj") | packed
 
 
 WINDOW = {"sliding_window": 4}
@@ -158,16 +288,43 @@ FAMILIES = {
     ),
 }
 
+LATENT = {"qk_nope_head_dim": 10, "qk_rope_head_dim": 4, "v_head_dim": 12, "kv_lora_rank": 16}
+GROUPS = {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+GROUPS |= {"moe_intermediate_size": 28, "first_k_dense_replace": 1}
+DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 10, "full_attention_interval": 2}
+DELTA |= {"linear_num_value_heads": 6, "linear_value_head_dim": 12, "head_dim": 16}
+GEMMA4 = {"layer_types": ["sliding_attention"] + ["full_attention"] * 2, "global_head_dim": 16}
+GEMMA4 |= {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 256}
+GEMMA4 |= {"num_kv_shared_layers": 1, "attention_k_eq_v": True, "enable_moe_block": True}
+GEMMA4 |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 28}
+CHUNKS = {"attention_chunk_size": 5, "no_rope_layer_interval": 2, "floor_scale": 3}
+
+# Of the other families, one for each kind of arithmetic that none of those has.
+NEWER = {
+    "deepseek_v3": (deepseek_v3, UNGROUPED | LATENT | GROUPS | {"q_lora_rank": 20}),
+    "gpt_oss": (gpt_oss, MIXED | {"head_dim": 16, "num_local_experts": 5}),
+    "llama4_text": (llama4, CHUNKS | {"head_dim": 16, "num_local_experts": 3}),
+    "qwen3_next": (
+        qwen3_next,
+        FAMILIES["qwen3_moe"][1] | DELTA | {"shared_expert_intermediate_size": 20},
+    ),
+    "gemma4_text": (gemma4, GEMMA | GEMMA4),
+    "opt": (opt, TIED | {"ffn_dim": 56, "word_embed_proj_dim": 32, "do_layer_norm_before": False}),
+    "cohere2": (cohere2, MIXED | TIED | {"logit_scale": 0.7}),
+    "baichuan": (baichuan, UNGROUPED | {"alibi": True, "norm_head": True}),
+}
+
 
 def save_family(model_type, folder, **changes):
     """A Hugging Face folder, with a tokenizer."""
-    layout_of, settings = FAMILIES[model_type]
+    layout_of, settings = (FAMILIES | NEWER)[model_type]
     config = CONFIG | {"model_type": model_type, "vocab_size": 256} | settings | changes
     del config["architectures"]
-    rng, gain = random.Random(0), 0.0 if "gemma" in model_type else 1.0  # Gemma adds the 1 itself
+    adds_one = model_type in ("gemma2", "gemma3_text", "qwen3_next")
+    rng, gain = random.Random(0), 0.0 if adds_one else 1.0
     tensors = {}
     for name, shape in layout_of(config).items():
-        is_gain = len(shape) == 1 and name.endswith("weight")
+        is_gain = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
         tensors[name] = Tensor.random(rng, shape, mean=gain if is_gain else 0.0)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import judge
-from harness.families import FAMILIES, save_family
+from harness.families import FAMILIES, NEWER, save_family
 from harness.llama import Llama
 from harness.tensors import DTYPES, Tensor, read_safetensors, write_safetensors
 from harness.torchfile import View, read_torch, write_legacy_torch, write_torch
@@ -67,6 +67,6 @@ def test_both_judges_notice_a_missing_tensor(tmp_path, transformers4):
             version.logits(llama.save(tmp_path))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *sorted(NEWER.keys() - {"baichuan"})])
 def test_transformers_loads_each_family_whole(tmp_path, family):
     assert judge.load(save_family(family, tmp_path)).config.model_type == family
