@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import judge
+import publishers
 from harness.llama import CONFIG
 from harness.text import write_byte_tokenizer
 
@@ -37,7 +38,7 @@ MINISTRAL3 = {"head_dim": 16}
 MINISTRAL3 |= {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5, "rope_theta": 1e4}}
 
 # By a name: the model_type, and its settings.
-DECODERS = {
+DECODERS = publishers.DECODERS | {
     "deepseek_v2": ("deepseek_v2", LATENT | GROUPS | {"topk_method": "group_limited_greedy"}),
     "deepseek_v2-lite": ("deepseek_v2", LATENT | GROUPS | {"q_lora_rank": None}),
     "deepseek_v3": ("deepseek_v3", LATENT | GROUPS),

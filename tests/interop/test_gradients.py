@@ -54,7 +54,8 @@ def autograd(source, folder, tokens, teacher, hidden_weight):
     for parameter in model.parameters():
         parameter.data = parameter.grad
     model.save_pretrained(folder)
-    return loss.item(), {k: v for k, v in judge.weights(folder).items() if not re.search(FIXED, k)}
+    fixed = FIXED + "|lm_head" * getattr(model, "has_unit_head", False)
+    return loss.item(), {k: v for k, v in judge.weights(folder).items() if not re.search(fixed, k)}
 
 
 def read_gradients(path):
