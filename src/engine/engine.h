@@ -80,6 +80,7 @@ typedef struct {
     void (*on_input)(void *arg, const tsr_hook_call *call); /* may be NULL */
     void *arg;
     const tsr_linear *stop_at; /* once it has been shown; the branch then adds nothing. Or NULL. */
+    bool subtracts;            /* takes the output of a mixture's branch back out of their sum */
 } tsr_hook;
 
 /* To run a sublayer is to begin it, which routes the tokens and clears the outputs, run each

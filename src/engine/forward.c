@@ -132,8 +132,8 @@ bool tsr_run_branch(tsr_runner r, const tsr_sublayer *s, const tsr_branch *branc
             tsr_hidden_states_put(r.hidden, batch);
         if (is_done && !finishes) {
             tsr_combine(e->backend, tsr_hidden_states_get(&e->outputs, batch), 1,
-                        (tsr_term){output, 1,
-                                   .row_scales = weights_inputs(s, batch) ? NULL : batch->weights});
+                        (tsr_term){output, hook && hook->subtracts ? -1 : 1,
+                                   .row_scales = tsr_output_weights(s, batch)});
             tsr_hidden_states_put(&e->outputs, batch);
         }
     }
@@ -190,7 +190,7 @@ tsr_matrix tsr_run_to_input(tsr_runner r, const tsr_sublayer *s, const tsr_branc
 {
     tsr_matrix input = {0};
     forward_branch(r.engine, s, branch, batch, tsr_hidden_states_get(r.hidden, batch),
-                   &(tsr_hook){remember_input, &input, linear});
+                   &(tsr_hook){remember_input, &input, .stop_at = linear});
     return input;
 }
 

@@ -7,6 +7,7 @@
 #ifndef TSR_ENGINE_NETWORK_H
 #define TSR_ENGINE_NETWORK_H
 
+#include "engine/batch.h"
 #include "engine/params.h"
 #include "model/arch.h"
 
@@ -125,6 +126,12 @@ bool tsr_network_has_token(tsr_scope *sc, const tsr_network *net, uint32_t token
 static inline bool tsr_sublayer_is_dense(const tsr_sublayer *sublayer)
 {
     return sublayer->branches.count == 1 && !sublayer->router;
+}
+
+/* What the routing multiplies the outputs of a branch by, for each of a batch's rows; or NULL. */
+static inline const float *tsr_output_weights(const tsr_sublayer *s, const tsr_batch *batch)
+{
+    return batch->weights && !s->router->weights_inputs ? batch->weights : NULL;
 }
 
 #endif

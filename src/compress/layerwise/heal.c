@@ -6,7 +6,10 @@
  *     any other              the original layer's output
  *
  * So an output projection also makes up for what went wrong before it, and for what is dropped
- * after it. Where a norm comes between it and the residual, it can only follow the original's. */
+ * after it. Where a norm comes between it and the residual, it can only follow the original's.
+ *
+ * The branches of a mixture are refitted in turn, each to what their sum still lacks, and a token
+ * counts for an expert as much as the router weights it there. */
 #include "compress/layerwise/layerwise.h"
 
 #include <float.h>
@@ -118,6 +121,21 @@ static void set_row_weights(const tsr_layerwise *w, const tsr_batch *batch)
         w->row_weights[row] = w->token_weights[tsr_batch_token(batch, row)];
 }
 
+/* An output projection's targets are a part of the sum, so they have the weights in them. */
+static void weight_by_routing(const observer *o, const tsr_batch *batch, tsr_observation *seen,
+                              tsr_workspace *work)
+{
+    const float *weights = tsr_output_weights(o->sublayer, batch);
+    if (weights && o->linear->is_out_proj) {
+        tsr_term weighted = {seen->inputs, 1, .row_scales = weights};
+        seen->inputs = tsr_workspace_take(work, batch->rows, seen->inputs.columns);
+        tsr_combine(o->w->backend, seen->inputs, 0, weighted);
+        return;
+    }
+    for (size_t row = 0; weights && row < batch->rows; row++)
+        o->w->row_weights[row] *= weights[row];
+}
+
 static void observe(void *arg, const tsr_hook_call *call)
 {
     observer *o = arg;
@@ -127,7 +145,9 @@ static void observe(void *arg, const tsr_hook_call *call)
     set_row_weights(w, call->batch);
     tsr_observation seen = {call->input, targets_for(o, call), w->row_weights,
                             w->solving.precision};
-    tsr_moments_add(w->backend, &o->moments, &seen, o->work);
+    tsr_workspace work = o->work;
+    weight_by_routing(o, call->batch, &seen, &work);
+    tsr_moments_add(w->backend, &o->moments, &seen, work);
     if (o->saved_inputs.address)
         tsr_copy(w->backend,
                  tsr_matrix_rows(o->saved_inputs, call->batch->first, call->batch->rows),
@@ -136,6 +156,7 @@ static void observe(void *arg, const tsr_hook_call *call)
 
 /* ---- A sublayer ----------------------------------------------------------------------------- */
 
+/* A mixture's output projection has its part of the sum taken out, and the new one put in. */
 static bool refit_linear(observer *o, const tsr_linear_job *job)
 {
     tsr_layerwise *w = o->w;
@@ -145,8 +166,11 @@ static bool refit_linear(observer *o, const tsr_linear_job *job)
                          : tsr_linear_param(original_branch(o), original_linear(o))->inputs;
     o->work = w->work;
     o->moments = tsr_moments_take(w->backend, &o->work, tsr_layerwise_moments(w, inputs, targets));
-    return tsr_run_branch(w->cut, o->sublayer, o->branch, &(tsr_hook){observe, o, o->linear}) &&
-           tsr_solve_linear(w, job, &o->moments, o->work);
+    bool is_in_sum = job->targets == TSR_MISSING_OUTPUTS;
+    tsr_hook hook = {observe, o, is_in_sum ? NULL : o->linear, .subtracts = is_in_sum};
+    return tsr_run_branch(w->cut, o->sublayer, o->branch, &hook) &&
+           tsr_solve_linear(w, job, &o->moments, o->work) &&
+           (!is_in_sum || tsr_run_branch(w->cut, o->sublayer, o->branch, NULL));
 }
 
 static bool refit_all_but_out_projs(tsr_layerwise *w, const tsr_sublayer *s, bool diverged)
@@ -189,10 +213,11 @@ bool tsr_heal_sublayer(tsr_layerwise *w, const tsr_sublayer *s, size_t next, boo
     size_t reached = tsr_arch_norms_outputs(w->net->arch) ? s->index + 1 : next;
     tsr_matrix saved_inputs = {0};
     if (!tsr_run_sublayers(w->reference, s->index, reached) ||
-        !refit_out_projs(w, s, &saved_inputs))
+        !refit_out_projs(w, s, &saved_inputs) || !tsr_run_sublayers(w->reference, reached, next))
         return false;
-    return tsr_run_sublayers(w->reference, reached, next) &&
-           tsr_layerwise_advance(w, s, next, saved_inputs);
+    if (tsr_sublayer_is_dense(s))
+        return tsr_layerwise_advance(w, s, next, saved_inputs);
+    return tsr_run_end(w->cut, s) && tsr_run_sublayers(w->cut, s->index + 1, next);
 }
 
 bool tsr_heal_head(tsr_layerwise *w)

@@ -7,6 +7,8 @@
  * is done by all ranks on the same bits, and they give up together. */
 #include "compress/layerwise/layerwise.h"
 
+#include <math.h>
+
 #include "base/checked.h"
 #include "base/context.h"
 #include "engine/weight_io.h"
@@ -273,6 +275,15 @@ static bool solve_head(solving *s, tsr_weight_ref part, tsr_workspace work)
 
 /* ---- All its parts -------------------------------------------------------------------------- */
 
+/* Each of the experts that a token goes to takes in a share of its noise. */
+static double ridge_scale(const tsr_linear_job *job)
+{
+    if (job->targets == TSR_ORIGINAL_INPUTS)
+        return RIDGE_SCALE;
+    return OUT_PROJ_RIDGE_SCALE *
+           (job->branch->is_routed ? sqrt((double)job->sublayer->router->top_k) : 1);
+}
+
 static bool prepare(solving *s, tsr_moments *m, tsr_workspace *work)
 {
     tsr_layerwise *w = s->w;
@@ -298,9 +309,7 @@ static bool prepare(solving *s, tsr_moments *m, tsr_workspace *work)
         s->rounding.square = tsr_workspace_take(work, m->inputs, m->inputs);
     if (!refits)
         return true;
-    s->refit = tsr_refit_new(
-        sc, &w->solving, m,
-        job->targets == TSR_ORIGINAL_INPUTS ? RIDGE_SCALE : OUT_PROJ_RIDGE_SCALE, work);
+    s->refit = tsr_refit_new(sc, &w->solving, m, ridge_scale(job), work);
     s->problem.refit = &s->refit;
     return tsr_refit_prepare(&s->refit, NULL);
 }

@@ -28,9 +28,9 @@ static bool round_linear(tsr_layerwise *w, const tsr_linear_job *job, tsr_matrix
     *m = tsr_moments_take(
         w->backend, &o.moments.work,
         tsr_layerwise_moments(w, tsr_linear_param(branch, job->linear)->inputs, 0));
-    bool ok =
-        tsr_run_branch(w->cut, job->sublayer, branch, &(tsr_hook){observe, &o, job->linear}) &&
-        tsr_solve_linear(w, job, m, o.moments.work);
+    bool ok = tsr_run_branch(w->cut, job->sublayer, branch,
+                             &(tsr_hook){observe, &o, .stop_at = job->linear}) &&
+              tsr_solve_linear(w, job, m, o.moments.work);
     tsr_scope_free(tmp);
     return ok;
 }

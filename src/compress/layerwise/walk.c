@@ -26,8 +26,10 @@ static work_size work_for(const tsr_layerwise *w, size_t inputs, size_t outputs,
         tsr_add(tsr_solver_bytes(inputs, outputs, shape.has_gram), tsr_matrix_bytes(1, outputs));
     if (w->spec->quantizer)
         solving = tsr_add(solving, tsr_rounding_bytes(inputs, outputs, w->spec->solver));
-    return (work_size){tsr_moments_bytes(shape),
-                       tsr_max(solving, tsr_moments_add_bytes(shape, rows))};
+    uint64_t gathering = tsr_moments_add_bytes(shape, rows);
+    if (w->heals && w->net->model->dims.experts) /* whose inputs are weighted first */
+        gathering = tsr_add(gathering, tsr_matrix_bytes(rows, inputs));
+    return (work_size){tsr_moments_bytes(shape), tsr_max(solving, gathering)};
 }
 
 /* Healing holds one linear layer's moments at a time, and the published methods a branch's. */
@@ -147,7 +149,7 @@ static bool cut_branch(tsr_scope *sc, tsr_layerwise *w, const tsr_sublayer *s,
         o.moments[i] = tsr_moments_take(w->backend, &o.work, tsr_layerwise_moments(w, inputs, 0));
         last = linear;
     }
-    tsr_hook hook = {tsr_branch_moments_add, &o, goes_on ? NULL : last};
+    tsr_hook hook = {tsr_branch_moments_add, &o, .stop_at = goes_on ? NULL : last};
     if (runs_model(w) && (goes_on || last) && !tsr_run_branch(w->reference, s, branch, &hook))
         return false;
     for (size_t i = count; i--;)

@@ -87,8 +87,8 @@ static bool gather_branch(tsr_scope *sc, gatherer *g, const tsr_sublayer *s,
         tsr_moments_shape shape = {.inputs = inputs_of(branch, &branch->linears.at[i])};
         seen.moments[i] = tsr_moments_take(g->backend, &seen.work, shape);
     }
-    bool ok =
-        tsr_run_branch(g->runner, s, branch, &(tsr_hook){tsr_branch_moments_add, &seen, NULL});
+    bool ok = tsr_run_branch(g->runner, s, branch,
+                             &(tsr_hook){tsr_branch_moments_add, &seen, .stop_at = NULL});
     for (size_t i = 0; ok && i < count; i++)
         ok = keep_sums(sc, g, s, &seen.moments[i]);
     return ok;
