@@ -21,8 +21,9 @@ file(CONFIGURE OUTPUT ${cuda_unit} CONTENT "${includes}")
 
 # The library refuses a plug-in that was built from other declarations than its own.
 set(declarations "")
-foreach(header backend/adamw.h backend/backend.h backend/matrix.h backend/ops.h backend/training.h
-               backend/cuda/cuda.h backend/cuda/plugin.h model/specs.h)
+foreach(header backend/adamw.h backend/backend.h backend/delta_rule.h backend/mask.h
+               backend/matrix.h backend/ops.h backend/training.h backend/cuda/cuda.h
+               backend/cuda/plugin.h model/specs.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/${header})
   file(READ src/${header} text)
   string(APPEND declarations "${text}")

@@ -412,10 +412,11 @@ uint64_t tsr_delta_cache_bytes(const tsr_delta_spec *spec)
                    tsr_matrix_bytes(tsr_mul(spec->value_heads, spec->key_dim), spec->value_dim));
 }
 
-uint64_t tsr_delta_backward_bytes(const tsr_delta_spec *spec, size_t longest)
+uint64_t tsr_delta_backward_bytes(const tsr_delta_spec *spec, size_t rows, size_t longest)
 {
-    size_t states = TSR_DELTA_HEADS_AT_ONCE * tsr_delta_backward_states(longest);
-    return tsr_matrix_bytes(tsr_mul(states, spec->key_dim), spec->value_dim);
+    size_t states = tsr_mul(spec->key_heads, tsr_delta_backward_states(longest));
+    return tsr_max(tsr_matrix_bytes(tsr_mul(states, spec->key_dim), spec->value_dim),
+                   tsr_matrix_bytes(rows, tsr_mul(spec->value_heads, spec->value_dim)));
 }
 
 static bool fits_convolution(tsr_matrix out, const tsr_convolution_args *args)

@@ -75,19 +75,22 @@ typedef struct {
     tsr_address work;      /* of tsr_delta_backward_bytes */
 } tsr_delta_gradients;
 
-/* The backward pass keeps a head's state before every so many tokens, and finds those in between
- * again. It takes up to so many heads at once. */
-enum { TSR_DELTA_RUN = 32, TSR_DELTA_HEADS_AT_ONCE = 16 };
+/* The CPU's backward pass keeps a head's state before every so many tokens, and finds those in
+ * between again. */
+enum { TSR_DELTA_RUN = 32 };
 
-/* For one of those: the kept states, those of a run and the one before it, and a gradient. */
+/* For each key head: the kept states, those of a run and the one before it, and a gradient. */
 static inline size_t tsr_delta_backward_states(size_t longest)
 {
     return (longest + TSR_DELTA_RUN - 1) / TSR_DELTA_RUN + TSR_DELTA_RUN + 1;
 }
 
-/* `longest` is the rows of the longest segment. */
-uint64_t tsr_delta_backward_bytes(const tsr_delta_spec *spec, size_t longest);
+/* Room for those states, or for a matrix of the output's shape, which a GPU keeps instead.
+ * `longest` is the rows of the longest segment. */
+uint64_t tsr_delta_backward_bytes(const tsr_delta_spec *spec, size_t rows, size_t longest);
 
+/* The gradient of a token's decay may be found as a sum over the earlier tokens. So the rounding
+ * errors in d_in.a and d_a_log need not be small where the state decays to nothing. */
 void tsr_delta_rule_backward(tsr_backend *be, const tsr_delta_gradients *gradients,
                              const tsr_delta_args *args);
 

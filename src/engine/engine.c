@@ -99,7 +99,8 @@ static uint64_t allocate_for_training(tsr_allocator *a, tsr_engine *e, size_t ex
     e->d_normed = tsr_allocate_matrix(a, rows, hidden);
     e->open_channels = tsr_allocate_host(a, hidden, sizeof *e->open_channels);
     if (e->net->delta)
-        e->delta_work = tsr_allocate(a, tsr_delta_backward_bytes(e->net->delta, e->net->positions));
+        e->delta_work =
+            tsr_allocate(a, tsr_delta_backward_bytes(e->net->delta, rows, e->net->positions));
     e->d_logits = tsr_allocate_host(a, rows, experts * sizeof *e->d_logits);
     tsr_allocator_count_side(a, rows);
     return tsr_add(tsr_mul(work, TSR_BACKWARD_WORK), OF_AN_EXPERT * tsr_matrix_bytes(rows, hidden));

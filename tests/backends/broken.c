@@ -129,6 +129,27 @@ static bool does_not_cap(tsr_backend *be, tsr_matrix out, const tsr_attention_ar
     return attend_as(be, out, *args, spec);
 }
 
+static bool slides_its_chunks(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args)
+{
+    tsr_attention_spec spec = *args->spec;
+    spec.chunked = false;
+    return attend_as(be, out, *args, spec);
+}
+
+static bool has_no_alibi(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args)
+{
+    tsr_attention_spec spec = *args->spec;
+    spec.alibi = false;
+    return attend_as(be, out, *args, spec);
+}
+
+static bool has_no_sinks(tsr_backend *be, tsr_matrix out, const tsr_attention_args *args)
+{
+    tsr_attention_args changed = *args;
+    changed.sinks = (tsr_matrix){0};
+    return sound->attend(be, out, &changed);
+}
+
 static bool takes_the_other_gelu(tsr_backend *be, tsr_matrix x, tsr_matrix up, tsr_activation f)
 {
     return sound->activate(be, x, up, f == TSR_GELU ? TSR_GELU_TANH : f);
@@ -365,6 +386,46 @@ static bool moves_zeros(tsr_backend *be, const tsr_adamw_state *state,
     return sound->adamw(be, state, &changed);
 }
 
+/* ---- The delta rule ------------------------------------------------------------------------- */
+
+static tsr_segments with_positions_times(tsr_backend *be, tsr_segments segments, size_t factor)
+{
+    tsr_segment *copies = tsr_clone(be->sc, segments.at, segments.count, sizeof *copies);
+    for (size_t i = 0; i < segments.count; i++)
+        copies[i].position *= factor;
+    return (tsr_segments){copies, segments.count};
+}
+
+static bool reads_a_stale_history(tsr_backend *be, tsr_matrix out, const tsr_convolution_args *args)
+{
+    tsr_convolution_args changed = *args;
+    changed.segments = with_positions_times(be, args->segments, TSR_MAX_TAPS);
+    return sound->convolve(be, out, &changed);
+}
+
+static bool joins_the_sequences(tsr_backend *be, const tsr_convolution_gradients *gradients,
+                                const tsr_convolution_args *args)
+{
+    tsr_convolution_args changed = *args;
+    changed.segments = (tsr_segments){&(tsr_segment){.rows = args->x.rows}, 1};
+    return sound->convolve_backward(be, gradients, &changed);
+}
+
+static bool forgets_the_state(tsr_backend *be, tsr_matrix out, const tsr_delta_args *args)
+{
+    tsr_delta_args changed = *args;
+    changed.segments = with_positions_times(be, args->segments, 0);
+    return sound->delta_rule(be, out, &changed);
+}
+
+static bool is_off_in_d_a(tsr_backend *be, const tsr_delta_gradients *gradients,
+                          const tsr_delta_args *args)
+{
+    tsr_matrix d_a = gradients->d_in.a;
+    return sound->delta_rule_backward(be, gradients, args) &&
+           sound->combine(be, d_a, 0, &(tsr_term){.x = d_a, .scale = 1.01F});
+}
+
 /* The conditional has the compiler check the function's type. */
 /* clang-format off */
 #define MISTAKE(operation, function)                               \
@@ -390,6 +451,9 @@ const mistake mistakes[] = {
     MISTAKE(rope, starts_at_position_0),
     MISTAKE(attend, sees_a_position_more),
     MISTAKE(attend, does_not_cap),
+    MISTAKE(attend, slides_its_chunks),
+    MISTAKE(attend, has_no_alibi),
+    MISTAKE(attend, has_no_sinks),
     MISTAKE(activate, takes_the_other_gelu),
     MISTAKE(soft_cap, caps_a_canary),
     MISTAKE(logit_stats, forgets_earlier_parts),
@@ -422,6 +486,10 @@ const mistake mistakes[] = {
     MISTAKE(group_dots, skips_a_short_group),
     MISTAKE(scale_groups, leaves_a_short_group),
     MISTAKE(adamw, moves_zeros),
+    MISTAKE(convolve, reads_a_stale_history),
+    MISTAKE(convolve_backward, joins_the_sequences),
+    MISTAKE(delta_rule, forgets_the_state),
+    MISTAKE(delta_rule_backward, is_off_in_d_a),
     {0},
 };
 

@@ -455,7 +455,7 @@ static bool delta_rule_backward(tsr_backend *be, const tsr_delta_gradients *g,
         longest = tsr_max(longest, segment->rows);
     tsr_delta_gradients gradients = {
         view(be, g->d_out), inputs_view(be, &g->d_in), view(be, g->d_a_log),
-        unseal(be, g->work, tsr_delta_backward_bytes(args->spec, longest))};
+        unseal(be, g->work, tsr_delta_backward_bytes(args->spec, g->d_out.rows, longest))};
     tsr_delta_args copy = delta_view(be, args);
     return CALL(be, delta_rule_backward, &gradients, &copy);
 }

@@ -6,6 +6,7 @@
 #include "../backends/sealed.h"
 #include "base/checked.h"
 #include "engine/routing.h"
+#include "engine/row_order.h"
 #include "engine/sublayer.h"
 #include "eval/evaluate.h"
 #include "layout/open.h"
@@ -203,6 +204,80 @@ static void each_expert_gets_its_tokens_in_order_and_in_even_batches(tsr_scope *
     }
 }
 
+enum { CHOICES = 8, CHOSEN = 3 };
+
+static void expect_routes(tsr_router router, const float *logits, const tsr_route *wanted)
+{
+    float scores[CHOICES], work[2 * CHOICES];
+    tsr_route routes[CHOSEN];
+    tsr_choose_experts(&router, routes, memcpy(scores, logits, sizeof scores), work);
+    for (size_t i = 0; i < CHOSEN; i++) {
+        assert_int_equal(routes[i].expert, wanted[i].expert);
+        assert_true(isnan(wanted[i].weight) ? isnan(routes[i].weight)
+                                            : fabsf(routes[i].weight - wanted[i].weight) < 1e-6F);
+    }
+}
+
+static void a_token_takes_the_best_experts_and_the_lower_of_equals(tsr_scope *sc)
+{
+    (void)sc;
+    tsr_router_spec spec = {CHOICES, CHOSEN, .scale = 2, .logit_scale = 1};
+    tsr_router router = {.spec = &spec};
+    float logits[CHOICES] = {0, logf(3), 0, logf(3), 0, logf(7), logf(3), 0};
+    expect_routes(router, logits, (tsr_route[]){{5, 0.7F}, {1, 0.3F}, {3, 0.3F}});
+    spec.normalizes = true;
+    expect_routes(router, logits, (tsr_route[]){{5, 14.0F / 13}, {1, 6.0F / 13}, {3, 6.0F / 13}});
+    logits[2] = 200; /* which rounds every other score to 0 */
+    expect_routes(router, logits, (tsr_route[]){{2, 2}, {5, 0}, {1, 0}});
+
+    logits[7] = NAN;
+    expect_routes(router, logits, (tsr_route[]){{7, NAN}, {2, NAN}, {5, NAN}});
+}
+
+/* The bias counts in the choice and not in the weights. */
+static void a_token_chooses_within_the_best_groups(tsr_scope *sc)
+{
+    (void)sc;
+    static const float scores[CHOICES] = {0.9F, 0.1F, 0.6F, 0.7F, 0.8F, 0.3F, 0.5F, 0.4F};
+    float logits[CHOICES], bias[CHOICES] = {0};
+    for (size_t i = 0; i < CHOICES; i++)
+        logits[i] = logf(scores[i] / (1 - scores[i]));
+    tsr_router_spec spec = {CHOICES,         CHOSEN,      .scale = 1,      .logit_scale = 1,
+                            .sigmoid = true, .groups = 4, .top_groups = 2, .ranked_by = 1};
+    tsr_router router = {&spec, .bias = bias};
+    expect_routes(router, logits, (tsr_route[]){{0, 0.9F}, {4, 0.8F}, {5, 0.3F}});
+    spec.ranked_by = 2;
+    expect_routes(router, logits, (tsr_route[]){{4, 0.8F}, {3, 0.7F}, {2, 0.6F}});
+    bias[7] = 0.6F;
+    expect_routes(router, logits, (tsr_route[]){{7, 0.4F}, {3, 0.7F}, {2, 0.6F}});
+
+    logits[1] = NAN; /* which may not hide in a group that is passed over */
+    expect_routes(router, logits, (tsr_route[]){{1, NAN}, {7, 0.4F}, {0, 0.9F}});
+}
+
+/* ---- The order of a weight's outputs -------------------------------------------------------- */
+
+static void outputs_are_sorted_within_periods_or_across_them(tsr_scope *sc)
+{
+    static const float stored[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
+    static const float sorted[][TSR_COUNT(stored)] = {{1, 3, 2, 4, 0, 6, 8, 7, 9, 5},
+                                                      {1, 3, 6, 8, 2, 4, 7, 9, 0, 5}};
+    static const tsr_row_run runs[] = {{1, 2, 2}, {2, 2, 2}, {0, 1, 1}};
+    for (size_t i = 0; i < 4; i++) {
+        size_t axis = i / 2, count = TSR_COUNT(stored);
+        const tsr_row_order *order = tsr_row_order_new(sc, runs, TSR_COUNT(runs), i % 2);
+        const tsr_tensor *t = tsr_tensor_memory(
+            sc, TSR_F32, axis ? TSR_MATRIX(1, count) : TSR_MATRIX(count, 1), stored);
+        float found[TSR_COUNT(stored)];
+        t = tsr_row_order_apply(sc, order, t, axis, false);
+        assert_true(tsr_tensor_read(sc, t, 0, count, found));
+        assert_memory_equal(found, sorted[i % 2], sizeof found);
+        assert_true(
+            tsr_tensor_read(sc, tsr_row_order_apply(sc, order, t, axis, true), 0, count, found));
+        assert_memory_equal(found, stored, sizeof found);
+    }
+}
+
 /* ---- The forward pass ----------------------------------------------------------------------- */
 
 typedef struct {
@@ -311,6 +386,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCOPED(batches_hold_every_token_once_and_in_order),
         SCOPED(each_expert_gets_its_tokens_in_order_and_in_even_batches),
+        SCOPED(a_token_takes_the_best_experts_and_the_lower_of_equals),
+        SCOPED(a_token_chooses_within_the_best_groups),
+        SCOPED(outputs_are_sorted_within_periods_or_across_them),
         SCOPED(a_sequence_does_not_depend_on_its_neighbours),
         SCOPED(the_dry_run_counts_what_is_allocated),
         SCOPED(weights_that_fail_to_load_fail_the_run),

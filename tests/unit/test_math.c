@@ -45,6 +45,7 @@ static void expect(const char *kernel, const float *found, const float *wanted, 
 /* Buffers are compared past `count`, where nothing may be written. */
 typedef struct {
     float x[ROOM], y[ROOM], z[ROOM];
+    float wide[ROOM]; /* some pass the limit of TSR_CLAMPED_SWIGLU */
     size_t count;
     float scale;
 } inputs;
@@ -68,11 +69,12 @@ static void check_elementwise(const inputs *in)
     COMPARE(0, 0, rope, out, in->y, in->z, in->count / 2);
     COMPARE(0, 2e-6F, soft_cap, out, 30, in->count);
     COMPARE(0, 2e-6F, soft_cap, out, 0.5F, in->count);
-    for (tsr_activation f = TSR_SILU; f <= TSR_RELU; f++) {
+    for (tsr_activation f = TSR_SILU; f <= TSR_SIGMOID; f++) {
         float atol = 4e-7F * fminf(in->scale, 2);
         COMPARE(atol, 1e-6F, activate, out, NULL, f, in->count);
         COMPARE(atol, 1e-6F, activate, out, in->y, f, in->count);
     }
+    COMPARE(1e-6F, 2e-6F, activate, out, in->wide, TSR_CLAMPED_SWIGLU, in->count);
 }
 
 static void check_reductions(const inputs *in)
@@ -96,7 +98,7 @@ static void check_training(const inputs *in)
 {
     size_t count = in->count;
     float first[ROOM] = {0}, second[ROOM] = {0};
-    for (tsr_activation f = TSR_SILU; f <= TSR_RELU; f++)
+    for (tsr_activation f = TSR_SILU; f <= TSR_SIGMOID; f++)
         COMPARE(2e-6F, 0, activate_backward, out, NULL, in->y, f, count);
     COMPARE(2e-6F, 0, softmax_difference, out, (tsr_softmax){1, 0.7F}, in->y, (tsr_softmax){1, 2},
             3, count);
@@ -105,6 +107,40 @@ static void check_training(const inputs *in)
     tsr_adamw_factors step = {0.6F, 0.9F, 0.99F, 0.98F, 0.1F, 1.2F, 1e-3F, .keeps_zeros = true};
     COMPARE(0, 0, adamw, out, in->y, memcpy(first, in->z, sizeof first),
             memset(second, 0, sizeof second), &step, count);
+}
+
+static void check_clamped_backward(const inputs *in)
+{
+    float x[2][ROOM], up[2][ROOM];
+    for (size_t i = 0; i < 2; i++)
+        (i ? scalar : &set)
+            ->activate_backward(memcpy(x[i], in->x, sizeof in->x),
+                                memcpy(up[i], in->wide, sizeof in->wide), in->y, TSR_CLAMPED_SWIGLU,
+                                in->count);
+    expect("activate_backward's x", x[0], x[1], ROOM, 2e-5F, 0);
+    expect("activate_backward's up", up[0], up[1], ROOM, 2e-6F, 1e-6F);
+}
+
+/* The vector set works in place for odd widths. */
+static void check_delta_step(size_t value_dim, float oddity)
+{
+    enum { KEY_DIM = 5, STATE = KEY_DIM * ROOM };
+    float before[STATE], after[2][STATE], out[2][ROOM] = {0}, query[KEY_DIM], key[KEY_DIM],
+                                          value[ROOM];
+    fill(before, STATE, 1);
+    fill(query, KEY_DIM, 1);
+    fill(key, KEY_DIM, 1);
+    fill(value, ROOM, 1);
+    value[value_dim / 2] = oddity;
+    for (size_t i = 0; i < 2; i++) {
+        memcpy(after[i], before, sizeof before);
+        (i ? scalar : &set)
+            ->delta_step(&(tsr_delta_step){value_dim % 2 && !i ? after[i] : before, after[i], ROOM,
+                                           KEY_DIM, value_dim, query, key, value, 0.9F, 0.6F,
+                                           out[i]});
+    }
+    expect("delta_step's state", after[0], after[1], STATE, 1e-6F, 0);
+    expect("delta_step's output", out[0], out[1], ROOM, 3e-6F, 0);
 }
 
 static void check_column_softmax(float cap)
@@ -133,6 +169,7 @@ static void check_vectors(size_t count, float scale, float oddity)
     fill(in.x, ROOM, scale);
     fill(in.y, ROOM, 1);
     fill(in.z, ROOM, 1);
+    fill(in.wide, ROOM, 9);
     if (count)
         in.x[count % 2 ? count - 1 : count / 3] = oddity;
     in.x[count] = NAN; /* which nothing may read */
@@ -140,6 +177,10 @@ static void check_vectors(size_t count, float scale, float oddity)
     check_reductions(&in);
     if (scale <= 1 && oddity == 0)
         check_training(&in);
+    if (oddity == 0)
+        check_clamped_backward(&in);
+    if (scale == 1)
+        check_delta_step(count, oddity);
 }
 
 enum {

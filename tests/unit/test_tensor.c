@@ -408,6 +408,23 @@ static void quantizing_scales_each_row_to_the_largest_code(tsr_scope *sc)
     }
 }
 
+/* A range may begin and end within rows. A row of zeros stays one. */
+static void unit_rows_are_right_in_any_range(tsr_scope *sc)
+{
+    static const double values[] = {2, -3, 6, 0, 0, 0, -8, 1, 4};
+    static const float wanted[] = {2.0F / 7, -3.0F / 7, 6.0F / 7, 0,       0,
+                                   0,        -8.0F / 9, 1.0F / 9, 4.0F / 9};
+    const tsr_tensor *t =
+        tsr_tensor_unit_rows(sc, in_memory(sc, TSR_BF16, TSR_MATRIX(3, 3), values));
+    for (size_t first = 0; first < t->count; first++) {
+        for (size_t count = 1; first + count <= t->count; count++) {
+            float found[TSR_COUNT(values)];
+            assert_true(tsr_tensor_read(sc, t, first, count, found));
+            assert_memory_equal(found, wanted + first, count * sizeof *found);
+        }
+    }
+}
+
 static void values_that_do_not_fit_fail_the_read(tsr_scope *sc)
 {
     const tsr_tensor *t = in_memory(sc, TSR_F32, TSR_MATRIX(1, 2), (double[]){1, 65520});
@@ -575,6 +592,7 @@ int main(void)
         SCOPED(undoing_gives_back_the_original),
         SCOPED(tiles_make_the_whole_and_nothing_else_does),
         SCOPED(quantizing_scales_each_row_to_the_largest_code),
+        SCOPED(unit_rows_are_right_in_any_range),
         SCOPED(values_that_do_not_fit_fail_the_read),
         SCOPED(swapping_reverses_each_number),
         SCOPED(comparing_finds_each_changed_value),

@@ -13,13 +13,23 @@ static const tsr_case_size sizes[] = {
     {0},
 };
 
+enum { SINKS = 1, ALIBI = 2, CHUNKED = 4 };
+
 static const struct {
     size_t heads, kv_heads, window;
     float cap;
     float sharpness; /* the spread of the scores */
+    unsigned traits;
 } kinds[] = {
-    {2, 2, 0, 0, 1}, {6, 2, 0, 2.5F, 3}, {3, 1, 4, 0, 1}, {2, 1, 67, 50, 2},
-    {1, 1, 1, 0, 1}, {1, 1, 0, 0, 100}, /* exp overflows unless the highest score is taken off */
+    {2, 2, 0, 0, 1, 0},
+    {6, 2, 0, 2.5F, 3, 0},
+    {3, 1, 4, 0, 1, 0},
+    {2, 1, 67, 50, 2, 0},
+    {1, 1, 1, 0, 1, 0},
+    {1, 1, 0, 0, 100, 0}, /* exp overflows unless the highest score is taken off */
+    {3, 3, 0, 0, 1, ALIBI},
+    {2, 1, 5, 0, 1, CHUNKED | SINKS},
+    {1, 1, 100, 0, 1, CHUNKED | SINKS},
 };
 
 enum { SEQUENCES = 2, BATCHES = 4 };
@@ -28,6 +38,7 @@ typedef struct {
     tsr_attention_spec spec;
     tsr_precision precision;
     tsr_matrix out, queries, keys, values; /* of all batches, one after another */
+    tsr_matrix sinks;
     size_t used_rows;
     struct {
         tsr_segment next;
@@ -46,10 +57,17 @@ static void describe(tsr_case *t, attention *a)
                              .v_dim = t->size.depth,
                              .window = kinds[kind].window,
                              .scale = 3 * kinds[kind].sharpness / sqrtf((float)t->size.columns),
-                             .cap = kinds[kind].cap};
-    t->options = tsr_format(t->sc, "%s, %zu heads, %zu KV heads, window %zu, cap %g",
+                             .cap = kinds[kind].cap,
+                             .chunked = kinds[kind].traits & CHUNKED,
+                             .alibi = kinds[kind].traits & ALIBI};
+    if (kinds[kind].traits & SINKS) {
+        a->sinks = tsr_case_output(t, "sinks", 1, a->spec.heads);
+        tsr_case_fill(t, a->sinks, -2, 4);
+    }
+    t->options = tsr_format(t->sc, "%s, %zu heads, %zu KV heads, %s %zu, cap %g%s%s",
                             tsr_precision_name(a->precision), a->spec.heads, a->spec.kv_heads,
-                            a->spec.window, a->spec.cap);
+                            a->spec.chunked ? "chunks of" : "window", a->spec.window, a->spec.cap,
+                            a->spec.alibi ? ", ALiBi" : "", a->sinks.address ? ", sinks" : "");
 }
 
 static tsr_matrix exact_input(tsr_case *t, const attention *a, const char *name, size_t columns)
@@ -67,6 +85,16 @@ static void add_inputs(tsr_case *t, attention *a)
     a->values = exact_input(t, a, "values", a->spec.kv_heads * a->spec.v_dim);
 }
 
+/* As Press et al. (2022) have it: n heads take the powers of 2^(-8 / n) if n is a power of two. Any
+ * further heads take the odd powers of what twice as many would. */
+static double alibi_slope(const tsr_attention_spec *spec, size_t head)
+{
+    double n = exp2(floor(log2((double)spec->heads))), index = (double)head;
+    if (!spec->alibi)
+        return 0;
+    return index < n ? pow(exp2(-8 / n), index + 1) : pow(exp2(-8 / (2 * n)), 2 * (index - n) + 1);
+}
+
 /* `seen` is the rows of the positions that the token sees, its own last. Sets their capped scores
  * and their probabilities, and returns the relative tolerance of a sum that is weighted by those.
  */
@@ -76,10 +104,10 @@ static double weigh(tsr_case *t, const attention *a, size_t head, const size_t *
     const tsr_attention_spec *spec = &a->spec;
     size_t kv_head = head / (spec->heads / spec->kv_heads);
     const float *query = tsr_case_at(t, a->queries, seen[count - 1], head * spec->qk_dim);
-    double highest = -INFINITY, score_magnitude = 0, total = 0;
+    double highest = -INFINITY, score_magnitude = 0, slope = alibi_slope(spec, head);
     for (size_t i = 0; i < count; i++) {
         const float *key = tsr_case_at(t, a->keys, seen[i], kv_head * spec->qk_dim);
-        double score = 0, magnitude = spec->cap;
+        double score = -slope * (double)(count - 1 - i), magnitude = spec->cap - score;
         for (size_t k = 0; k < spec->qk_dim; k++) {
             double term = (double)spec->scale * query[k] * key[k];
             score += term;
@@ -89,6 +117,7 @@ static double weigh(tsr_case *t, const attention *a, size_t head, const size_t *
         highest = fmax(highest, scores[i]);
         score_magnitude = fmax(score_magnitude, magnitude);
     }
+    double total = a->sinks.address ? exp(tsr_case_get(t, a->sinks, 0, head) - highest) : 0;
     for (size_t i = 0; i < count; i++)
         total += weights[i] = exp(scores[i] - highest);
     for (size_t i = 0; i < count; i++)
@@ -125,6 +154,8 @@ static void expect_head(tsr_case *t, const attention *a, size_t head, const size
 
 static size_t count_seen(const attention *a, size_t position)
 {
+    if (a->spec.chunked)
+        return position % a->spec.window + 1;
     return a->spec.window ? tsr_min(a->spec.window, position + 1) : position + 1;
 }
 
@@ -158,7 +189,8 @@ static void run_batch(tsr_case *t, attention *a, const size_t tokens[SEQUENCES],
                                      .values = tsr_matrix_rows(a->values, start, count),
                                      .spec = &a->spec,
                                      .segments = {segments, SEQUENCES},
-                                     .precision = a->precision});
+                                     .precision = a->precision,
+                                     .sinks = a->sinks});
 }
 
 static void check_attend(tsr_case *t)
@@ -260,6 +292,13 @@ static void expect_gradients(tsr_case *t, const attention *a, const tsr_attentio
         *tsr_case_at(t, a->out, row, head * v_dim + c) = (float)out;
         mean += d * out;
     }
+    if (a->sinks.address) {
+        double share = 1;
+        for (size_t i = 0; i < count; i++)
+            share -= weights[i];
+        tsr_case_expect(t, g->d_sinks, row, head, -share * mean,
+                        tolerance * share * mean_magnitude);
+    }
     for (size_t i = 0; i < count; i++) {
         double slope = spec->cap > 0 ? 1 - pow(scores[i] / spec->cap, 2) : 1,
                d_score = spec->scale * slope * weights[i] * (d_weights[i] - mean),
@@ -299,6 +338,8 @@ static void check_attend_backward(tsr_case *t)
     g.d_queries = empty_gradient(t, "d_queries", a.queries);
     g.d_keys = empty_gradient(t, "d_keys", a.keys);
     g.d_values = empty_gradient(t, "d_values", a.values);
+    if (a.sinks.address)
+        g.d_sinks = tsr_case_output(t, "d_sinks", rows, a.spec.heads);
 
     size_t *all = TSR_ARRAY(t->sc, size_t, rows);
     for (const tsr_segment *s = segments; s < segments + TSR_COUNT(lengths); s++) {
@@ -310,13 +351,10 @@ static void check_attend_backward(tsr_case *t)
         }
     }
     tsr_case_upload(t);
-    tsr_attend_backward(t->be, &g,
-                        &(tsr_attention_args){a.queries,
-                                              a.keys,
-                                              a.values,
-                                              &a.spec,
-                                              {segments, TSR_COUNT(lengths)},
-                                              .precision = a.precision});
+    tsr_attention_args args = {a.queries,       a.keys, a.values, &a.spec, .precision = a.precision,
+                               .sinks = a.sinks};
+    args.segments = (tsr_segments){segments, TSR_COUNT(lengths)};
+    tsr_attend_backward(t->be, &g, &args);
 }
 
 const tsr_check tsr_attention_backward_checks[] = {

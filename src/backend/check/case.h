@@ -77,7 +77,7 @@ typedef struct {
 extern const tsr_check tsr_memory_checks[], tsr_product_checks[], tsr_layer_checks[],
     tsr_norm_backward_checks[], tsr_attention_checks[], tsr_attention_backward_checks[],
     tsr_logit_checks[], tsr_element_checks[], tsr_factor_checks[], tsr_pruning_checks[],
-    tsr_training_checks[];
+    tsr_training_checks[], tsr_delta_checks[];
 
 /* Ragged sizes for operations on one matrix. */
 extern const tsr_case_size tsr_matrix_sizes[];

@@ -11,7 +11,7 @@ static const tsr_check *const lists[] = {
     tsr_memory_checks,        tsr_product_checks,  tsr_layer_checks,
     tsr_attention_checks,     tsr_logit_checks,    tsr_element_checks,
     tsr_factor_checks,        tsr_pruning_checks,  tsr_attention_backward_checks,
-    tsr_norm_backward_checks, tsr_training_checks,
+    tsr_norm_backward_checks, tsr_training_checks, tsr_delta_checks,
 };
 
 typedef struct {

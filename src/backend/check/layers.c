@@ -91,6 +91,23 @@ static void check_norm(tsr_case *t)
     run_norm(t, &n);
 }
 
+/* A loaded vector is a row, and any row will serve as a gain. */
+static void check_gain_as_row(tsr_case *t)
+{
+    norm n = make_norm(t, "x", "out");
+    tsr_matrix copy = tsr_case_output(t, "copy", 1, n.gain.outputs);
+    tsr_weight bare = {.outputs = n.gain.outputs};
+    bare.address = tsr_case_buffer(t, "row", tsr_matrix_bytes(1, bare.outputs));
+    tsr_case_upload(t);
+    tsr_weights_load(t->be, &n.gain, 1, n.gain.address);
+    tsr_copy(t->be, copy, tsr_weight_row(&n.gain));
+    TSR_EACH_ENTRY(r, c, copy)
+        tsr_case_expect(t, copy, r, c, n.stored.values[c], 0);
+    tsr_copy(t->be, tsr_weight_row(&bare), copy);
+    n.gain = bare;
+    run_norm(t, &n);
+}
+
 static void check_gain_set(tsr_case *t)
 {
     norm n = make_norm(t, "x", "out");
@@ -205,7 +222,7 @@ static void check_rope(tsr_case *t)
 /* From -bound to bound, with a few values at which exp overflows, and a NaN, which must survive. */
 static tsr_matrix wide_values(tsr_case *t, float bound)
 {
-    static const float extremes[] = {0, 100, -100, 1e6F, -1e6F, NAN};
+    static const float extremes[] = {0, TSR_SWIGLU_LIMIT, 100, -100, 1e6F, -1e6F, NAN};
     tsr_matrix x = tsr_case_output(t, "x", t->size.rows, t->size.columns);
     tsr_case_fill(t, x, -bound, bound);
     for (size_t i = 0; i < TSR_COUNT(extremes) && x.rows > 1; i++)
@@ -219,33 +236,68 @@ static double activation(tsr_activation f, double x)
     case TSR_SILU: return x / (1 + exp(-x));
     case TSR_GELU: return x / 2 * (1 + erf(x / sqrt(2)));
     case TSR_GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    default: return x < 0 ? 0 : x;
+    case TSR_SIGMOID: return 1 / (1 + exp(-x));
+    case TSR_CLAMPED_SWIGLU: return x / (1 + exp(-TSR_SWIGLU_SLOPE * x));
+    case TSR_RELU: break;
     }
+    return x < 0 ? 0 : x;
 }
 
-static tsr_activation choose_activation(tsr_case *t, bool is_gated)
+/* Each function without `up` and with it, but the last only with it. */
+enum { ACTIVATION_VARIANTS = 2 * TSR_CLAMPED_SWIGLU + 1 };
+
+typedef struct {
+    tsr_activation f;
+    tsr_matrix x, up;
+} gating;
+
+static gating make_gating(tsr_case *t, bool changes_up)
 {
-    static const char *const names[] = {[TSR_SILU] = "SiLU",
-                                        [TSR_GELU] = "GELU",
-                                        [TSR_GELU_TANH] = "tanh GELU",
-                                        [TSR_RELU] = "ReLU"};
-    t->options = tsr_format(t->sc, "%s%s", names[t->variant / 2], is_gated ? ", gated" : "");
-    return (tsr_activation)(t->variant / 2);
+    static const char *const names[] = {
+        [TSR_SILU] = "SiLU", [TSR_GELU] = "GELU",       [TSR_GELU_TANH] = "tanh GELU",
+        [TSR_RELU] = "ReLU", [TSR_SIGMOID] = "sigmoid", [TSR_CLAMPED_SWIGLU] = "clamped SwiGLU"};
+    bool clamps = t->variant / 2 == TSR_CLAMPED_SWIGLU;
+    gating g = {(tsr_activation)(t->variant / 2), .x = wide_values(t, clamps ? 9 : 6)};
+    if (t->variant & 1 || clamps)
+        g.up = (changes_up ? tsr_case_in_place : tsr_case_input)(t, "up", g.x.rows, g.x.columns);
+    if (clamps) {
+        tsr_case_fill_ties(t, g.up, -9, 0.25F, 73); /* some are just at the limits */
+        tsr_case_plant(t, g.up, 0, NAN);
+    }
+    t->options = tsr_format(t->sc, "%s%s", names[g.f], g.up.address ? ", gated" : "");
+    return g;
 }
 
-/* Each function is x times something from 0 to 1, and the tolerance is of that. */
+/* The result is activation(x) * factor. That activation is `size` times something from 0 to 1, and
+ * the tolerance is of that. */
+typedef struct {
+    double x, factor, size;
+    bool x_is_clamped, up_is_clamped;
+} gated_entry;
+
+static gated_entry entry_of(const tsr_case *t, const gating *g, size_t r, size_t c)
+{
+    gated_entry e = {tsr_case_get(t, g->x, r, c),
+                     .factor = g->up.address ? tsr_case_get(t, g->up, r, c) : 1};
+    if (g->f == TSR_CLAMPED_SWIGLU) {
+        e.x_is_clamped = e.x > TSR_SWIGLU_LIMIT;
+        e.up_is_clamped = fabs(e.factor) > TSR_SWIGLU_LIMIT;
+        e.x = e.x_is_clamped ? TSR_SWIGLU_LIMIT : e.x;
+        e.factor = 1 + (e.up_is_clamped ? copysign(TSR_SWIGLU_LIMIT, e.factor) : e.factor);
+    }
+    e.size = g->f == TSR_SIGMOID ? 1 : fabs(e.x);
+    return e;
+}
+
 static void check_activate(tsr_case *t)
 {
-    tsr_matrix x = wide_values(t, 6), up = {0};
-    if (t->variant & 1)
-        up = tsr_case_input(t, "up", x.rows, x.columns);
-    tsr_activation f = choose_activation(t, up.address);
+    gating g = make_gating(t, false);
     tsr_case_upload(t);
-    tsr_activate(t->be, x, up, f);
-    TSR_EACH_ENTRY(r, c, x) {
-        double value = tsr_case_get(t, x, r, c), gate = up.address ? tsr_case_get(t, up, r, c) : 1;
-        tsr_case_expect(t, x, r, c, activation(f, value) * gate,
-                        tsr_sum_tolerance(0) * fabs(value * gate));
+    tsr_activate(t->be, g.x, g.up, g.f);
+    TSR_EACH_ENTRY(r, c, g.x) {
+        gated_entry e = entry_of(t, &g, r, c);
+        tsr_case_expect(t, g.x, r, c, activation(g.f, e.x) * e.factor,
+                        tsr_sum_tolerance(0) * e.size * fabs(e.factor));
     }
 }
 
@@ -260,22 +312,19 @@ static double activation_slope(tsr_activation f, double x)
 
 static void check_activate_backward(tsr_case *t)
 {
-    tsr_matrix x = wide_values(t, 6), up = {0};
-    tsr_matrix d_out = tsr_case_input(t, "d_out", x.rows, x.columns);
-    if (t->variant & 1)
-        up = tsr_case_in_place(t, "up", x.rows, x.columns);
-    tsr_activation f = choose_activation(t, up.address);
+    gating g = make_gating(t, true);
+    tsr_matrix d_out = tsr_case_input(t, "d_out", g.x.rows, g.x.columns);
     tsr_case_upload(t);
-    tsr_activate_backward(t->be, x, up, d_out, f);
-    TSR_EACH_ENTRY(r, c, x) {
-        double value = tsr_case_get(t, x, r, c), d = tsr_case_get(t, d_out, r, c);
-        if (up.address) {
-            tsr_case_expect(t, up, r, c, d * activation(f, value),
-                            tsr_sum_tolerance(0) * fabs(d * value));
-            d *= tsr_case_get(t, up, r, c);
-        }
-        tsr_case_expect(t, x, r, c, d * activation_slope(f, value),
-                        2 * tsr_sum_tolerance(0) * fabs(d));
+    tsr_activate_backward(t->be, g.x, g.up, d_out, g.f);
+    TSR_EACH_ENTRY(r, c, g.x) {
+        gated_entry e = entry_of(t, &g, r, c);
+        double d = tsr_case_get(t, d_out, r, c),
+               slope = e.x_is_clamped ? 0 : activation_slope(g.f, e.x);
+        if (g.up.address)
+            tsr_case_expect(t, g.up, r, c, e.up_is_clamped ? 0 : d * activation(g.f, e.x),
+                            tsr_sum_tolerance(0) * fabs(d) * e.size);
+        tsr_case_expect(t, g.x, r, c, d * e.factor * slope,
+                        2 * tsr_sum_tolerance(0) * fabs(d * e.factor));
     }
 }
 
@@ -293,11 +342,12 @@ static void check_soft_cap(tsr_case *t)
 
 const tsr_check tsr_layer_checks[] = {
     {"norm", check_norm, 8, head_sizes},
+    {"norm", check_gain_as_row, 1, head_sizes},
     {"rope", check_rope, 4, head_sizes},
-    {"activate", check_activate, 8, tsr_matrix_sizes},
+    {"activate", check_activate, ACTIVATION_VARIANTS, tsr_matrix_sizes},
     {"soft_cap", check_soft_cap, 2, tsr_matrix_sizes},
     {"weight_set", check_gain_set, 4, head_sizes},
-    {"activate_backward", check_activate_backward, 8, tsr_matrix_sizes},
+    {"activate_backward", check_activate_backward, ACTIVATION_VARIANTS, tsr_matrix_sizes},
     {0},
 };
 

@@ -163,29 +163,26 @@ static void differentiate_head(const worker *w, const tsr_segment *segment)
     }
 }
 
-/* A share of the work has its own states. It takes whole key heads of whole segments. */
-static void run_share(tsr_scope *sc, const tsr_math *math, const void *arg, size_t share,
-                      size_t next)
+/* Each key head has its own states. */
+static void run_key_head(tsr_scope *sc, const tsr_math *math, const void *arg, size_t key_head,
+                         size_t next)
 {
     (void)next;
     const rule *r = arg;
     const tsr_delta_spec *spec = r->args->spec;
     size_t rows = r->states * spec->key_dim, group = spec->value_heads / spec->key_heads;
     tsr_matrix vectors = tsr_cpu_scratch(sc, 3, spec->value_dim),
-               all = tsr_matrix_at(r->gradients->work, TSR_DELTA_HEADS_AT_ONCE * rows,
-                                   spec->value_dim);
+               all = tsr_matrix_at(r->gradients->work, spec->key_heads * rows, spec->value_dim);
     worker w = {math,
                 r,
-                .states = tsr_matrix_rows(all, share * rows, rows),
+                .states = tsr_matrix_rows(all, key_head * rows, rows),
                 .error = tsr_cpu_row(vectors, 0),
                 .d_change = tsr_cpu_row(vectors, 1),
                 .out = tsr_cpu_row(vectors, 2)};
     w.d_state = state_at(&w, r->states - 1);
-    for (size_t task = share; task < r->args->segments.count * spec->key_heads;
-         task += TSR_DELTA_HEADS_AT_ONCE)
-        for (w.head = task % spec->key_heads * group; w.head < (task % spec->key_heads + 1) * group;
-             w.head++)
-            differentiate_head(&w, &r->args->segments.at[task / spec->key_heads]);
+    TSR_EACH(const tsr_segment, segment, &r->args->segments)
+        for (w.head = key_head * group; w.head < (key_head + 1) * group; w.head++)
+            differentiate_head(&w, segment);
     tsr_scratch_release(sc, tsr_cpu_row(vectors, 0));
 }
 
@@ -197,6 +194,6 @@ bool tsr_cpu_delta_rule_backward(tsr_backend *be, const tsr_delta_gradients *gra
         longest = tsr_max(longest, segment->rows);
     return tsr_cpu_clear(be, gradients->d_in.queries) && tsr_cpu_clear(be, gradients->d_in.keys) &&
            tsr_cpu_for(
-               be, TSR_DELTA_HEADS_AT_ONCE, 1, run_share,
+               be, args->spec->key_heads, 1, run_key_head,
                &(rule){args, .gradients = gradients, .states = tsr_delta_backward_states(longest)});
 }

@@ -5,26 +5,13 @@
 namespace tsr
 {
 
-static __device__ const tsr_segment &segment_of(const tsr_segment *segments, size_t count,
-                                                size_t row)
-{
-    while (count > 1) {
-        size_t half = count / 2;
-        if (segments[half].first_row <= row)
-            segments += half;
-        count -= half;
-    }
-    return *segments;
-}
-
 void rope(gpu &g, tsr_matrix x, size_t head_dim, tsr_matrix table, tsr_segments segments)
 {
     matrix m = use(g, x), angles = use(g, table);
-    const tsr_segment *sent = send(g, segments.at, segments.count);
-    size_t count = segments.count;
+    segment_list sent = send(g, segments);
     unsigned half = unsigned(table.columns / 2);
     each(g, m.rows, m.columns / head_dim * half, [=] __device__(size_t r, size_t pair) {
-        const tsr_segment &s = segment_of(sent, count, r);
+        const tsr_segment &s = sent.of_row(r);
         size_t position = s.position + r - s.first_row;
         unsigned i = unsigned(pair) % half;
         float *head = &m(r, unsigned(pair) / half * head_dim);
@@ -53,7 +40,7 @@ static void append(gpu &g, attention a, matrix from, bool are_keys, bool rounds)
     each(g, from.rows, size_t(a.kv_heads) * stride, [=] __device__(size_t r, size_t c) {
         unsigned head = unsigned(c) / stride, i = unsigned(c) % stride;
         float value = i < dim ? from(r, head * dim + i) : 0;
-        const tsr_segment &s = segment_of(a.segments, a.segment_count, r);
+        const tsr_segment &s = a.segments.of_row(r);
         T *rows = are_keys ? a.keys<T>(s, head) : a.values<T>(s, head);
         store(rows[(s.position + r - s.first_row) * stride + i], rounded(value, rounds));
     });
@@ -65,9 +52,9 @@ static attention describe(gpu &g, tsr_matrix out, const tsr_attention_args *args
     attention a = {};
     a.out = use(g, out);
     a.queries = use(g, args->queries);
-    a.segments = send(g, args->segments.at, args->segments.count);
-    a.segment_count = args->segments.count;
-    for (size_t i = 0; i < a.segment_count; i++) {
+    a.sinks = use(g, args->sinks).at;
+    a.segments = send(g, args->segments);
+    for (size_t i = 0; i < a.segments.count; i++) {
         const tsr_segment &s = args->segments.at[i];
         use(g, s.cache, kv_cache_bytes(&g, spec, s.capacity));
         a.longest_segment = greater(a.longest_segment, s.rows);
@@ -78,9 +65,7 @@ static attention describe(gpu &g, tsr_matrix out, const tsr_attention_args *args
     a.v_dim = unsigned(spec->v_dim);
     a.key_stride = unsigned(round_up(spec->qk_dim, CACHE_GRAIN));
     a.value_stride = unsigned(round_up(spec->v_dim, CACHE_GRAIN));
-    a.window = window_of(*spec);
-    a.scale = spec->scale;
-    a.cap = spec->cap;
+    a.spec = for_kernels(*spec);
     return a;
 }
 

@@ -7,27 +7,43 @@
 #ifndef TSR_BACKEND_CUDA_ATTENTION_CUH
 #define TSR_BACKEND_CUDA_ATTENTION_CUH
 
-#include <limits.h>
-
-#include "backend/cuda/launch.cuh"
+#include "backend/cuda/segments.cuh"
+#include "backend/mask.h"
 
 namespace tsr
 {
 
 constexpr unsigned CACHE_GRAIN = 8; /* elements, so that rows can be read 16 bytes at a time */
 
-static inline int window_of(const tsr_attention_spec &spec)
+/* A kernel may be given no pointer to the host's memory. */
+static inline tsr_attention_spec for_kernels(tsr_attention_spec spec)
 {
-    return spec.window ? int(lesser<size_t>(spec.window, INT_MAX)) : INT_MAX;
+    spec.rope = nullptr;
+    return spec;
 }
+
+/* The keys that a query sees. */
+struct key_range {
+    int first, position; /* the second is the query's own */
+
+    __device__ static key_range of(const tsr_attention_spec &spec, int position)
+    {
+        return {int(tsr_first_visible(&spec, size_t(position))), position};
+    }
+
+    __device__ bool has(int key) const
+    {
+        return first <= key && key <= position;
+    }
+};
 
 struct attention {
     matrix out, queries;
-    const tsr_segment *segments; /* on the card */
-    size_t segment_count, longest_segment;
+    const float *sinks; /* or NULL */
+    segment_list segments;
+    size_t longest_segment;
     unsigned heads, kv_heads, qk_dim, v_dim, key_stride, value_stride;
-    int window; /* INT_MAX for none */
-    float scale, cap;
+    tsr_attention_spec spec;
 
     template <typename T> __device__ T *keys(const tsr_segment &s, unsigned kv_head) const
     {
@@ -39,9 +55,10 @@ struct attention {
         return keys<T>(s, kv_heads) + kv_head * s.capacity * value_stride;
     }
 
-    __device__ bool sees(int position, int key) const
+    /* Of the block's head. */
+    __device__ float sink() const
     {
-        return key <= position && position - key < window;
+        return sinks ? sinks[blockIdx.y] : -INFINITY;
     }
 };
 
@@ -50,19 +67,21 @@ template <typename T> struct query_tile {
     int count;           /* not positive if the segment is too short to have this tile */
     int position;        /* of the first query */
     int begin, end;      /* the keys that any of them sees, from the start of a tile of keys */
+    float slope;         /* ALiBi's */
     matrix queries, out; /* of this head */
     const T *keys, *values;
 
     __device__ query_tile(const attention &a, int tile_queries, int tile_keys)
     {
         /* The late tiles of a segment have the most keys, so they start first. */
-        unsigned tiles = gridDim.x / unsigned(a.segment_count), head = blockIdx.y;
-        const tsr_segment &s = a.segments[blockIdx.x / tiles];
+        unsigned tiles = gridDim.x / unsigned(a.segments.count), head = blockIdx.y;
+        const tsr_segment &s = a.segments.at[blockIdx.x / tiles];
         int first = int(tiles - 1 - blockIdx.x % tiles) * tile_queries;
         count = lesser(int(s.rows) - first, tile_queries);
         position = int(s.position) + first;
-        begin = greater(position - (a.window - 1), 0) / tile_keys * tile_keys;
+        begin = key_range::of(a.spec, position).first / tile_keys * tile_keys;
         end = position + count;
+        slope = tsr_alibi_slope(&a.spec, head);
 
         size_t row = s.first_row + size_t(first);
         queries = a.queries;
@@ -73,9 +92,9 @@ template <typename T> struct query_tile {
         values = a.values<T>(s, head / (a.heads / a.kv_heads));
     }
 
-    __device__ int position_of(int query) const
+    __device__ key_range seen_by(const attention &a, int query) const
     {
-        return position + lesser(query, count - 1);
+        return key_range::of(a.spec, position + lesser(query, count - 1));
     }
 
     __device__ float query(const attention &a, int index, unsigned channel) const
@@ -86,7 +105,7 @@ template <typename T> struct query_tile {
 
 static inline dim3 attention_grid(const attention &a, size_t tile_queries, unsigned depth)
 {
-    return dim3(blocks_for(a.longest_segment, tile_queries) * unsigned(a.segment_count), a.heads,
+    return dim3(blocks_for(a.longest_segment, tile_queries) * unsigned(a.segments.count), a.heads,
                 depth);
 }
 

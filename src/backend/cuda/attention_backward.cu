@@ -36,18 +36,28 @@ struct head_block {
         return position + unsigned(row) / heads % positions;
     }
 
+    __device__ unsigned item_of(size_t row) const
+    {
+        return first_item + unsigned(row) / (positions * heads);
+    }
+
+    __device__ size_t head_of(size_t row) const
+    {
+        return item_of(row) % kv_heads * heads + unsigned(row) % heads;
+    }
+
     __device__ float &operator()(size_t row, size_t channel) const
     {
-        unsigned item = first_item + unsigned(row) / (positions * heads),
-                 head = item % kv_heads * heads + unsigned(row) % heads;
-        return whole(size_t(item / kv_heads) * length + position_of(row),
-                     size_t(head) * channels + channel);
+        return whole(size_t(item_of(row) / kv_heads) * length + position_of(row),
+                     head_of(row) * channels + channel);
     }
 };
 
 /* The operands that have a row for each query, or those that have one for each key. */
 struct query_blocks {
     head_block queries, d_queries, out, d_out;
+    head_block d_sinks;
+    const float *sinks; /* or NULL */
 };
 
 struct key_blocks {
@@ -56,23 +66,19 @@ struct key_blocks {
 
 /* Of one query in one head. */
 struct query_softmax {
-    int position;
+    key_range seen;
+    float alibi_slope;
     float highest, sum; /* of its scores, and of their exponentials without the highest */
     float mean;         /* of dP, weighted by P */
 };
 
 struct score_rule {
-    int window;
     float scale, cap;
 
-    __device__ bool sees(const query_softmax &query, size_t key) const
+    __device__ float score(const query_softmax &query, int key, float dot) const
     {
-        return int(key) <= query.position && query.position - int(key) < window;
-    }
-
-    __device__ float score(float dot) const
-    {
-        return cap == 0 ? dot * scale : cap * tanhf(dot * scale / cap);
+        float scaled = fmaf(query.alibi_slope, float(key - query.seen.position), dot * scale);
+        return cap == 0 ? scaled : cap * tanhf(scaled / cap);
     }
 
     __device__ float slope(float of_score) const
@@ -157,17 +163,20 @@ static void add_to_heads(gpu &g, head_block to, matrix from)
          [=] __device__(size_t r, size_t c) { to(r, c) += from(r, c); });
 }
 
-/* A warp for each query. dO is rounded as it is for dP, from which the mean is taken. */
-static __global__ void start_softmax_kernel(query_softmax *all, query_blocks q, bool rounds)
+/* A warp for each query, whose first score is the sink. dO is rounded as it is for dP, from which
+ * the mean is taken. */
+static __global__ void start_softmax_kernel(query_softmax *all, query_blocks q,
+                                            tsr_attention_spec spec, bool rounds)
 {
-    size_t r = blockIdx.x;
+    size_t r = blockIdx.x, head = q.out.head_of(r);
     const float *out = &q.out(r, 0), *d_out = &q.d_out(r, 0);
     float mean = 0;
     for (unsigned c = threadIdx.x; c < q.out.channels; c += WARP)
         mean = fmaf(out[c], rounded(d_out[c], rounds), mean);
     mean = warp_reduce(mean, sum_of());
     if (threadIdx.x == 0)
-        all[r] = {int(q.out.position_of(r)), -INFINITY, 0, mean};
+        all[r] = {key_range::of(spec, int(q.out.position_of(r))), tsr_alibi_slope(&spec, head),
+                  q.sinks ? q.sinks[head] : -INFINITY, 1, mean};
 }
 
 /* A block for each query. */
@@ -176,7 +185,8 @@ static __global__ void add_to_softmax_kernel(query_softmax *all, matrix dots, si
 {
     query_softmax query = all[blockIdx.x];
     auto score = [&](size_t c) {
-        return rule.sees(query, first_key + c) ? rule.score(dots(blockIdx.x, c)) : -INFINITY;
+        int key = int(first_key + c);
+        return query.seen.has(key) ? rule.score(query, key, dots(blockIdx.x, c)) : -INFINITY;
     };
     float top = query.highest, sum = 0;
 #pragma unroll 4
@@ -188,7 +198,7 @@ static __global__ void add_to_softmax_kernel(query_softmax *all, matrix dots, si
         sum += expf(score(c) - softmax_base(top));
     sum = block_reduce(sum, sum_of()) + query.sum * expf(query.highest - softmax_base(top));
     if (threadIdx.x == 0)
-        all[blockIdx.x] = {query.position, top, sum, query.mean};
+        all[blockIdx.x] = {query.seen, query.alibi_slope, top, sum, query.mean};
 }
 
 /* P and dS. The second has the scale in it, so it is the gradient of the plain dot products. */
@@ -201,13 +211,23 @@ static void weigh_keys(gpu &g, const backward_buffers<T> &b, size_t first_key, s
     each(g, dots.rows, dots.columns, [=] __device__(size_t r, size_t c) {
         query_softmax query = all[r];
         float weight = 0, d_score = 0;
-        if (rule.sees(query, first_key + c)) {
-            float score = rule.score(dots(r, c));
+        if (query.seen.has(int(first_key + c))) {
+            float score = rule.score(query, int(first_key + c), dots(r, c));
             weight = expf(score - query.highest) / query.sum;
             d_score = weight * (d_weights(r, c) - query.mean) * rule.slope(score);
         }
         store(weights(r, c), weight);
         store(d_scores(r, c), d_score);
+    });
+}
+
+/* A sink has no value, so its dP is 0. */
+static void weigh_sinks(gpu &g, query_blocks q, view<query_softmax> all)
+{
+    each(g, 1, all.rows, [=] __device__(size_t, size_t r) {
+        query_softmax query = all.at[r];
+        float weight = expf(q.sinks[q.out.head_of(r)] - query.highest) / query.sum;
+        q.d_sinks(r, 0) = -weight * query.mean;
     });
 }
 
@@ -238,11 +258,12 @@ static void add_queries(gpu &g, const tsr_attention_spec &spec, const query_bloc
     backward_buffers<T> all(
         reinterpret_cast<tsr_address>(take_bytes(g, backward_buffers<T>(0, spec, size).bytes)),
         spec, size);
-    score_rule rule = {window_of(spec), spec.scale, spec.cap};
+    score_rule rule = {spec.scale, spec.cap};
     unsigned rows = unsigned(all.queries.rows);
     pack_heads(g, all.queries, q.queries);
     pack_heads(g, all.d_out, q.d_out);
-    launch(g, start_softmax_kernel, rows, WARP, all.softmax.at, q, sizeof(T) == sizeof(bf16));
+    launch(g, start_softmax_kernel, rows, WARP, all.softmax.at, q, for_kernels(spec),
+           sizeof(T) == sizeof(bf16));
 
     auto score = [&](const backward_buffers<T> &b, size_t first) {
         pack_heads(g, b.keys, at_positions(k.keys, first, b.dots.columns));
@@ -269,6 +290,8 @@ static void add_queries(gpu &g, const tsr_attention_spec &spec, const query_bloc
         add_to_heads(g, at_positions(k.d_values, first, count), b.d_values);
     }
     add_to_heads(g, q.d_queries, all.d_queries);
+    if (q.sinks)
+        weigh_sinks(g, q, all.softmax);
     return_scratch(g);
 }
 
@@ -278,12 +301,14 @@ static void add_sequences(gpu &g, const tsr_attention_gradients &d, const tsr_at
                           const tsr_segment &s, size_t count)
 {
     const tsr_attention_spec &spec = *args.spec;
-    size_t items = count * spec.kv_heads, reach = size_t(window_of(spec)) - 1,
+    size_t items = count * spec.kv_heads,
+           reach = lesser(spec.window ? spec.window - 1 : s.rows, s.rows),
            queries = lesser(s.rows, BLOCK_QUERIES);
+    const float *sinks = use(g, args.sinks).at;
     block_size most = fitting_size<T>(g, spec, {items, queries, lesser(s.rows, reach + queries)});
     for (size_t item = 0; item < items; item += most.items) {
         for (size_t position = 0; position < s.rows; position += most.queries) {
-            size_t begin = position - lesser(position, reach);
+            size_t begin = tsr_first_visible(&spec, position);
             queries = lesser(most.queries, s.rows - position);
             auto block = [&](tsr_matrix m, size_t heads) {
                 return head_block{use(g, tsr_matrix_rows(m, s.first_row, count * s.rows)),
@@ -297,7 +322,8 @@ static void add_sequences(gpu &g, const tsr_attention_gradients &d, const tsr_at
             };
             add_queries<T>(g, spec,
                            {block(args.queries, spec.heads), block(d.d_queries, spec.heads),
-                            block(d.out, spec.heads), block(d.d_out, spec.heads)},
+                            block(d.out, spec.heads), block(d.d_out, spec.heads),
+                            sinks ? block(d.d_sinks, spec.heads) : head_block{}, sinks},
                            {block(args.keys, spec.kv_heads), block(d.d_keys, spec.kv_heads),
                             block(args.values, spec.kv_heads), block(d.d_values, spec.kv_heads)},
                            {lesser(most.items, items - item), queries,

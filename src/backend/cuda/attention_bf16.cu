@@ -108,17 +108,21 @@ template <int KEYS, int DIM> struct lane_state {
     __device__ __forceinline__ void scale_and_mask(const attention &a, const query_tile<bf16> &tile,
                                                    int first_key)
     {
-        if (a.cap == 0)
-            each_score([&](float &s, int, int) { s *= a.scale * LOG2_E; });
+        float scale = a.spec.scale, cap = a.spec.cap;
+        if (cap == 0)
+            each_score([&](float &s, int, int) { s *= scale * LOG2_E; });
         else
-            each_score(
-                [&](float &s, int, int) { s = a.cap * LOG2_E * tanhf(s * (a.scale / a.cap)); });
+            each_score([&](float &s, int, int) { s = cap * LOG2_E * tanhf(s * (scale / cap)); });
 
-        if (!a.sees(tile.position, first_key + KEYS - 1) || !a.sees(tile.end - 1, first_key))
-            each_score([&](float &s, int query, int key) {
-                if (!a.sees(tile.position_of(row + 8 * query), first_key + key))
-                    s = -INFINITY;
-            });
+        if (tile.slope == 0 && first_key + KEYS - 1 <= tile.position &&
+            tile.seen_by(a, tile.count - 1).has(first_key))
+            return;
+        key_range seen[2] = {tile.seen_by(a, row), tile.seen_by(a, row + 8)};
+        each_score([&](float &s, int query, int key) {
+            s = fmaf(tile.slope * LOG2_E, float(first_key + key - seen[query].position), s);
+            if (!seen[query].has(first_key + key))
+                s = -INFINITY;
+        });
     }
 
     /* Turns scores into weights, and shrinks what was gathered under a lower maximum. */
@@ -168,7 +172,8 @@ template <int KEYS, int DIM> struct lane_state {
         float scales[2];
 #pragma unroll
         for (int query = 0; query < 2; query++)
-            scales[query] = 1 / warp_reduce<4>(sum[query], sum_of());
+            scales[query] = 1 / (warp_reduce<4>(sum[query], sum_of()) +
+                                 exp2f(a.sink() * LOG2_E - highest[query]));
 #pragma unroll
         for (int n = 0; n < DIM / 8; n++)
 #pragma unroll

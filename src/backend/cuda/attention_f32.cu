@@ -40,9 +40,10 @@ static __device__ void score(shared_state &s, const attention &a, const query_ti
     }
 #pragma unroll
     for (int q = 0; q < QUERIES; q++) {
-        float scaled = dots[q] * a.scale;
-        float capped = a.cap == 0 ? scaled : a.cap * tanhf(scaled / a.cap);
-        s.scores[q][threadIdx.x] = a.sees(tile.position_of(q), key) ? capped : -INFINITY;
+        key_range seen = tile.seen_by(a, q);
+        float scaled = fmaf(tile.slope, float(key - seen.position), dots[q] * a.spec.scale);
+        float capped = a.spec.cap == 0 ? scaled : a.spec.cap * tanhf(scaled / a.spec.cap);
+        s.scores[q][threadIdx.x] = seen.has(key) ? capped : -INFINITY;
     }
 }
 
@@ -103,7 +104,7 @@ static __global__ void __launch_bounds__(THREADS) f32_attention_kernel(attention
 #pragma unroll
     for (int q = 0; q < QUERIES; q++)
         if (q < tile.count && channel < a.v_dim)
-            tile.out(size_t(q), channel) = out[q] / s.sum[q];
+            tile.out(size_t(q), channel) = out[q] / (s.sum[q] + expf(a.sink() - s.highest[q]));
 }
 
 void attend_in_f32(gpu &g, const attention &a, bool rounds)

@@ -45,14 +45,30 @@ template <tsr_activation F> static __device__ float activation(float x)
     case TSR_SILU: return x / (1 + expf(-x));
     case TSR_GELU: return x * (1 + erff(x * SQRT_HALF)) / 2;
     case TSR_GELU_TANH: return x * (1 + tanhf(SQRT_2_OVER_PI * (x + CUBIC * x * x * x))) / 2;
+    case TSR_SIGMOID: return sigmoid(x);
+    case TSR_CLAMPED_SWIGLU:
+        x = x > TSR_SWIGLU_LIMIT ? TSR_SWIGLU_LIMIT : x;
+        return x * sigmoid(TSR_SWIGLU_SLOPE * x);
     default: return x < 0 ? 0 : x;
     }
+}
+
+template <tsr_activation F> static __device__ bool is_clamped(float up)
+{
+    return F == TSR_CLAMPED_SWIGLU && fabsf(up) > TSR_SWIGLU_LIMIT;
+}
+
+/* What the activation is multiplied by. */
+template <tsr_activation F> static __device__ float factor_of(float up)
+{
+    up = is_clamped<F>(up) ? copysignf(TSR_SWIGLU_LIMIT, up) : up;
+    return F == TSR_CLAMPED_SWIGLU ? up + 1 : up;
 }
 
 template <tsr_activation F> static void activate_with(gpu &g, matrix x, matrix up)
 {
     fill(g, x, [=] __device__(size_t r, size_t c) {
-        float factor = up.at ? up(r, c) : 1;
+        float factor = up.at ? factor_of<F>(up(r, c)) : 1;
         return activation<F>(x(r, c)) * factor;
     });
 }
@@ -64,6 +80,8 @@ void activate(gpu &g, tsr_matrix x, tsr_matrix up, tsr_activation f)
     case TSR_GELU: return activate_with<TSR_GELU>(g, use(g, x), use(g, up));
     case TSR_GELU_TANH: return activate_with<TSR_GELU_TANH>(g, use(g, x), use(g, up));
     case TSR_RELU: return activate_with<TSR_RELU>(g, use(g, x), use(g, up));
+    case TSR_SIGMOID: return activate_with<TSR_SIGMOID>(g, use(g, x), use(g, up));
+    case TSR_CLAMPED_SWIGLU: return activate_with<TSR_CLAMPED_SWIGLU>(g, use(g, x), use(g, up));
     }
 }
 
@@ -81,6 +99,9 @@ template <tsr_activation F> static __device__ float activation_slope(float x)
     case TSR_GELU_TANH:
         return gated_slope(x, 2 * SQRT_2_OVER_PI * (x + CUBIC * x * x * x),
                            2 * SQRT_2_OVER_PI * (1 + 3 * CUBIC * x * x));
+    case TSR_SIGMOID: return sigmoid(x) * sigmoid(-x);
+    case TSR_CLAMPED_SWIGLU:
+        return x > TSR_SWIGLU_LIMIT ? 0 : gated_slope(x, TSR_SWIGLU_SLOPE * x, TSR_SWIGLU_SLOPE);
     default: return isnan(x) ? x : float(x > 0);
     }
 }
@@ -90,10 +111,10 @@ static void activate_backward_with(gpu &g, const tsr_activation_gradients *args)
 {
     matrix x = use(g, args->x), up = use(g, args->up), d_out = use(g, args->d_out);
     each(g, x.rows, x.columns, [=] __device__(size_t r, size_t c) {
-        float value = x(r, c), d = d_out(r, c), factor = up.at ? up(r, c) : 1;
+        float value = x(r, c), d = d_out(r, c), factor = up.at ? factor_of<F>(up(r, c)) : 1;
         x(r, c) = d * activation_slope<F>(value) * factor;
         if (up.at)
-            up(r, c) = d * activation<F>(value);
+            up(r, c) = is_clamped<F>(up(r, c)) ? 0 : d * activation<F>(value);
     });
 }
 
@@ -104,6 +125,8 @@ void activate_backward(gpu &g, const tsr_activation_gradients *args)
     case TSR_GELU: return activate_backward_with<TSR_GELU>(g, args);
     case TSR_GELU_TANH: return activate_backward_with<TSR_GELU_TANH>(g, args);
     case TSR_RELU: return activate_backward_with<TSR_RELU>(g, args);
+    case TSR_SIGMOID: return activate_backward_with<TSR_SIGMOID>(g, args);
+    case TSR_CLAMPED_SWIGLU: return activate_backward_with<TSR_CLAMPED_SWIGLU>(g, args);
     }
 }
 

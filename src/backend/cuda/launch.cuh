@@ -57,6 +57,11 @@ __device__ inline float rounded(float x, bool to_bf16)
     return to_bf16 ? __bfloat162float(__float2bfloat16_rn(x)) : x;
 }
 
+__device__ inline float sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
+}
+
 /* As tsr_error counts it. */
 __device__ inline float magnitude(float x)
 {

@@ -55,6 +55,15 @@ void attend(gpu &g, tsr_matrix out, const tsr_attention_args *args);
 void attend_backward(gpu &g, const tsr_attention_gradients *gradients,
                      const tsr_attention_args *args);
 
+/* convolution.cu */
+void convolve(gpu &g, tsr_matrix out, const tsr_convolution_args *args);
+void convolve_backward(gpu &g, const tsr_convolution_gradients *gradients,
+                       const tsr_convolution_args *args);
+
+/* delta_rule.cu */
+void delta_rule(gpu &g, tsr_matrix out, const tsr_delta_args *args);
+void delta_rule_backward(gpu &g, const tsr_delta_gradients *gradients, const tsr_delta_args *args);
+
 /* logits.cu */
 void logit_stats(gpu &g, tsr_logit_stats *stats, const tsr_logit_part *part);
 void overlaps(gpu &g, float *sums, const tsr_logit_stats *stats, const tsr_logit_part *part);

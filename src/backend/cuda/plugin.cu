@@ -95,6 +95,10 @@ static constexpr tsr_backend_ops make_ops()
     ops.group_dots = run<group_dots>;
     ops.scale_groups = run<scale_groups>;
     ops.adamw = run<adamw>;
+    ops.convolve = run<convolve>;
+    ops.convolve_backward = run<convolve_backward>;
+    ops.delta_rule = run<delta_rule>;
+    ops.delta_rule_backward = run<delta_rule_backward>;
     return ops;
 }
 

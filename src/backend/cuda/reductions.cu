@@ -1,5 +1,5 @@
-/* Sums along rows, with a block for each row, and down columns, with a block for each 32. */
-#include "backend/cuda/launch.cuh"
+/* Sums along rows, with a block for each row, and down columns. */
+#include "backend/cuda/column_sums.cuh"
 #include "backend/cuda/ops.cuh"
 
 namespace tsr
@@ -91,37 +91,6 @@ void row_errors(gpu &g, tsr_error *errors, tsr_matrix x, tsr_matrix reference)
     launch(g, row_errors_kernel, unsigned(x.rows), row_threads(x.columns), results, use(g, x),
            use(g, reference));
     fetch(g, errors, results, x.rows);
-}
-
-constexpr unsigned COLUMN_THREADS = 16, COLUMNS_BLOCK = WARP * COLUMN_THREADS;
-
-template <typename T, typename Term>
-static __global__ void __launch_bounds__(COLUMNS_BLOCK)
-    add_columns_kernel(T *totals, size_t rows, size_t columns, Term term)
-{
-    __shared__ double partial[COLUMN_THREADS][WARP];
-    size_t c = size_t(blockIdx.x) * WARP + threadIdx.x;
-    double sum = 0;
-    if (c < columns) {
-#pragma unroll 8
-        for (size_t r = threadIdx.y; r < rows; r += COLUMN_THREADS)
-            sum += term(r, c);
-    }
-    partial[threadIdx.y][threadIdx.x] = sum;
-    __syncthreads();
-    if (c < columns && threadIdx.y == 0) {
-        for (unsigned y = 1; y < COLUMN_THREADS; y++)
-            sum += partial[y][threadIdx.x];
-        totals[c] = T(totals[c] + sum);
-    }
-}
-
-/* totals[c] += the sum over r of term(r, c), in f64. */
-template <typename T, typename Term>
-static void add_columns(gpu &g, T *totals, size_t rows, size_t columns, Term term)
-{
-    launch(g, add_columns_kernel<T, Term>, blocks_for(columns, WARP), dim3(WARP, COLUMN_THREADS),
-           totals, rows, columns, term);
 }
 
 static double *take_totals(gpu &g, size_t count)
