@@ -56,6 +56,5 @@ bool tsr_model_keeps_f32(const tsr_model *model, const char *name, tsr_dtype dty
 {
     if (dtype != TSR_F16 && dtype != TSR_BF16)
         return false;
-    return tsr_match_any(name, ROUTER_BIAS) ||
-           (!model->family && config_keeps(model->config, name, dtype));
+    return tsr_match_any(name, ROUTER_BIAS) || config_keeps(model->config, name, dtype);
 }
