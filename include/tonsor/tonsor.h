@@ -117,6 +117,8 @@ typedef struct {
     int64_t group_size;  /* the inputs that share a scale, in the last three */
     const char *imatrix; /* llama.cpp's file of the inputs' importances */
     bool pure;           /* give every matrix of a GGUF file the one type, not llama.cpp's mix */
+
+    bool text_only; /* for tsr_convert: write only the decoder of a multimodal model */
 } tsr_write_options;
 
 typedef struct {

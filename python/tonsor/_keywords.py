@@ -6,7 +6,7 @@ import re
 
 SWITCHES = (
     "chat check checklist compact deep dry-run fixed-mix force heal instruct learn-masks logits "
-    "masks no-heal no-shuffle no-sync progress pure shuffle tensors upstream-export"
+    "masks no-heal no-shuffle no-sync progress pure shuffle tensors text-only upstream-export"
 )
 VALUED = (
     "against atol attn batch-tokens betas bits blocks chat-template clip count data device "

@@ -84,6 +84,7 @@ Write = sized(
     group_size=c_int64,
     imatrix=c_char_p,
     pure=c_bool,
+    text_only=c_bool,
 )
 DataSource = sized(
     "tsr_data_source", path=c_char_p, weight=c_double, next_record=RecordFn, user=c_void_p

@@ -86,7 +86,7 @@ class DataOptions(EngineOptions, total=False):
 
 
 class ConvertOptions(ReadOptions, WriteOptions, total=False):
-    pass
+    text_only: bool  # write only the decoder of a multimodal model
 
 
 class TrainOptions(DataOptions, WriteOptions, total=False):
@@ -150,6 +150,7 @@ class Options:
             group_size=whole(self._get("group_size"), "group_size", range(-1, 2**31)),
             imatrix=text(self._get("imatrix")),
             pure=self._get("pure"),
+            text_only=self._get("text_only"),
         )
 
     def engine(self) -> Any:

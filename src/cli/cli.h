@@ -70,6 +70,7 @@ typedef enum {
     FOR_ALL = 1 << 17,  /* that run a job of the library */
     FOR_HELP = 1 << 18, /* and the rest too */
     FOR_TRAIN = 1 << 19,
+    FOR_CONVERT = 1 << 20,
 } option_group;
 
 typedef struct {

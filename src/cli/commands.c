@@ -141,7 +141,7 @@ static const command commands[] = {
                     "tonsor convert pruned.pt out/ num_attention_heads=16 --dtype bf16\n"
                     "tonsor convert Llama-3.1-405B-FP8/original out/ --to meta\n"
                     "tonsor convert llama-2-70b/ out/ --to meta --mp 4",
-        .groups = FOR_WRITERS,
+        .groups = FOR_CONVERT | FOR_WRITERS,
         .run = run_convert,
         .show = show_written,
     },

@@ -23,6 +23,8 @@ static const option_row options[] = {
     {FOR_DIFF, "save-update", "FILE", PATH, AT(diff.save_update), "write the tensors with which `patch` makes B of A"},
     {FOR_DIFF, "force", NULL, FLAG, AT(diff.force), "replace that file if it is there"},
 
+    {FOR_CONVERT, "text-only", NULL, FLAG, AT(write.text_only), "write only the language model of a multimodal one"},
+
     {FOR_PATCH, "update", "SOURCE", PATHS, AT(updates), "an update_state_dict.pt, any checkpoint, or an adapter; repeatable"},
 
     {FOR_EVAL, "against", "BASE", PATH, AT(eval.against), "also measure KL divergence and top-1 agreement"},

@@ -1,5 +1,6 @@
 /* convert: open, then save. */
 #include "base/context.h"
+#include "edit/text_only.h"
 #include "job/job.h"
 #include "layout/open.h"
 #include "layout/preview.h"
@@ -11,9 +12,20 @@ typedef struct {
     const tsr_write_options *write;
 } arguments;
 
-static bool preflight(tsr_scope *sc, void *saving, tsr_model *model)
+typedef struct {
+    tsr_saving saving;
+    bool text_only;
+} conversion;
+
+static bool edit(tsr_scope *sc, const conversion *c, tsr_model *model)
 {
-    return tsr_save_preflight(sc, saving, model, tsr_json_object(sc));
+    return !c->text_only || tsr_model_extract_decoder(sc, model);
+}
+
+static bool preflight(tsr_scope *sc, void *arg, tsr_model *model)
+{
+    conversion *c = arg;
+    return edit(sc, c, model) && tsr_save_preflight(sc, &c->saving, model, tsr_json_object(sc));
 }
 
 static tsr_status convert(tsr_scope *sc, void *arg, tsr_json *report)
@@ -21,13 +33,17 @@ static tsr_status convert(tsr_scope *sc, void *arg, tsr_json *report)
     const arguments *a = arg;
     tsr_read_options read;
     tsr_write_options write;
-    if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write) ||
-        !tsr_save_precheck(sc, a->source, a->destination, &write))
+    if (!TSR_TAKE(sc, &read, a->read) || !TSR_TAKE(sc, &write, a->write))
         return TSR_FAILED;
-    tsr_saving saving = {.destination = a->destination, .options = write};
-    const char *source = tsr_source_preview(sc, a->source, &read, preflight, &saving);
+    conversion c = {.text_only = write.text_only};
+    write.text_only = false;
+    if (!tsr_save_precheck(sc, a->source, a->destination, &write))
+        return TSR_FAILED;
+    c.saving = (tsr_saving){.destination = a->destination, .options = write};
+    const char *source = tsr_source_preview(sc, a->source, &read, preflight, &c);
     tsr_model *model = source ? tsr_model_open_to_convert(sc, source, &read) : NULL;
-    if (!model || !tsr_model_save(sc, model, a->destination, &write, report))
+    if (!model || !edit(sc, &c, model) ||
+        !tsr_model_save(sc, model, a->destination, &write, report))
         return TSR_FAILED;
     if (read.settings && *read.settings && model->own_config &&
         tsr_equal(tsr_json_get_text(report, "layout"), "safetensors"))

@@ -5,6 +5,7 @@
 #include "job/drop_options.h"
 #include "job/job.h"
 #include "layout/side_files/changes.h"
+#include "model/config.h"
 #include "model/dropped.h"
 
 typedef struct {
@@ -25,6 +26,9 @@ static bool apply(tsr_scope *sc, tsr_model *model, tsr_drop_lists c, bool compac
     if (c.blocks &&
         !(tsr_stack_find(sc, model, &stack) && tsr_drop_blocks(sc, model, &stack, c.blocks)))
         return false;
+    if (!tsr_drop_is_allowed(sc, model, TSR_GROUP_ATTN, c.attn) ||
+        !tsr_drop_is_allowed(sc, model, TSR_GROUP_DENSE, c.mlp))
+        return false;
     if (c.attn || c.mlp)
         tsr_drop_sublayers(sc, model, c.attn, c.mlp);
 
@@ -41,7 +45,7 @@ static bool apply(tsr_scope *sc, tsr_model *model, tsr_drop_lists c, bool compac
     }
     /* An earlier cut stays in the form that it has, but LLM-Drop's code reads no layer_types. */
     bool theirs = tsr_dropped_loader(model) && !tsr_table_get(&model->files, TSR_LOADER_FILE);
-    if (c.blocks && !(theirs && tsr_json_has(model->config, "layer_types")))
+    if (c.blocks && !(theirs && tsr_json_has(tsr_decoder_config(model), "layer_types")))
         return true;
     if ((c.attn || c.mlp) && !tsr_model_require_values(tsr_scope_muted(sc), model, ""))
         return tsr_fail(sc, "quantized", model->path,

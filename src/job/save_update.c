@@ -13,7 +13,7 @@ typedef struct {
 static bool options_apply(tsr_scope *sc, const tsr_write_options *w)
 {
     return !(w->layout || w->dtype || w->max_shard_bytes || w->checklist || w->instruct ||
-             w->chat_template || w->ranks) ||
+             w->chat_template || w->ranks || w->text_only) ||
            tsr_fail(sc, "usage", NULL, "only force, dry_run and no_sync apply to an update file");
 }
 

@@ -10,6 +10,7 @@
 #include "layout/tokens/tokenizer.h"
 #include "model/all_zero.h"
 #include "model/dropped.h"
+#include "model/other_forms.h"
 #include "quant/packed/mlx_experts.h"
 
 /* ---- Hints ---------------------------------------------------------------------------------- */
@@ -210,9 +211,13 @@ static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_o
         return false;
     if (!tsr_token_ids_set(sc, model, hints.settings) || !honour_kv_setting(sc, model, &hints))
         return false;
-    bool ok = adopt_quantizer(sc, model) && tsr_mlx_unstack(sc, model) && check(sc, model);
+    tsr_table stored = model->tensors;
+    if (!adopt_quantizer(sc, model) || !tsr_mlx_unstack(sc, model))
+        return false;
+    tsr_model_disown_if_other_form(sc, model, &stored);
+    bool ok = check(sc, model);
     if (ok && tsr_model_has_dropped(model) && tsr_dropped_loader(model) &&
-        !tsr_table_get(&model->files, TSR_LOADER_FILE))
+        !tsr_table_get(&model->files, TSR_LOADER_FILE) && !model->family->only_own_code)
         tsr_warn(sc, "custom-code", model->path,
                  "only LLM-Drop's own code skips this model's dropped sublayers; stock loaders run "
                  "them, or fill them with random values, without an error" TSR_FIX

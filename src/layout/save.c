@@ -61,6 +61,9 @@ bool tsr_write_options_check(tsr_scope *sc, const tsr_write_options *options)
                         "%s applies only to quantised types" TSR_FIX
                         "choose one, as with --dtype q4_k_m",
                         options->pure ? "--pure" : "--imatrix");
+    if (options->text_only) /* convert has taken it by now */
+        return tsr_fail(sc, "usage", NULL,
+                        "only convert takes --text-only" TSR_FIX "extract the decoder first");
     if (options->ranks < 0)
         return tsr_fail(sc, "usage", NULL, "the number of ranks must be positive");
     return !options->layout || tsr_layout_named(sc, options->layout, true);

@@ -177,10 +177,14 @@ bool tsr_state_dict_infer(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
     const tsr_family *family = type          ? tsr_family_named(type)
                                : hints->like ? hints->like->family
                                              : guess;
-    if (!family || (!guess && hints->like_is_source)) {
-        if (hints->like)
-            model->config = tsr_json_copy(sc, hints->like->config);
-        model->like_config = hints->like && !hints->like_is_source;
+    const tsr_model named = {.family = family,
+                             .wrapper = !type && hints->like ? hints->like->wrapper : NULL};
+    if (!family || (hints->like && !tsr_config_is_inferable(&named))) {
+        tsr_config_borrow(sc, model, hints);
+        return true;
+    }
+    if (!guess && hints->like_is_source) {
+        model->config = tsr_json_copy(sc, hints->like->config);
         tsr_config_apply(sc, model, hints->settings);
         return true;
     }

@@ -7,6 +7,7 @@
 #include "base/context.h"
 
 #define TIE "tie_word_embeddings"
+#define OF_THE_WHOLE "quantization_config" /* and so never a decoder's alone */
 
 tsr_json *tsr_decoder_config(const tsr_model *model)
 {
@@ -42,6 +43,8 @@ const char *tsr_config_usual_key(const tsr_model *model, const char *key)
 static const tsr_json *object_with(const tsr_model *model, const char *key)
 {
     const tsr_json *inner = tsr_decoder_config(model);
+    if (tsr_equal(key, OF_THE_WHOLE))
+        return model->config;
     if (model->wrapper && tsr_equal(key, TIE))
         return model->wrapper->honours_inner_tie && tsr_json_get_bool(inner, TIE, false)
                    ? inner
@@ -223,6 +226,10 @@ void tsr_config_set(tsr_scope *sc, tsr_model *model, const char *key, tsr_json *
     key = tsr_config_usual_key(model, key);
     if (tsr_rope_set(sc, model, key, value))
         return;
+    if (tsr_equal(key, OF_THE_WHOLE) && model->wrapper) {
+        tsr_json_set(sc, model->config, key, value);
+        return;
+    }
     bool is_repeated = tsr_equal(key, TIE) || tsr_json_has(model->config, key);
     if (is_repeated && tsr_decoder_config(model) != model->config)
         tsr_json_set(sc, model->config, key, value);

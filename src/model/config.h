@@ -172,6 +172,13 @@ void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const t
 bool tsr_config_infer(tsr_scope *sc, tsr_model *model, const tsr_json *assumed,
                       const tsr_json *facts, const tsr_hints *hints);
 
+/* Whether the shapes of a model like this one tell its sizes. Otherwise its config serves as it is.
+ */
+bool tsr_config_is_inferable(const tsr_model *model);
+
+/* Gives a source that has no config the --like model's, if there is one, with the settings. */
+void tsr_config_borrow(tsr_scope *sc, tsr_model *model, const tsr_hints *hints);
+
 /* The family whose modules match the most tensors, the first of equals; NULL unless it matches an
  * embedding and something in a block. */
 const tsr_family *tsr_family_guess(const tsr_table *tensors);

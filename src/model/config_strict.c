@@ -111,7 +111,7 @@ static tsr_json *as_type(tsr_scope *sc, field_type t, tsr_json *value)
     uint64_t count;
     switch (t) {
     case FLAG:
-        if (tsr_json_as_count(value, &count) && count <= 1)
+        if (tsr_json_as_count(value, &count)) /* Llama 4 was published with a 4 for true */
             return tsr_json_bool(sc, count);
         return json_object_is_type(value, json_type_boolean) ? value : NULL;
     case FLOAT:

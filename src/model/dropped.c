@@ -11,6 +11,13 @@ const char *tsr_drop_key(tsr_group group)
     return group == TSR_GROUP_ATTN ? "drop_attn_list" : "drop_mlp_list";
 }
 
+const char *tsr_drop_noun(tsr_group group)
+{
+    return group == TSR_GROUP_BLOCK  ? "block"
+           : group == TSR_GROUP_ATTN ? "the attention of block"
+                                     : "the MLP of block";
+}
+
 bool tsr_lists_layer(const tsr_json *list, uint64_t layer)
 {
     if (json_object_is_type(tsr_json_at(list, 0), json_type_boolean))
@@ -40,6 +47,34 @@ bool tsr_model_has_dropped(const tsr_model *model)
     return false;
 }
 
+uint64_t tsr_deepstack_blocks(const tsr_model *model)
+{
+    enum { USUAL = 3 };
+    if (!model->wrapper || !model->wrapper->has_deepstack)
+        return 0;
+    const tsr_json *listed =
+        tsr_json_get(tsr_json_get(model->config, "vision_config"), "deepstack_visual_indexes");
+    return listed ? tsr_json_count(listed) : USUAL;
+}
+
+const char *tsr_why_needed(const tsr_model *model, tsr_group group, uint64_t layer,
+                           const bool *gone)
+{
+    if (!gone && group == TSR_GROUP_BLOCK && layer < tsr_deepstack_blocks(model))
+        return "is followed by features of an image, on which no text can judge it";
+    return model->family && model->family->why_needed
+               ? model->family->why_needed(model, group, layer, gone)
+               : NULL;
+}
+
+const char *tsr_numbering_key(const tsr_model *model)
+{
+    static const char by_depth[] = "scale_attn_by_inverse_layer_idx", step[] = "moe_layer_freq";
+    return tsr_config_flag(model, by_depth)       ? by_depth
+           : tsr_config_count(model, step, 1) > 1 ? step
+                                                  : NULL;
+}
+
 const char *tsr_dropped_loader(const tsr_model *model)
 {
     const char *entry =
@@ -49,7 +84,7 @@ const char *tsr_dropped_loader(const tsr_model *model)
 
 void tsr_dropped_loader_remove(tsr_scope *sc, tsr_model *model)
 {
-    if (!tsr_dropped_loader(model))
+    if (!tsr_dropped_loader(model) || model->family->only_own_code) /* as nothing else runs it */
         return;
     tsr_json_remove(model->config, "auto_map");
     tsr_config_name_family(sc, model);

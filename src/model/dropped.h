@@ -11,11 +11,26 @@
 /* The config's list for the group's sublayer. */
 const char *tsr_drop_key(tsr_group group);
 
+/* For messages, to come before a layer's number: "the attention of block", say. */
+const char *tsr_drop_noun(tsr_group group);
+
 /* Whether a list of layer numbers, or of one boolean for each layer, names the layer. */
 bool tsr_lists_layer(const tsr_json *list, uint64_t layer);
 
 bool tsr_model_is_dropped(const tsr_model *model, tsr_group group, uint64_t layer);
 bool tsr_model_has_dropped(const tsr_model *model);
+
+/* Why a layer cannot do without a sublayer, or for TSR_GROUP_BLOCK cannot go, to follow "it"; NULL
+ * if it can. `gone` flags the layers that lose the same. Without it, the answer is for a choice of
+ * Tonsor's own, and holds whatever else goes. */
+const char *tsr_why_needed(const tsr_model *model, tsr_group group, uint64_t layer,
+                           const bool *gone);
+
+/* How many of the first blocks a wrapper follows with features of an image. */
+uint64_t tsr_deepstack_blocks(const tsr_model *model);
+
+/* The config's key whose rule goes by the blocks' numbers and cannot be listed, or NULL. */
+const char *tsr_numbering_key(const tsr_model *model);
 
 /* The auto_map entry of the code that skips them, ours or LLM-Drop's; NULL if there is none. */
 const char *tsr_dropped_loader(const tsr_model *model);

@@ -4,7 +4,8 @@
 const tsr_family *tsr_family_named(const char *model_type)
 {
     for (size_t i = 0; tsr_family_at(i); i++)
-        if (tsr_equal(tsr_family_at(i)->model_type, model_type))
+        if (model_type && (tsr_equal(tsr_family_at(i)->model_type, model_type) ||
+                           tsr_equal(tsr_family_at(i)->other_type, model_type)))
             return tsr_family_at(i);
     return NULL;
 }

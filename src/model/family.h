@@ -176,6 +176,7 @@ typedef struct {
 /* Each is defined in families/. Of the functions, all but `describe` may be NULL. */
 typedef struct {
     const char *model_type, *architecture;
+    const char *other_type; /* that a publisher gives the same architecture; may be NULL */
 
     /* How its tensors are stored. */
     const char *prefix; /* of all names but the head's; a bare base model leaves it out */
@@ -241,6 +242,10 @@ typedef struct {
 
     /* Before layers are renumbered, states what would otherwise be derived from their numbers. */
     void (*list_layers)(tsr_scope *sc, struct tsr_model *model);
+
+    /* As tsr_why_needed, in model/dropped.h. */
+    const char *(*why_needed)(const struct tsr_model *model, tsr_group group, uint64_t layer,
+                              const bool *gone);
 } tsr_family;
 
 /* NULL past the last, and for an unknown type. */
@@ -255,10 +260,12 @@ size_t tsr_guessable_families(void);
 typedef struct {
     const char *model_type;
     const tsr_family *decoder;
-    bool takes_any_decoder; /* that its text_config names */
-    bool may_be_flat;       /* with the decoder's keys at the top, and no text_config */
-    bool is_tied;           /* unless its own tie_word_embeddings says otherwise */
-    bool honours_inner_tie; /* so it is also tied if its text_config says so */
+    bool takes_any_decoder;  /* that its text_config names */
+    bool may_be_flat;        /* with the decoder's keys at the top, and no text_config */
+    bool is_tied;            /* unless its own tie_word_embeddings says otherwise */
+    bool honours_inner_tie;  /* so it is also tied if its text_config says so */
+    bool has_deepstack;      /* adds features of an image after each of its first blocks */
+    const tsr_family *alone; /* that computes the same, where the decoder has no causal LM class */
 } tsr_wrapper;
 
 /* NULL for any other type. */

@@ -23,6 +23,45 @@ void tsr_config_adopt(tsr_scope *sc, tsr_model *model, tsr_json *config, const t
     tsr_config_apply(sc, model, hints->settings);
 }
 
+bool tsr_config_is_inferable(const tsr_model *model)
+{
+    for (size_t i = 0; !model->wrapper && i < tsr_guessable_families(); i++)
+        if (tsr_family_at(i) == model->family)
+            return true;
+    return false;
+}
+
+static void warn_if_blind(tsr_scope *sc, const tsr_model *model)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!tsr_model_identify(model, entry->name).spec && !tsr_is_derived_buffer(entry->name))
+            return;
+    tsr_warn(
+        sc, "assumed", model->path,
+        "--like names a %s model, but the tensors are only its decoder's, so loaders will fill "
+        "its towers with random values" TSR_FIX "write the decoder with convert --text-only",
+        tsr_model_type(model));
+}
+
+void tsr_config_borrow(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
+{
+    const char *type = tsr_json_get_text(hints->settings, "model_type");
+    if (hints->like)
+        model->config = tsr_json_copy(sc, hints->like->config);
+    model->like_config = hints->like && !hints->like_is_source;
+    if (hints->like)
+        tsr_model_set_type(sc, model, type ? type : tsr_json_get_text(model->config, "model_type"));
+    if (model->family && model->like_config) {
+        tsr_dropped_keep_absent(sc, model);
+        tsr_config_set_dtype(sc, model, tsr_model_dtype(model));
+        if (!tsr_has_quantized_tensors(model))
+            tsr_model_forget_quantizer(model);
+        if (model->wrapper)
+            warn_if_blind(sc, model);
+    }
+    tsr_config_apply(sc, model, hints->settings);
+}
+
 const tsr_family *tsr_family_guess(const tsr_table *tensors)
 {
     const tsr_family *best = NULL;

@@ -201,8 +201,12 @@ tsr_group tsr_model_mlp_group(tsr_scope *sc, const tsr_model *model, uint64_t la
 {
     if (!tsr_layer_has_experts(model, layer))
         return TSR_GROUP_DENSE;
-    bool is_stacked = !model->family->modules[TSR_GROUP_EXPERTS] ||
-                      tsr_model_get(sc, model, tsr_model_role(model, TSR_STACKED_DOWN, layer));
+    /* transformers does not join experts into stacks of [in, out], so zeros must come as stacks. */
+    tsr_tensor_id stack = tsr_model_role(model, TSR_STACKED_DOWN, layer);
+    bool is_stacked =
+        !model->family->modules[TSR_GROUP_EXPERTS] || tsr_model_get(sc, model, stack) ||
+        (tsr_is_transposed(stack) && tsr_model_is_dropped(model, TSR_GROUP_DENSE, layer) &&
+         !tsr_model_get(sc, model, tsr_model_role(model, TSR_EXPERT_DOWN, layer)));
     return is_stacked ? TSR_GROUP_STACKED : TSR_GROUP_EXPERTS;
 }
 

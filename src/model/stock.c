@@ -41,7 +41,7 @@ bool tsr_model_require_stock_code(tsr_scope *sc, const tsr_model *model, const c
             tsr_warn(sc, "custom-code", model->path,
                      "the code that the config's auto_map names is passed over, and the model is "
                      "taken as transformers' own %s",
-                     type);
+                     model->family && !model->wrapper ? model->family->model_type : type);
             break;
         }
     }

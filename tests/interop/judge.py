@@ -91,13 +91,18 @@ def skipping(model, blocks=(), attn=(), mlp=()):
         first = output[0] if isinstance(output, tuple) else output
         return replaced(output, torch.zeros_like(first))
 
-    stack = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    decoder = model.get_decoder() if hasattr(model.config, "vision_config") else model
+    stack = next(m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList))
+    if hasattr(stack[0], "layer_scalar"):  # the rest of a Gemma 4 block goes with the last of them
+        blocks = [*blocks, *set(attn) & set(mlp)]
     for index in blocks:
         stack[index].register_forward_hook(lambda _, inputs, output: replaced(output, inputs[0]))
     for index in attn:
-        child(stack[index], ["self_attn", "attention", "attn"]).register_forward_hook(silence)
+        names = ["self_attn", "linear_attn", "attention", "attn"]
+        child(stack[index], names).register_forward_hook(silence)
     for index in mlp:
-        stack[index].mlp.register_forward_hook(silence)
+        names = ["post_feedforward_layernorm", "mlp", "feed_forward", "fc2"]
+        child(stack[index], names).register_forward_hook(silence)
     return model
 
 

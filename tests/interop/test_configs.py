@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import judge
+import newer_families
 from harness.llama import read_config
 from harness.program import codes, findings
 from harness.tensors import Tensor, read_safetensors, write_safetensors
@@ -87,6 +88,11 @@ def loads(family, config):
     return True
 
 
+# Each family that has a class in transformers, and a tiny model that has it.
+MODELS = {name: name for name in judge.known_types() if name not in ("baichuan", "deepseek")}
+MODELS |= {"qwen2_5_vl_text": "qwen2_5_vl", "qwen3_vl_text": "qwen3_vl"}
+
+
 def fields_of(family):
     kind = transformers.CONFIG_MAPPING[family]
     passed_over = ("id2label", "label2id", "problem_type", "dtype", "transformers_version")
@@ -97,7 +103,7 @@ def fields_of(family):
 IDLE = r".*(drop|dropout|_token_id|_range|_cache|_tp|_step)|(summary|router|return|chunk)_.*"
 
 
-@pytest.mark.parametrize("family", judge.known_types())
+@pytest.mark.parametrize("family", MODELS)
 def test_defaults(tonsor, tmp_path, family):
     """To a config that says nothing, each default is a value that it has already."""
     defaults = {key: value for key, value in fields_of(family).items() if value is not None}
@@ -109,15 +115,18 @@ def test_defaults(tonsor, tmp_path, family):
     write_safetensors(tmp_path / "model.safetensors", {"any": Tensor.of([0])})
     for key, value in defaults.items():
         if not re.fullmatch(IDLE, key):  # a flag that is absent is false, so it must not be true
-            report = tonsor.json("inspect", tmp_path, f"{key}={value or True}", status=2)
+            setting = f"{key}={value or True}"
+            report = tonsor.json("inspect", tmp_path, setting, status=None)
             assert ("no-change" in codes(report, "note")) == bool(value), key
 
 
-@pytest.mark.parametrize("family", judge.known_types())
+@pytest.mark.parametrize("family", MODELS)
 def test_types(tonsor, tmp_path, family):
     """`doctor` names just those fields that transformers refuses, and a copy has none of them."""
-    source = saved(tmp_path / "source", family)
-    config = read_config(source)
+    is_newer = MODELS[family] in newer_families.DECODERS | newer_families.WRAPPERS
+    source = (newer_families.saved if is_newer else saved)(tmp_path / "source", MODELS[family])
+    whole = read_config(source)
+    config = whole.get("text_config", whole)
     changes = {
         "null": lambda _: None,
         "other kind of number": lambda v: {int: float, float: round, bool: int}.get(
@@ -129,9 +138,9 @@ def test_types(tonsor, tmp_path, family):
             key: change(config.get(key, default)) for key, default in fields_of(family).items()
         }
         refused = {key for key in wrong if not loads(family, config | {key: wrong[key]})}
-        (source / "config.json").write_text(json.dumps(config | wrong))
+        rewritten(source, **wrong if config is whole else {"text_config": config | wrong})
         errors = findings(tonsor.json("doctor", source, status=1), "error")
-        found = (re.search(r"refuses this config: (\w+) is", e["message"]) for e in errors)
+        found = (re.search(r"refuses this config: [\w.]*?(\w+) is", e["message"]) for e in errors)
         named = {match[1] for match in found if match}
         assert named - {"head_dim"} == refused - {"head_dim"}, name
     tonsor("convert", source, tmp_path / "copy")

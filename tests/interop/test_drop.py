@@ -79,8 +79,8 @@ def test_stacked_experts(tonsor, tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("opt", {"ffn_dim": 56, "word_embed_proj_dim": 48}),
-        ("olmo2", {}),
+        ("xglm", {"ffn_dim": 56}),
+        ("olmo", {}),
         ("exaone4", WINDOW | {"sliding_window_pattern": 2}),
     ],
 )

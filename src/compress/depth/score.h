@@ -38,7 +38,8 @@ typedef struct {
 /* How many of the target's kind the model has left. */
 size_t tsr_drop_candidates(const tsr_model *model, tsr_drop_target target);
 
-/* Whether any choice of that many leaves a period, if one is needed. The second says why not. */
+/* Whether any choice of that many leaves what the model needs, and a period if one is asked for.
+ * The second says why not. */
 bool tsr_drop_is_possible(tsr_scope *sc, const tsr_model *model, const tsr_drop_choice *choice);
 bool tsr_drop_check(tsr_scope *sc, const tsr_model *model, const tsr_drop_choice *choice);
 

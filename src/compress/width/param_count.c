@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "model/config.h"
+#include "model/predictors.h"
 #include "model/quantized.h"
 
 static void add_term(tsr_scope *sc, tsr_param_count *params, tsr_param_term term)
@@ -24,6 +25,8 @@ static void add_tensor(tsr_scope *sc, tsr_param_count *params, const tsr_model *
         (id.spec && id.spec->role == TSR_HEAD && !tsr_equal(id.suffix, "bias")))
         return;
     tsr_param_term term = {.when = id.in_block ? TSR_PER_BLOCK : TSR_ONCE, .times = 1};
+    if (!id.spec && tsr_is_of_predictor(model, entry->name))
+        term.when = TSR_IF_SAME_WIDTHS;
     size_t rank = tsr_tensor_id_axes(model, id, entry->tensor, term.axes);
     for (size_t i = 0; i < rank; i++) /* a layer may be some times wider than the model's dims */
         term.times *= (double)entry->tensor->shape.dims[i] /
@@ -81,7 +84,10 @@ double tsr_param_count_for(const tsr_param_count *params, const tsr_dims *d)
             count *= (double)tsr_dims_width(d, term->axes[i]);
         if (term->when == TSR_PER_BLOCK)
             count = count * (double)d->layers / (double)params->dims.layers;
-        total += term->when != TSR_IF_UNTIED || d->hidden != params->dims.hidden ? count : 0;
+        bool is_absent = term->when == TSR_IF_UNTIED ? d->hidden == params->dims.hidden
+                                                     : term->when == TSR_IF_SAME_WIDTHS &&
+                                                           !tsr_same_widths(d, &params->dims);
+        total += is_absent ? 0 : count;
     }
     return total;
 }

@@ -3,12 +3,15 @@
 
 #include "base/context.h"
 #include "model/config.h"
+#include "model/predictors.h"
 
 /* ---- Taking a shape ------------------------------------------------------------------------- */
 
 bool tsr_config_resize(tsr_scope *sc, tsr_model *model, const tsr_dims *target)
 {
     const tsr_dims *d = &model->dims;
+    if (!tsr_same_widths(target, d))
+        tsr_model_remove_predictors(sc, model);
     if (target->heads != d->heads || target->hidden != d->hidden) {
         tsr_config_set_count(sc, model, "head_dim", d->head_dim);
         tsr_config_set_count(sc, model, "hidden_size", target->hidden);

@@ -12,6 +12,13 @@ static inline uint64_t *tsr_ffn_of(tsr_dims *d)
     return d->expert_ffn ? &d->expert_ffn : &d->ffn;
 }
 
+static inline bool tsr_same_widths(const tsr_dims *a, const tsr_dims *b)
+{
+    tsr_dims level = *a;
+    level.layers = b->layers;
+    return memcmp(&level, b, sizeof level) == 0;
+}
+
 /* The model's dims with the sizes in `wanted` that are not 0, and with whichever of heads and KV
  * heads was left out made to fit the other. Fails, naming the nearest, unless stock transformers
  * can load that shape and it has fewer parameters. */
@@ -34,7 +41,8 @@ bool tsr_shape_is_loadable(const tsr_model *model, const tsr_dims *d);
 bool tsr_shape_explain(tsr_scope *sc, const tsr_model *model, const tsr_dims *before,
                        const tsr_dims *after);
 
-/* Brings the config's widths to the target's. A new hidden size unties the head. */
+/* Brings the config's widths to the target's. A new hidden size unties the head, and any new width
+ * costs the model its prediction layers. */
 bool tsr_config_resize(tsr_scope *sc, tsr_model *model, const tsr_dims *target);
 
 /* The model with the target's widths, all zeros where they differ. Its blocks are all still there.
@@ -44,7 +52,7 @@ tsr_model *tsr_shape_only_model(tsr_scope *sc, const tsr_model *model, const tsr
 /* The parameters of any shape, as a sum of products of its widths (param_count.c). */
 typedef struct {
     tsr_axis axes[3];
-    enum { TSR_ONCE, TSR_PER_BLOCK, TSR_IF_UNTIED } when;
+    enum { TSR_ONCE, TSR_PER_BLOCK, TSR_IF_UNTIED, TSR_IF_SAME_WIDTHS } when;
     double times;
 } tsr_param_term;
 

@@ -156,7 +156,7 @@ static bool search(tsr_scope *sc, shape_search *m, const tsr_scores *scores, tsr
         tsr_drop_choice choice = {.count = whole->layers - d.layers, .periodic = m->rules.periodic};
         if (choice.count)
             tsr_param_count_remove(sc, &m->params, &blocks[order[choice.count - 1]]);
-        if (choice.periodic && !tsr_drop_is_possible(sc, m->model, &choice))
+        if (!tsr_drop_is_possible(sc, m->model, &choice))
             continue;
         for (d.hidden = whole->hidden; d.hidden; d.hidden -= step)
             for (d.kv_heads = whole->kv_heads; d.kv_heads; d.kv_heads--)

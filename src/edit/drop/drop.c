@@ -45,10 +45,62 @@ static bool renumber_tensors(tsr_scope *sc, tsr_model *model, const tsr_stack *s
     return true;
 }
 
+/* Per-layer embeddings lie outside the blocks, and have a slice for each. */
+static bool remove_slices(tsr_scope *sc, tsr_model *model, const bool *dropped)
+{
+    static const tsr_role roles[] = {TSR_PLE_EMBEDDING, TSR_PLE_PROJECTION};
+    const tsr_dims *d = &model->dims;
+    for (size_t i = 0; d->ple && i < TSR_COUNT(roles); i++) {
+        tsr_tensor_id id = tsr_model_role(model, roles[i], 0);
+        const tsr_tensor *t = tsr_model_get(sc, model, id);
+        if (!t || !tsr_dtype_is_wide_float(t->dtype) || tsr_tensor_has_parts(t) ||
+            !tsr_tensor_id_shape(model, d, id, t).rank || tsr_tensor_is_opaque(t))
+            return tsr_fail(
+                sc, "quantized", model->path,
+                "%s is quantised, and must lose the slices of the blocks that go" TSR_FIX
+                "convert with --dtype bf16 first",
+                tsr_model_name(sc, model, id));
+        size_t axis = id.spec->axes[1] == TSR_AXIS_PLE_LAYERS;
+        tsr_tensors kept = {0};
+        for (uint64_t first = 0, end = 0; end < d->layers; first = ++end) {
+            while (end < d->layers && !dropped[end])
+                end++;
+            if (end > first)
+                TSR_PUSH(sc, &kept,
+                         tsr_tensor_slice(sc, t, axis, first * d->ple, (end - first) * d->ple));
+        }
+        tsr_model_put(sc, model, id, tsr_tensor_concat(sc, kept.at, kept.count, axis));
+    }
+    return true;
+}
+
+bool tsr_drop_is_allowed(tsr_scope *sc, const tsr_model *model, tsr_group group,
+                         const bool *dropped)
+{
+    for (uint64_t layer = 0; dropped && layer < model->dims.layers; layer++) {
+        const char *why = dropped[layer] ? tsr_why_needed(model, group, layer, dropped) : NULL;
+        if (why)
+            return tsr_fail(
+                sc, "impossible", model->path, "%s %" PRIu64 " cannot go: it %s" TSR_FIX "%s",
+                tsr_drop_noun(group), layer, why,
+                group == TSR_GROUP_BLOCK ? "keep it, or have Tonsor choose with --count N"
+                                         : "keep it, or drop other blocks whole");
+        if (dropped[layer] && group == TSR_GROUP_BLOCK && layer < tsr_deepstack_blocks(model))
+            tsr_warn(sc, "cannot-express", model->path,
+                     "features of an image are added after each of the first %" PRIu64
+                     " blocks, by position, so other blocks will now get them; no text shows what "
+                     "that costs" TSR_FIX "keep those blocks if the model is to see",
+                     tsr_deepstack_blocks(model));
+    }
+    return true;
+}
+
 bool tsr_drop_blocks(tsr_scope *sc, tsr_model *model, const tsr_stack *stack, const bool *dropped)
 {
     bool described;
-    if (!tsr_config_drop_blocks(sc, model, stack, dropped, &described))
+    if (!tsr_drop_is_allowed(sc, model, TSR_GROUP_BLOCK, dropped) ||
+        !remove_slices(sc, model, dropped) ||
+        !tsr_config_drop_blocks(sc, model, stack, dropped, &described))
         return false;
     if (!model->family && !described && tsr_stack_changes_kinds(sc, model, stack, dropped))
         return tsr_fail(
@@ -114,8 +166,28 @@ static void add_loader(tsr_scope *sc, tsr_model *model)
                       "AutoModelForCausalLM", "modeling_dropped.DroppedForCausalLM");
 }
 
+/* The loader replaces one module for each sublayer, in one of transformers' causal models. */
+static const char *loader_obstacle(const tsr_model *model)
+{
+    const tsr_family *family = model->family;
+    const tsr_module_spec *mlp = family->modules[TSR_GROUP_DENSE];
+    if (family->only_own_code)
+        return "transformers has no class for it to build on";
+    if (family->keeps_dense || (mlp && !strchr(mlp->name, '.')))
+        return "its MLP is not one module that could be left out";
+    return model->wrapper || strstr(model->prefix, "language_model.")
+               ? "its decoder lies in a multimodal model, from which `tonsor convert --text-only` "
+                 "extracts it"
+               : NULL;
+}
+
 bool tsr_model_compact(tsr_scope *sc, tsr_model *model)
 {
+    if (loader_obstacle(model))
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "there is no loader for a compact %s model: %s" TSR_FIX
+                        "leave out --compact, or drop whole blocks",
+                        tsr_model_type(model), loader_obstacle(model));
     if (!tsr_model_wants_head(model))
         return tsr_fail(
             sc, "cannot-express", model->path,

@@ -26,6 +26,11 @@ const uint64_t *tsr_stack_renumbering(tsr_scope *sc, const tsr_stack *stack, con
 bool tsr_stack_changes_kinds(tsr_scope *sc, const tsr_model *model, const tsr_stack *stack,
                              const bool *dropped);
 
+/* Fails, with the cause, if the model needs one of the flagged blocks (TSR_GROUP_BLOCK), or the
+ * group's sublayer in one of them. `dropped` may be NULL. */
+bool tsr_drop_is_allowed(tsr_scope *sc, const tsr_model *model, tsr_group group,
+                         const bool *dropped);
+
 /* `dropped` has a flag for each block, not all of them set. */
 bool tsr_drop_blocks(tsr_scope *sc, tsr_model *model, const tsr_stack *stack, const bool *dropped);
 

@@ -11,7 +11,7 @@ from transformers import Cache
 from transformers import LlamaForCausalLM as Stock
 
 ATTENTION = ("self_attn", "attention", "attn")
-MLP = ("mlp", "block_sparse_moe")
+MLP = ("mlp", "block_sparse_moe", "feed_forward")
 
 
 class NoAttention(nn.Module):
@@ -35,8 +35,19 @@ class NoAttention(nn.Module):
         return torch.zeros_like(hidden_states), None
 
 
+class NoLinearAttention(nn.Module):
+    """Its cache holds no tokens, but transformers asks it whether any have been seen."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.layer_idx = index
+
+    def forward(self, hidden_states: torch.Tensor, **kwargs: Any) -> Any:
+        return torch.zeros_like(hidden_states)
+
+
 class NoMlp(nn.Module):
-    """Adds nothing either. Mixtral in transformers 4 expects router logits beside the output."""
+    """Adds nothing either. Some blocks expect a router's logits beside the output."""
 
     def __init__(self, with_router: bool) -> None:
         super().__init__()
@@ -59,26 +70,36 @@ def norms(block: nn.Module) -> tuple[list[str], list[str]]:
     """The names of the attention's norms and of the MLP's."""
     if hasattr(block, "ln_1"):
         return ["ln_1"], ["ln_2"]
-    if hasattr(block, "pre_feedforward_layernorm"):
+    if hasattr(block, "post_feedforward_layernorm"):
         return (
             ["input_layernorm", "post_attention_layernorm"],
             ["pre_feedforward_layernorm", "post_feedforward_layernorm"],
         )
-    return ["input_layernorm"], ["post_attention_layernorm"]
+    if not hasattr(block, "post_attention_layernorm"):  # the two share one
+        return [], []
+    return (
+        ["input_layernorm", "post_self_attn_layernorm"],
+        ["post_attention_layernorm", "post_mlp_layernorm"],
+    )
 
 
 def replace(block: nn.Module, name: str, module: nn.Module, its_norms: list[str]) -> None:
     setattr(block, name, module)
     for norm in its_norms:
-        setattr(block, norm, nn.Identity())
+        if hasattr(block, norm):
+            setattr(block, norm, nn.Identity())
 
 
 class DroppedForCausalLM(Stock):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         blocks = next(module for module in self.modules() if isinstance(module, nn.ModuleList))
-        for index in dropped(getattr(config, "drop_attn_list", None)):
+        no_attention = dropped(getattr(config, "drop_attn_list", None))
+        for index in no_attention:
             block = blocks[index]
+            if hasattr(block, "linear_attn"):
+                replace(block, "linear_attn", NoLinearAttention(index), norms(block)[0])
+                continue
             name = next(name for name in ATTENTION if hasattr(block, name))
             skip = NoAttention(index)
             skip.is_sliding = getattr(getattr(block, name), "is_sliding", False)  # Gemma 3 asks
@@ -86,7 +107,9 @@ class DroppedForCausalLM(Stock):
         for index in dropped(getattr(config, "drop_mlp_list", None)):
             block = blocks[index]
             name = next(name for name in MLP if hasattr(block, name))
-            replace(block, name, NoMlp(name == "block_sparse_moe"), norms(block)[1])
+            with_router = name == "block_sparse_moe" or hasattr(getattr(block, name), "router")
+            shared = ["input_layernorm"] if index in no_attention else []
+            replace(block, name, NoMlp(with_router), norms(block)[1] + shared)
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:

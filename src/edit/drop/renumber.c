@@ -87,6 +87,19 @@ static bool count_from_start(const renumbering *r, const char *key, tsr_json **v
     return true;
 }
 
+/* Of Gemma 4's layers that borrow keys and values, whose lenders the family looks after. */
+static bool count_from_end(const renumbering *r, const char *key, tsr_json **value)
+{
+    (void)key;
+    uint64_t last, kept = 0;
+    if (!r->model->family || !tsr_json_as_count(*value, &last))
+        return false;
+    for (uint64_t layer = 0; layer < r->stack->count; layer++)
+        kept += r->stack->count - layer <= last && r->new_numbers[layer] != TSR_DROPPED;
+    *value = tsr_json_int(r->sc, (int64_t)kept);
+    return true;
+}
+
 /* True as it stands if every kept block moves by whole periods, and of no account if a list
  * says the same thing. */
 static bool period(const renumbering *r, const char *key, tsr_json **value)
@@ -104,7 +117,8 @@ static bool period(const renumbering *r, const char *key, tsr_json **value)
                            ? "layer_types"
                            : "";
     *value = NULL;
-    return tsr_json_count(tsr_json_get(r->stack->config, list)) > 0;
+    const tsr_json *listed = tsr_json_get(r->stack->config, list);
+    return r->model->family ? listed != NULL : tsr_json_count(listed) > 0;
 }
 
 /* GGUF has one value for all blocks, or one for each. */
@@ -232,6 +246,7 @@ static const struct {
     {"attention_sliding_window_pattern", period_or_each, true, false},
     {"max_window_layers first_k_dense_replace num_dense_layers leading_dense_block_count",
      count_from_start, true, false},
+    {"num_kv_shared_layers", count_from_end, true, false},
     {"*sliding_window_pattern decoder_sparse_step interleave_moe_layer_step no_rope_layer_interval "
      "*_layer_period moe_every_n_layers "
      "moe_layer_freq full_attention_interval global_attn_every_n_layers",

@@ -140,7 +140,7 @@ bool tsr_composer_import(tsr_scope *sc, tsr_model *model, const tsr_table *tenso
                          const tsr_hints *hints)
 {
     bool is_pythia = has_tensor(tensors, "*.attn.query_key_value.*");
-    const tsr_family *family = hints->like ? hints->like->family : NULL;
+    const tsr_family *family = hints->like && !hints->like->wrapper ? hints->like->family : NULL;
     if (tsr_json_has(hints->settings, "model_type"))
         family = tsr_family_named(tsr_json_get_text(hints->settings, "model_type"));
     else if (!hints->like)

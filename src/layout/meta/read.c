@@ -139,7 +139,7 @@ static bool check_one_model(tsr_scope *sc, const tsr_model *model, const tsr_tab
 static const tsr_family *family_of(const tsr_model *model, const tsr_table *tensors,
                                    const tsr_hints *hints)
 {
-    const tsr_family *from_like = hints->like ? hints->like->family : NULL;
+    const tsr_family *from_like = hints->like && !hints->like->wrapper ? hints->like->family : NULL;
     if (tsr_table_get(tensors, "layers.0.feed_forward.gate.weight"))
         return tsr_family_named("mixtral");
     if (tsr_json_has(model->params, "hidden_dim") &&

@@ -4,6 +4,7 @@
 #include "model/families/families.h"
 
 #include "base/context.h"
+#include "model/dropped.h"
 
 enum { HIDDEN_7B = 4096, HIDDEN_13B = 5120, VOCAB_2 = 125696, MOST_CODE_BYTES = 1 << 20 };
 
@@ -14,16 +15,17 @@ static const tsr_module_spec baichuan_attn[] = {
     {0},
 };
 
-/* The modelling code that came with it, or NULL. */
+/* The modelling code that came with it, or NULL. LLM-Drop's may lie beside the publishers'. */
 static const char *own_code(tsr_scope *sc, const tsr_model *model)
 {
     tsr_bytes code;
-    TSR_EACH(const tsr_entry, file, &model->files)
-        if (tsr_match(file->name, "modeling_*baichuan.py", NULL) &&
-            file->tensor->count <= MOST_CODE_BYTES &&
-            tsr_tensor_load(tsr_scope_muted(sc), file->tensor, &code))
-            return (const char *)code.at;
-    return NULL;
+    const tsr_tensor *file =
+        tsr_table_get(&model->files, tsr_dropped_loader(model) ? "modeling_dropped_baichuan.py"
+                                                               : "modeling_baichuan.py");
+    return file && file->count <= MOST_CODE_BYTES &&
+                   tsr_tensor_load(tsr_scope_muted(sc), file, &code)
+               ? (const char *)code.at
+               : NULL;
 }
 
 /* The code decides. Without it, the sizes of the published models do; and only the config of the 7B
@@ -36,7 +38,7 @@ static void settle(tsr_scope *sc, tsr_model *model)
                   (hidden != HIDDEN_7B && !tsr_config_has(model, "max_position_embeddings"));
     tsr_json_set_bool(sc, model->defaults, "alibi", code ? strstr(code, "alibi") != NULL : is_13b);
     tsr_json_set_bool(sc, model->defaults, "norm_head",
-                      code ? strstr(code, "NormHead") != NULL : model->dims.vocab == VOCAB_2);
+                      code ? strstr(code, "NormHead") != NULL : model->dims.vocab >= VOCAB_2);
 }
 
 static bool rotates(const tsr_model *model, uint64_t layer)
@@ -51,6 +53,8 @@ static void describe(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
     arch->unit_head = tsr_config_flag(model, "norm_head");
     EACH_LAYER(layer, arch)
         layer->attention.alibi = !layer->attention.rope;
+    if (tsr_config_get(model, "rope_scaling"))
+        arch->unsupported = "a rope_scaling, which its publishers' code passes over";
 }
 
 /* clang-format off */

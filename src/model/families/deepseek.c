@@ -189,6 +189,7 @@ const tsr_family tsr_deepseek_v2_family = {
 
 const tsr_family tsr_deepseek_v3_family = {
     .model_type = "deepseek_v3", .architecture = "DeepseekV3ForCausalLM", DEEPSEEK,
+    .other_type = "kimi_k2",
     .modules = {tsr_llama_outer, latent_attn, tsr_llama_norms, tsr_unbiased_mlp,
                 tsr_deepseek_v3_router, tsr_qwen_experts, tsr_qwen_stacked, tsr_deepseek_shared},
     .describe = describe_v3, .is_dense = tsr_deepseek_is_dense, .check = check_latent,

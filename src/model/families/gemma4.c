@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "base/context.h"
+#include "model/dropped.h"
 
 /* ---- Kinds of layer ------------------------------------------------------------------------- */
 
@@ -199,6 +200,33 @@ static bool check(tsr_scope *sc, const tsr_model *model)
     return true;
 }
 
+/* ---- Dropping ------------------------------------------------------------------------------- */
+
+static bool lends(const tsr_model *model, tsr_group group, uint64_t layer, const bool *gone)
+{
+    for (uint64_t other = first_borrower(model); other < model->dims.layers; other++) {
+        bool is_left = !(gone && gone[other]) &&
+                       !(group == TSR_GROUP_ATTN && tsr_model_is_dropped(model, group, other));
+        if (is_left && lender_to(model, other) == layer)
+            return true;
+    }
+    return false;
+}
+
+static const char *why_needed(const tsr_model *model, tsr_group group, uint64_t layer,
+                              const bool *gone)
+{
+    if (group != TSR_GROUP_DENSE && lends(model, group, layer, gone))
+        return "lends its keys and values to the later layers of its type";
+    uint64_t last = model->dims.layers - 1;
+    while (gone && last && gone[last])
+        last--;
+    bool ends_badly = !gone || tsr_config_layer_slides(model, last);
+    return group == TSR_GROUP_BLOCK && layer + 1 == model->dims.layers && ends_badly
+               ? "is the last, and the model must end in a block with full attention"
+               : NULL;
+}
+
 /* clang-format off */
 const tsr_family tsr_gemma4_family = {
     .model_type = "gemma4_text", .architecture = "Gemma4ForCausalLM", LLAMA_NAMES,
@@ -207,6 +235,7 @@ const tsr_family tsr_gemma4_family = {
     .spare = "self_attn.k_proj.* self_attn.v_proj.* self_attn.k_norm.*",
     .describe = describe, .check = check, .resize_layer = resize_layer,
     .is_dense = is_dense, .keeps_dense = true, .list_layers = tsr_list_layer_types,
+    .why_needed = why_needed,
     .rope = {.used = true, .local = true, .only_newer = true},
     .window = {.used = true, .listed = true, .slides = slides},
     .activation_key = "hidden_activation", .bidirectional_key = "use_bidirectional_attention",

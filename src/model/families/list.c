@@ -24,8 +24,9 @@ static const tsr_wrapper wrappers[] = {
     {"llama4",      &tsr_llama4_family,      .honours_inner_tie = true},
     {"llava",       &tsr_llama_family,       .honours_inner_tie = true, .takes_any_decoder = true},
     {"mistral3",    &tsr_mistral_family,     .is_tied = true, .takes_any_decoder = true},
-    {"qwen2_5_vl",  &tsr_qwen2_5_vl_family,  .honours_inner_tie = true, .may_be_flat = true},
-    {"qwen3_vl",    &tsr_qwen3_vl_family,    .is_tied = false},
+    {"qwen2_5_vl",  &tsr_qwen2_5_vl_family,  .honours_inner_tie = true, .may_be_flat = true,
+                    .alone = &tsr_qwen2_family},
+    {"qwen3_vl",    &tsr_qwen3_vl_family,    .has_deepstack = true, .alone = &tsr_qwen3_family},
     {"qwen3_5",     &tsr_qwen3_5_family,     .is_tied = false},
     {"qwen3_5_moe", &tsr_qwen3_5_moe_family, .is_tied = false},
 };

@@ -64,12 +64,23 @@ static void describe(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
         arch->unsupported = "norms that have no gains";
 }
 
+static const char *why_needed(const tsr_model *model, tsr_group group, uint64_t layer,
+                              const bool *gone)
+{
+    (void)layer, (void)gone;
+    return group == TSR_GROUP_BLOCK || tsr_config_flag(model, "do_layer_norm_before")
+               ? NULL
+               : "norms the whole residual sum (do_layer_norm_before is false), so no zeros can "
+                 "stand in for it";
+}
+
 /* clang-format off */
 const tsr_family tsr_opt_family = {
     .model_type = "opt", .architecture = "OPTForCausalLM",
     .prefix = "model.", .block = "decoder.layers.#.", .first_position = 2,
     .modules = {opt_outer, opt_attn, opt_norms, opt_mlp},
-    .describe = describe, .ungrouped = true, .activation_key = "activation_function",
+    .describe = describe, .why_needed = why_needed,
+    .ungrouped = true, .activation_key = "activation_function",
     DEFAULTS(50272, 768, 3072, 12, 12, 2048,
              "activation_function": "relu", "do_layer_norm_before": true, "enable_bias": true,
              "_remove_final_layer_norm": false, "layer_norm_elementwise_affine": true,

@@ -87,10 +87,22 @@ static bool check(tsr_scope *sc, const tsr_model *model)
                     values, keys);
 }
 
+static const char *why_needed(const tsr_model *model, tsr_group group, uint64_t layer,
+                              const bool *gone)
+{
+    if (group != TSR_GROUP_BLOCK || is_linear(model, layer))
+        return NULL;
+    for (uint64_t other = 0; other < model->dims.layers; other++)
+        if (other != layer && is_full(model, other) && !(gone && gone[other]))
+            return NULL;
+    return "has full attention, and transformers cannot generate unless one such block is left";
+}
+
 /* clang-format off */
 #define HYBRID(vocab, hidden, ffn, layers, ...)                                                \
     LLAMA_NAMES, .gain_offset = 1, .describe = describe, .list_layers = list_layers,           \
-    .check = check, .rope = {.used = true, .partial = true, .rotates = is_full},               \
+    .check = check, .why_needed = why_needed,                                                  \
+    .rope = {.used = true, .partial = true, .rotates = is_full},                               \
     .defaults = SIZES(vocab, hidden, ffn, layers, 16, 32768)                                   \
         JSON("hidden_act": "silu", "rms_norm_eps": 1e-06, "rope_theta": 10000.0,               \
              "rope_scaling": null, "partial_rotary_factor": 0.25, "head_dim": 256,             \

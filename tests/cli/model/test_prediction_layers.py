@@ -12,7 +12,7 @@ def with_predictor(folder, stored=True, **config):
     llama = Llama(num_hidden_layers=5 if stored else 4)
     if stored:
         llama.tensors["model.layers.4.eh_proj.weight"] = Tensor.of(range(96))
-    llama.config |= {"model_type": "glm4_moe", "num_hidden_layers": 4} | config
+    llama.config |= {"model_type": "glm4_moe_lite", "num_hidden_layers": 4} | config
     return llama.save(folder)
 
 

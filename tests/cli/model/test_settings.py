@@ -67,7 +67,7 @@ def test_a_mistyped_model_type(tonsor, folder):
 
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
 LISTED = {"model_type": "mistral", "head_dim": 8, "layer_types": ["full_attention"] * 3}
-NESTED = {"model_type": "llava", "text_config": {"model_type": "llama", "rope_theta": 1e4}}
+NESTED = {"model_type": "llava_next", "text_config": {"model_type": "llama", "rope_theta": 1e4}}
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_null_is_not_zero(tonsor, folder, tmp_path, key):
 
 def test_a_language_model_inside_another(tonsor, llama, tmp_path):
     text = {"model_type": "gemma3_text", "final_logit_softcapping": 30}
-    llama.config = {"model_type": "gemma3", "text_config": text}
+    llama.config = {"model_type": "shieldgemma2", "text_config": text}
     source = llama.save(tmp_path / "source")
     finding(tonsor.json("doctor", source, status=1), "error", "bad-config", "text_config.final")
     tonsor("convert", source, tmp_path / "out")

@@ -47,7 +47,7 @@ def test_diagnosed(diagnose, name, changes, says):
     [
         ("GPT2TokenizerFast", {}),
         ("PreTrainedTokenizerFast", {}),
-        ("LlamaTokenizerFast", {"model_type": "deepseek_v3"}),
+        ("LlamaTokenizerFast", {"model_type": "deepseek_v32"}),
         ("LlamaTokenizerFast", {"config": {"auto_map": {"AutoTokenizer": ["mine.Mine", None]}}}),
     ],
 )
