@@ -41,6 +41,25 @@ def test_eval(tonsor, tmp_path, family, precision):
     assert gpu["loss"] == pytest.approx(cpu["loss"], rel=TOLERANCES[precision])
 
 
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "gpt_oss", "baichuan", "qwen3_next", "llama4_text", "gemma4_text"]
+)
+def test_each_kind_of_attention_runs_and_trains(tonsor, tmp_path, family):
+    """They have latent attention, sinks, ALiBi, the delta rule, chunks and borrowed keys."""
+    source = save_family(family, tmp_path / "model")
+    _, text, *_ = data_flags(tmp_path / "text.txt")
+    data = ["--data", text, "--seq-len", 20]
+    flags = [*data, "--tokens", 20, "--lr", 0.001, "--warmup", 0, "--precision", "f32"]
+    cpu = tonsor.json("train", source, tmp_path / "cpu", *flags)
+    gpu = tonsor.json("train", source, tmp_path / "gpu", *flags, *GPU)
+    assert gpu["perplexity_before"] == pytest.approx(cpu["perplexity_before"], rel=1e-4)
+    apart, moved = (
+        tonsor.json("eval", other, "--against", tmp_path / "cpu", *data)["kl_divergence"]
+        for other in (tmp_path / "gpu", source)
+    )
+    assert apart < 1e-4 * moved
+
+
 def test_eval_against_another_model(tonsor, dense, mixture, data):
     cpu, gpu = on_both(tonsor, "eval", mixture, "--against", dense, *data, "--precision", "f32")
     for field in (

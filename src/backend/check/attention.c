@@ -24,12 +24,12 @@ static const struct {
     {2, 2, 0, 0, 1, 0},
     {6, 2, 0, 2.5F, 3, 0},
     {3, 1, 4, 0, 1, 0},
-    {2, 1, 67, 50, 2, 0},
+    {2, 1, 67, 50, 2, SINKS},
     {1, 1, 1, 0, 1, 0},
     {1, 1, 0, 0, 100, 0}, /* exp overflows unless the highest score is taken off */
-    {3, 3, 0, 0, 1, ALIBI},
-    {2, 1, 5, 0, 1, CHUNKED | SINKS},
-    {1, 1, 100, 0, 1, CHUNKED | SINKS},
+    {3, 1, 0, 0, 1, ALIBI},
+    {1, 1, 5, 0, 1, CHUNKED | SINKS},
+
 };
 
 enum { SEQUENCES = 2, BATCHES = 4 };

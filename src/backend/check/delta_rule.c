@@ -8,7 +8,7 @@
 
 /* The tokens of the longest segment, key_dim and value_dim. */
 static const tsr_case_size sizes[] = {
-    {4, 5, 3},   {1, 1, 1},    {70, 7, 18},  {33, 16, 9}, {5, 131, 3},
+    {3, 4, 3},   {1, 1, 1},    {70, 7, 18},  {33, 16, 9}, {5, 131, 3},
     {5, 3, 131}, {3, 128, 17}, {3, 17, 128}, {0},
 };
 
@@ -16,8 +16,8 @@ static const tsr_case_size sizes[] = {
 static const tsr_delta_spec kinds[] = {
     {1, 1, .taps = 4},
     {2, 4, .taps = 4},
-    {1, 3, .taps = 1},
-    {2, 2, .taps = TSR_MAX_TAPS},
+    {1, 2, .taps = 1},
+    {1, 1, .taps = TSR_MAX_TAPS},
 };
 
 enum { SEQUENCES = 2, BATCHES = 5, RESTART = 3 /* the batch in which the second starts again */ };

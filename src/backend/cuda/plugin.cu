@@ -170,7 +170,8 @@ static void open_buffers(gpu &g, uint64_t card_bytes)
 {
     size_t slot_bytes = power_of_two(card_bytes / 512, 16 * KiB, 32 * MiB);
     open_ring(g, g.weights, WEIGHT_SLOTS, slot_bytes);
-    open_ring(g, g.arguments, ARGUMENT_SLOTS, slot_bytes / ARGUMENT_SLOTS);
+    open_ring(g, g.arguments, ARGUMENT_SLOTS,
+              greater<size_t>(slot_bytes / ARGUMENT_SLOTS, 4 * KiB));
     g.landing = allocate(g, slot_bytes);
     g.math->blas_workspace = allocate(g, slot_bytes);
     g.scratch.kept = allocate(g, power_of_two(card_bytes / 64, 64 * KiB, 256 * MiB));
