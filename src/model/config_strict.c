@@ -19,7 +19,7 @@ typedef enum {
     INTEGER
 } field_type;
 
-/* A key has the same type in every family that has it. The first that matches applies. */
+/* A key has the same type in nearly every family that has it. The first that matches applies. */
 static const struct {
     const char *keys, *name;
 } types[] = {
@@ -58,10 +58,17 @@ static const struct {
     "num_key_value_heads head_dim sliding_window final_logit_softcapping attn_logit_softcapping "  \
     "use_cache tie_word_embeddings"
 
+static bool is_of(const tsr_model *model, const char *family)
+{
+    return model->family && tsr_equal(model->family->model_type, family);
+}
+
 static bool is_nullable(const tsr_model *model, const char *key)
 {
     if (!model->family)
         return !tsr_equal(key, "use_cache");
+    if (is_of(model, "gemma4_text") && tsr_equal(key, "sliding_window"))
+        return false;
     return tsr_is_one_of(key, COMMON_NULLABLE) || tsr_is_one_of(key, model->family->nullable);
 }
 
@@ -79,9 +86,10 @@ bool tsr_config_is_field(const tsr_model *model, const char *key)
 /* Gemma 4's use_bidirectional_attention names the inputs that it holds for. */
 static field_type type_of(const tsr_model *model, const char *key)
 {
-    if (model->family && model->family->resize_layer &&
-        tsr_equal(key, model->family->bidirectional_key))
+    if (is_of(model, "gemma4_text") && tsr_equal(key, "use_bidirectional_attention"))
         return TEXT;
+    if (is_of(model, "deepseek_v2") && tsr_equal(key, "attention_dropout"))
+        return FLOAT;
     field_type t = 0;
     while (!tsr_match_any(key, types[t].keys))
         t++;

@@ -100,7 +100,8 @@ def fields_of(family):
 
 
 # No arithmetic at inference depends on these, or the tensors show them.
-IDLE = r".*(drop|dropout|_token_id|_range|_cache|_tp|_step)|(summary|router|return|chunk)_.*"
+IDLE = r".*(drop|dropout|_token_id|_range|_cache|_tp|_step|_std)|(summary|router|return|chunk)_.*"
+IDLE += "|num_mtp_layers"
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -110,7 +111,11 @@ def test_defaults(tonsor, tmp_path, family):
     rope = getattr(transformers.AutoConfig.for_model(family), "rope_parameters", {})
     if "sliding_attention" in rope:
         defaults["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-    defaults |= {k: v for k, v in rope.get("full_attention", rope).items() if k != "rope_type"}
+    for key, value in rope.get("full_attention", rope).items():
+        if key in ("rope_theta", "partial_rotary_factor"):
+            defaults[key] = value
+        elif key not in ("rope_type", "type", "max_position_embeddings") and value:
+            defaults[f"rope_scaling.{key}"] = value
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     write_safetensors(tmp_path / "model.safetensors", {"any": Tensor.of([0])})
     for key, value in defaults.items():
