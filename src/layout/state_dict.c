@@ -156,17 +156,19 @@ static bool check_family(tsr_scope *sc, const tsr_model *model, const tsr_family
 }
 
 /* A reward model's head, say, under the config of the language model that it was trained from. */
-static void warn_of_strays(tsr_scope *sc, const tsr_model *model)
+static void warn_of_strays(tsr_scope *sc, const tsr_model *model, const char *patterns)
 {
     tsr_strings strays = {0};
     TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (!tsr_model_identify(model, entry->name).spec && !tsr_is_derived_buffer(entry->name))
+        if (!tsr_model_identify(model, entry->name).spec && !tsr_is_derived_buffer(entry->name) &&
+            tsr_match_any(entry->name, patterns))
             TSR_PUSH(sc, &strays, entry->name);
     if (strays.count && !model->config_missing && tsr_model_wants_head(model))
         tsr_warn(sc, "assumed", model->path,
                  "this is taken to be a %s, so loaders will ignore %s" TSR_FIX
                  "if it is of another class, give --like a model of that class",
-                 model->family->architecture, tsr_join_some(sc, &strays));
+                 model->wrapper ? tsr_model_type(model) : model->family->architecture,
+                 tsr_join_some(sc, &strays));
 }
 
 /* Hugging Face's names with no config: many families share Llama's, so a guess is only a guess. */
@@ -181,6 +183,8 @@ bool tsr_state_dict_infer(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
                              .wrapper = !type && hints->like ? hints->like->wrapper : NULL};
     if (!family || (hints->like && !tsr_config_is_inferable(&named))) {
         tsr_config_borrow(sc, model, hints);
+        if (model->family && model->like_config)
+            warn_of_strays(sc, model, "score.* classifier.* v_head.*"); /* and not its towers */
         return true;
     }
     if (!guess && hints->like_is_source) {
@@ -207,7 +211,7 @@ bool tsr_state_dict_infer(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
         !tsr_config_infer(sc, model, assumed, facts, hints))
         return false;
     if (!is_confirmed)
-        warn_of_strays(sc, model);
+        warn_of_strays(sc, model, "*");
     return true;
 }
 

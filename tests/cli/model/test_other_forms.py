@@ -29,7 +29,7 @@ def test_it_still_loses_blocks(tonsor, tmp_path, family, old, new):
     assert "other-form" in codes(report, "note")
     tonsor("drop", source, tmp_path / "out", "--blocks", 2)
     assert read_config(tmp_path / "out")["num_hidden_layers"] == 2
-    tonsor.refuses("eval", source, code="unsupported")
+    tonsor.refuses("generate", source, code="unsupported")
 
 
 def test_a_damaged_model_is_no_such_form(tonsor, tmp_path):
