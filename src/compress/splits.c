@@ -242,7 +242,7 @@ size_t tsr_splits_batch(tsr_scope *sc, const tsr_network *net, tsr_resources res
 
 static uint32_t first_token(tsr_scope *sc, const tsr_model *model, uint64_t seed, size_t index)
 {
-    uint64_t token = tsr_json_get_count(model->config, "bos_token_id", UINT64_MAX);
+    uint64_t token = tsr_config_count(model, "bos_token_id", UINT64_MAX);
     if (token >= model->dims.vocab)
         tsr_json_as_count(tsr_json_at(tsr_stop_tokens(sc, model), 0), &token);
     return (uint32_t)(token < model->dims.vocab

@@ -9,6 +9,7 @@
 #include "layout/side_files/side_files.h"
 #include "layout/tokens/chat_template.h"
 #include "layout/tokens/model_tokenizer.h"
+#include "model/config.h"
 #include "output/ranks_agree.h"
 #include "quant/encoding.h"
 
@@ -20,6 +21,8 @@ tsr_json *tsr_stop_tokens(tsr_scope *sc, const tsr_model *model)
     tsr_side_json(tsr_scope_muted(sc), &model->files, "generation_config.json", &generation);
     tsr_json *ids = tsr_json_get(
         tsr_json_get(generation, "eos_token_id") ? generation : model->config, "eos_token_id");
+    if (!ids)
+        ids = tsr_json_get(tsr_decoder_config(model), "eos_token_id");
     if (tsr_json_is_number(ids))
         tsr_json_push(sc, stops, ids);
     return tsr_json_count(ids) ? ids : stops;

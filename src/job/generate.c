@@ -11,6 +11,7 @@
 #include "layout/open.h"
 #include "layout/tokens/chat_template.h"
 #include "layout/tokens/model_tokenizer.h"
+#include "model/config.h"
 #include "model/unchanged.h"
 
 enum { DEFAULT_TOKENS = 128, MAX_TOKENS = 1 << 24 };
@@ -63,7 +64,7 @@ static bool encode_prompt(tsr_scope *sc, const tsr_model *model, writer *w, tsr_
         TSR_PUSH(sc, ids, *id);
     if (!tsr_tokenizer_encode(sc, tokenizer, tsr_bytes_of(w->options->prompt), ids))
         return false;
-    uint64_t bos = tsr_json_get_count(model->config, "bos_token_id", tsr_tokenizer_eos(tokenizer));
+    uint64_t bos = tsr_config_count(model, "bos_token_id", tsr_tokenizer_eos(tokenizer));
     if (!ids->count && bos < TSR_NO_TOKEN)
         TSR_PUSH(sc, ids, (uint32_t)bos);
     return ids->count ||

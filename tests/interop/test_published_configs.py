@@ -155,3 +155,12 @@ def test_a_trainers_state_dict_takes_the_config_of_its_like(tonsor, tmp_path, na
         torch.testing.assert_close(judge.logits(folder), judge.logits_of(trained))
     tonsor("diff", out, patched)
     assert tonsor.json("inspect", state, "--like", base)["family"]
+
+
+def test_token_ids_that_only_the_text_config_has(tonsor, tmp_path):
+    (folder := saved(tmp_path / "in", "qwen3_vl")).joinpath("generation_config.json").unlink()
+    flags = ["generate", with_decoder_keys(folder, [], {"bos_token_id": 77}), "--max-tokens", 9]
+    report = tonsor.json(*flags)
+    assert report["prompt_tokens"] == [77]
+    with_decoder_keys(folder, [], {"eos_token_id": report["tokens"][1]})
+    assert len(tonsor.json(*flags)["tokens"]) <= 2 < len(report["tokens"])
