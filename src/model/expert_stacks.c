@@ -109,7 +109,7 @@ static bool is_held_transposed(tsr_scope *sc, const tsr_entry *stack, const tsr_
     return false;
 }
 
-static const tsr_tensor *transpose_stack(tsr_scope *sc, const tsr_tensor *stack)
+const tsr_tensor *tsr_stack_transpose(tsr_scope *sc, const tsr_tensor *stack)
 {
     const uint64_t *dims = stack->shape.dims;
     tsr_tensors matrices = {0};
@@ -127,7 +127,7 @@ bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *oth
     TSR_EACH(tsr_entry, entry, tensors)
         if (entry->tensor->shape.rank == 3 && entry->tensor->count &&
             is_held_transposed(sc, entry, other))
-            entry->tensor = transpose_stack(sc, entry->tensor);
+            entry->tensor = tsr_stack_transpose(sc, entry->tensor);
     return false;
 }
 

@@ -42,6 +42,9 @@ size_t tsr_expert_names(tsr_scope *sc, const char *stack, uint64_t expert,
 const tsr_tensor *tsr_stack_matrix(tsr_scope *sc, const tsr_tensor *stack, uint64_t expert);
 const tsr_tensor *tsr_stack_join(tsr_scope *sc, const tsr_tensors *matrices, tsr_shape shape);
 
+/* With each of its matrices transposed. */
+const tsr_tensor *tsr_stack_transpose(tsr_scope *sc, const tsr_tensor *stack);
+
 /* Takes the stacks among `tensors` apart if `other` has its experts one by one, and transposes
  * those that it holds the other way round. Returns whether any stack was taken apart. */
 bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *other);

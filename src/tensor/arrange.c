@@ -224,6 +224,17 @@ static const tsr_tensor *slice_parts(tsr_scope *sc, const concatenation *c, size
     return tsr_tensor_concat(sc, kept.at, kept.count, c->axis);
 }
 
+/* Where `t` is a concatenation of rows in another shape, such as a stack of matrices: how many of
+ * those make one place along its first axis. Otherwise 0. */
+static uint64_t joined_rows(const tsr_tensor *t)
+{
+    if (t->read != read_same || t->inputs[0]->read != read_concat)
+        return 0;
+    const concatenation *c = (const concatenation *)t->inputs[0];
+    uint64_t rows = c->tensor.shape.dims[0];
+    return c->axis == 0 && rows % t->shape.dims[0] == 0 ? rows / t->shape.dims[0] : 0;
+}
+
 /* ---- Slices and gathers --------------------------------------------------------------------- */
 
 typedef struct {
@@ -329,6 +340,11 @@ const tsr_tensor *tsr_tensor_slice(tsr_scope *sc, const tsr_tensor *t, size_t ax
     }
     if (t->read == read_concat)
         return slice_parts(sc, (const concatenation *)t, axis, start, length);
+    uint64_t rows = axis == 0 ? joined_rows(t) : 0;
+    if (rows)
+        return tsr_tensor_reshape(
+            sc, tsr_tensor_slice(sc, t->inputs[0], 0, start * rows, length * rows),
+            with_length(t->shape, 0, length));
     const tsr_tensor *view = tsr_view_slice(sc, t, axis, start, length);
     return view ? view : select_from(sc, t, axis, NULL, start, length);
 }
