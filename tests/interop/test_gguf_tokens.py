@@ -1,6 +1,7 @@
 """llama.cpp tokenises our GGUF files as their sources do, and so does what is read from them."""
 
 import json
+import re
 import shutil
 import unicodedata
 
@@ -112,6 +113,8 @@ DEEPSEEK_3 = (
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
 DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+")
+DEEPSEEK_LLM = (r"[\r\n]", r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", r"\s?[!-/:-~！-／：-～‘-‟　-。]+", r"\s+$")
+DEEPSEEK_LLM += DEEPSEEK_CODER[-1:]
 DIGITS = pre.Digits(individual_digits=True)
 
 RULES = {
@@ -123,33 +126,39 @@ RULES = {
     "gpt-2": [GPT2_BYTES],
     "olmo": [GPT2_BYTES],
     "smollm": [DIGITS, GPT2_BYTES],
+    "command-r": [DIGITS, GPT2_BYTES],
     "tekken": [by_case("", ""), BYTES],
     "gpt-4o": [by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"), BYTES],
     "deepseek-coder": [*map(split, DEEPSEEK_CODER), DIGITS, BYTES],
+    "deepseek-llm": [*map(split, DEEPSEEK_LLM), DIGITS, BYTES],
     "deepseek-v3": [*map(split, DEEPSEEK_3), BYTES],
 }
 
 
-def byte_level(steps, whole_words=False):
+def byte_level(steps, whole_words=False, digits=True):
     """Its merges are learnt across any cuts, so that a wrong cut shows in the ids."""
     tokenizer = Tokenizer(models.BPE(ignore_merges=whole_words))
     tokenizer.pre_tokenizer, tokenizer.decoder = BYTES, decoders.ByteLevel()
     options = {"initial_alphabet": pre.ByteLevel.alphabet(), "max_token_length": 8}
     trainer = trainers.BpeTrainer(vocab_size=1500, show_progress=False, **options)
-    tokenizer.train_from_iterator([text[:400] for text in TEXTS], trainer)
+    texts = [text[:400] if digits else re.sub(r"\d", "", text[:400]) for text in TEXTS]
+    tokenizer.train_from_iterator(texts, trainer)
     tokenizer.pre_tokenizer = pre.Sequence(steps)
     return tokenizer
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_pre_tokenizer(check_both_ways, tmp_path, name):
-    tokenizer = byte_level(RULES[name], whole_words=name in ("llama-bpe", "tekken"))
-    if name in ("qwen2", "qwen35", "olmo"):
+    tokenizer = byte_level(
+        RULES[name], name in ("llama-bpe", "tekken"), digits=name != "deepseek-llm"
+    )
+    if name in ("qwen2", "qwen35", "olmo", "command-r"):
         tokenizer.normalizer = norm.NFC()
     tokenizer.add_special_tokens(["<|start|x>"])
     tokenizer.add_tokens(["<think>", "     "])
     texts = [*(ASCII_CASE if name in ("tekken", "gpt-4o") else TEXTS), "a<think> b<|start|x>c"]
-    if name == "deepseek-coder":  # whose range of scripts has spaces, which llama.cpp leaves out
+    if name in ("deepseek-coder", "deepseek-llm"):
+        # Their range of scripts has spaces, which llama.cpp leaves out
         texts = [text.translate(dict.fromkeys([0x2003, 0x2028, 0x3000])) for text in texts]
     path, _ = check_both_ways(saved(tokenizer, tmp_path / "in"), texts, ids_of(tokenizer, texts))
     assert keys_of(path)["tokenizer.ggml.pre"] == name
@@ -171,6 +180,13 @@ def test_a_rule_that_llama_cpp_lacks_is_refused(tonsor, tmp_path, normalizer, st
         tokenizer.normalizer = normalizer
     source = saved(tokenizer, tmp_path / "in")
     tonsor.refuses("convert", source, tmp_path / "out.gguf", code="unsupported-tokenizer")
+
+
+def test_numbers_that_deepseek_llm_would_merge(tonsor, tmp_path):
+    source = saved(byte_level(RULES["deepseek-llm"]), tmp_path / "in")
+    assert warnings_in(tonsor.json("convert", source, tmp_path / "out.gguf")) == [
+        "tokenizer-differs"
+    ]
 
 
 def test_a_token_of_512_spaces_as_pythia_has(check_both_ways, tmp_path):

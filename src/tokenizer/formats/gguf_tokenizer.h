@@ -1,7 +1,8 @@
 /* Tokenizers as GGUF holds them: a list of tokens, and one of llama.cpp's two kinds of BPE.
  *
  * "llama" is SentencePiece's, with a score for each token. "gpt2" is byte-level, with a list of
- * merges; how it cuts text into words is not stored, only named. */
+ * merges; how it cuts text into words is not stored, only named. "gemma4", which is only read, is
+ * the first with a list of merges. */
 #ifndef TSR_TOKENIZER_FORMATS_GGUF_TOKENIZER_H
 #define TSR_TOKENIZER_FORMATS_GGUF_TOKENIZER_H
 
@@ -42,9 +43,10 @@ bool tsr_tokenizer_of_gguf(tsr_scope *sc, const char *path, const tsr_gguf *keys
 
 typedef struct {
     const char *names;       /* llama.cpp's; the first is the one to write */
-    const char *patterns[6]; /* each cuts the words that the one before it left; NULL ends them */
+    const char *patterns[7]; /* each cuts the words that the one before it left; NULL ends them */
     bool whole_words;        /* a word that is a token is taken whole, whatever the merges say */
     bool composes;           /* the original tokenizers apply NFC first, which llama.cpp omits */
+    bool joins_digits;       /* llama.cpp does not cut between digits, which the originals do */
 } tsr_pre_tokenizer;
 
 /* NULL for an unknown name. */

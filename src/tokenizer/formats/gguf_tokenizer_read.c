@@ -12,6 +12,7 @@ typedef struct {
     const char *path;
     const tsr_gguf *keys;
     const tsr_pre_tokenizer *pre; /* NULL for SentencePiece's kind */
+    bool lists_merges;            /* or else the scores give them */
     tsr_vocabulary vocabulary;    /* spelt as in tokenizer.json, which is as in GGUF */
 } reader;
 
@@ -108,13 +109,15 @@ static bool read_merges(reader *r)
     return true;
 }
 
-static bool find_merges(reader *r)
+static bool read_sentencepiece(reader *r)
 {
     tsr_vocabulary *vocabulary = &r->vocabulary;
     size_t unknown = id_for(r, TSR_GGML("unknown_token_id"), 0);
     if (unknown != TSR_ABSENT && vocabulary->pieces.at[unknown].kind == TSR_PIECE_CONTROL)
         vocabulary->pieces.at[unknown].kind = TSR_PIECE_UNKNOWN;
     vocabulary->byte_fallback = tsr_vocabulary_first(vocabulary, TSR_PIECE_BYTE) != TSR_ABSENT;
+    if (r->lists_merges)
+        return read_merges(r);
     vocabulary->add_dummy_prefix = tsr_gguf_get_flag(r->keys, TSR_GGML("add_space_prefix"), true);
     return tsr_vocabulary_find_merges(r->sc, r->path, vocabulary);
 }
@@ -123,12 +126,13 @@ static bool choose_kind(reader *r)
 {
     const char *kind = tsr_gguf_get_text(r->sc, r->keys, TSR_GGML("model")),
                *pre = tsr_gguf_get_text(r->sc, r->keys, TSR_GGML("pre"));
-    if (!tsr_is_one_of(kind, "llama gpt2"))
+    if (!tsr_is_one_of(kind, "llama gpt2 gemma4"))
         return tsr_fail(r->sc, "unsupported-tokenizer", r->path,
-                        "it is of the kind %s, and Tonsor knows llama and gpt2" TSR_FIX
+                        "it is of the kind %s, and Tonsor knows llama, gpt2 and gemma4" TSR_FIX
                         "pass the model's own with --tokenizer",
                         kind ? kind : "none");
-    if (tsr_equal(kind, "llama"))
+    r->lists_merges = !tsr_equal(kind, "llama");
+    if (!tsr_equal(kind, "gpt2"))
         return true;
     if (!pre || !*pre) {
         pre = "default";
@@ -179,11 +183,12 @@ bool tsr_tokenizer_of_gguf(tsr_scope *sc, const char *path, const tsr_gguf *keys
     reader r = {.sc = tsr_scope_child(sc), .path = path, .keys = keys};
     bool ok = choose_kind(&r) && read_pieces(&r);
     if (ok)
-        ok = r.pre ? read_merges(&r) : find_merges(&r);
+        ok = r.pre ? read_merges(&r) : read_sentencepiece(&r);
     if (ok) {
         /* Those that take words whole are also the ones that add a BOS unless told otherwise. */
-        bool adds_bos =
-                 tsr_gguf_get_flag(keys, TSR_GGML("add_bos_token"), !r.pre || r.pre->whole_words),
+        bool is_gemma4 = !r.pre && r.lists_merges, /* which is not asked */
+            adds_bos = is_gemma4 || tsr_gguf_get_flag(keys, TSR_GGML("add_bos_token"),
+                                                      !r.pre || r.pre->whole_words),
              adds_eos = tsr_gguf_get_flag(keys, TSR_GGML("add_eos_token"), false);
         size_t bos = added_id(&r, adds_bos, TSR_GGML("bos_token_id"), 1),
                eos = added_id(&r, adds_eos, TSR_GGML("eos_token_id"), 2);

@@ -177,6 +177,11 @@ static bool takes_words_whole(const tsr_tokenizer *t)
     return t->bpe.longest_whole > 0;
 }
 
+static bool is_digit(uint8_t byte)
+{
+    return byte >= '0' && byte <= '9';
+}
+
 static void set_byte_level(tsr_scope *sc, const writer *w, tsr_gguf *keys)
 {
     const tsr_pre_tokenizer *pre = w->preprocessing.pre;
@@ -185,14 +190,18 @@ static void set_byte_level(tsr_scope *sc, const writer *w, tsr_gguf *keys)
     tsr_gguf_set_text(sc, keys, TSR_GGML("pre"),
                       tsr_substring(sc, pre->names, strcspn(pre->names, " ")));
     tsr_buffer lines = {0};
+    bool merges_digits = false;
     TSR_EACH(const tsr_ranked_merge, ranked, &w->merges) {
         tsr_bytes left = tokens[ranked->merge.left].text, right = tokens[ranked->merge.right].text;
         tsr_put_uint(sc, &lines, left.size + 1 + right.size, tsr_gguf_item_bytes(TSR_GGUF_TEXT));
         tsr_put(sc, &lines, left.at, left.size);
         tsr_put_text(sc, &lines, " ");
         tsr_put(sc, &lines, right.at, right.size);
+        merges_digits |= is_digit(left.at[left.size - 1]) && is_digit(right.at[0]);
     }
     tsr_gguf_set_array(sc, keys, TSR_GGML("merges"), TSR_GGUF_TEXT, w->merges.count, &lines);
+    warn_that(w, pre->joins_digits && merges_digits,
+              "this tokenizer cuts numbers into digits, and llama.cpp will merge those");
     note_that(w, pre->whole_words != takes_words_whole(w->tokenizer),
               "llama.cpp ties \"ignore_merges\" to the pre-tokenizer, and has it otherwise than "
               "here; that shows only in tokens that the merges do not make of their own text");
