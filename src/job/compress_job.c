@@ -343,18 +343,18 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
 /* ---- The cut -------------------------------------------------------------------------------- */
 
 /* Saving would otherwise multiply weights that have been rounded and judged. */
-static bool fit_query_scale(tsr_scope *sc, tsr_compress_job *c)
+static bool fold_scales(tsr_scope *sc, tsr_compress_job *c)
 {
     if (c->layout != &tsr_gguf_layout || !c->replaces_weights)
         return true;
-    return tsr_gguf_fit_query_scale(sc, c->model, &c->output_dims) &&
+    return tsr_gguf_fold_scales(sc, c->model, &c->output_dims) &&
            (c->quantizer || !c->write.dtype || cast_as_asked(sc, c));
 }
 
 tsr_model *tsr_compress_job_make(tsr_scope *sc, tsr_compress_job *c)
 {
     warn_of_lost_zeros(sc, c);
-    if (!fit_query_scale(sc, c))
+    if (!fold_scales(sc, c))
         return NULL;
     if (c->quantizer)
         tsr_compress_job_settle_types(sc, c);

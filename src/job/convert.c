@@ -1,10 +1,10 @@
 /* convert: open, then save. */
 #include "base/context.h"
-#include "edit/text_only.h"
 #include "job/job.h"
 #include "layout/open.h"
 #include "layout/preview.h"
 #include "layout/save.h"
+#include "layout/text_only.h"
 
 typedef struct {
     const char *source, *destination;

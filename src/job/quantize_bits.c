@@ -213,7 +213,7 @@ bool tsr_bits_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits, tsr_
                         tsr_json *report)
 {
     if (!tsr_compress_job_find_zeros(sc, c) ||
-        !tsr_gguf_fit_query_scale(sc, c->model, &c->model->dims) ||
+        !tsr_gguf_fold_scales(sc, c->model, &c->model->dims) ||
         !open_budget(sc, c, parameters_of(c), bits))
         return false;
     c->write.dtype = c->write.imatrix = NULL;
@@ -246,7 +246,7 @@ static void explain(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *bi
     for (size_t i = 0; i < bits->budget.groups.count; i++) {
         const tsr_matrix_group *group = &bits->budget.groups.at[i];
         tsr_strings *names = tsr_dtype_is_blocks(a->dtypes[i]) ? &small_blocks : &floats;
-        if (tsr_gguf_row_length(a->model, group->id) % tsr_q4_k.values)
+        if (tsr_gguf_block_run(a->model, group->id) % tsr_q4_k.values)
             TSR_PUSH(sc, names, group->names.at[0]);
     }
     if (!has_choice(bits))

@@ -157,15 +157,14 @@ tsr_shape_limits tsr_save_limits(const tsr_layout *layout, const tsr_model *mode
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
     bool is_gguf = layout == &tsr_gguf_layout && architecture;
-    /* Otherwise such an architecture is written as a Llama. */
-    bool must_be_square = is_gguf && architecture->square_attention &&
-                          tsr_config_real(model, "partial_rotary_factor", 1) != 1;
+    bool must_be_square =
+        is_gguf && architecture->square_attention && !tsr_gguf_may_become_llama(model);
     uint64_t ranks = options->ranks ? (uint64_t)options->ranks : model->ranks;
     return (tsr_shape_limits){.heads_fill_hidden =
                                   layout == &tsr_meta || layout == &tsr_composer || must_be_square,
                               .ranks = layout == &tsr_meta && ranks ? ranks : 1,
                               .group_size = group_size_of(options),
-                              .periodic = is_gguf && architecture->window_period};
+                              .periodic = is_gguf && tsr_gguf_is_periodic(model)};
 }
 
 /* ---- Before there is a model ---------------------------------------------------------------- */

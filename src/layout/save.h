@@ -23,7 +23,7 @@ typedef struct {
     bool heads_fill_hidden;
     uint64_t ranks;      /* that must be able to share the heads and widths */
     uint64_t group_size; /* values of a row that are quantised together, or 1 */
-    bool periodic;       /* every Nth block has full attention, and the others have a window */
+    bool periodic;       /* llama.cpp tells the kinds of block by their numbers */
 } tsr_shape_limits;
 
 tsr_shape_limits tsr_save_limits(const tsr_layout *layout, const tsr_model *model,

@@ -33,18 +33,25 @@ static void forget_in_config(tsr_scope *sc, tsr_model *model)
         tsr_config_set_count(sc, model, "num_nextn_predict_layers", 0);
 }
 
-void tsr_model_remove_predictors(tsr_scope *sc, tsr_model *model)
+bool tsr_model_forget_predictors(tsr_scope *sc, tsr_model *model)
 {
     tsr_table kept = {0};
     TSR_EACH(const tsr_entry, entry, &model->tensors)
         if (!tsr_is_of_predictor(model, entry->name))
             tsr_table_add(sc, &kept, entry->name, entry->tensor);
     if (kept.count == model->tensors.count)
-        return;
+        return false;
     model->tensors = kept;
     model->predictors = 0;
     forget_in_config(sc, model);
-    tsr_warn(sc, "left-out", model->path,
-             "the layers that predict further tokens do not fit the new widths, and are left out; "
-             "no logit depends on them, but speculative decoding cannot use them any more");
+    return true;
+}
+
+void tsr_model_remove_predictors(tsr_scope *sc, tsr_model *model)
+{
+    if (tsr_model_forget_predictors(sc, model))
+        tsr_warn(
+            sc, "left-out", model->path,
+            "the layers that predict further tokens do not fit the new widths, and are left out; "
+            "no logit depends on them, but speculative decoding cannot use them any more");
 }

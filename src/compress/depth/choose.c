@@ -6,6 +6,7 @@
 #include "base/context.h"
 #include "base/rank.h"
 #include "eval/evaluate.h"
+#include "layout/gguf/gguf.h"
 #include "model/config.h"
 #include "model/dropped.h"
 
@@ -20,7 +21,7 @@ typedef struct {
     const char *spared; /* says so of the first that was passed over for that */
 
     /* Where the blocks that stay must have a period. */
-    const bool *is_full; /* [layers], or NULL: the block's attention has no window */
+    tsr_gguf_periods periods; /* with no kinds elsewhere */
     size_t staying;
     bool *reached;    /* [staying + 1], for holds_period */
     bool passed_over; /* a candidate, for that reason */
@@ -120,19 +121,20 @@ static bool holds_period(const chooser *c, size_t period)
     for (size_t layer = 0; layer < c->model->dims.layers; layer++) {
         size_t first = tsr_sublayer_index(layer, TSR_ATTENTION);
         for (size_t kept = c->staying + 1; !c->dropped[first] && kept--;)
-            reached[kept] =
-                (reached[kept] && !c->needs[first]) ||
-                (kept && reached[kept - 1] && c->is_full[layer] == (kept % period == 0));
+            reached[kept] = (reached[kept] && !c->needs[first]) ||
+                            (kept && reached[kept - 1] &&
+                             tsr_gguf_block_fits(&c->periods, layer, kept - 1, period));
     }
     return reached[c->staying];
 }
 
 static bool can_finish(const chooser *c)
 {
-    for (size_t period = 1; c->is_full && period <= c->staying; period++)
+    for (size_t period = c->periods.least_period; c->periods.kinds && period <= c->staying;
+         period++)
         if (holds_period(c, period))
             return true;
-    return !c->is_full;
+    return !c->periods.kinds;
 }
 
 /* Drops these open candidates, unless the choice could then not be finished. */
@@ -257,11 +259,7 @@ static chooser chooser_for(tsr_scope *sc, const tsr_model *model,
     find_needs(&c, choice->count);
     if (!choice->periodic || choice->target != TSR_DROP_BLOCKS)
         return c;
-    const tsr_json *types = tsr_config_layer_types(sc, model);
-    bool *is_full = TSR_ARRAY(sc, bool, layers);
-    for (size_t i = 0; i < layers; i++)
-        is_full[i] = !tsr_equal(tsr_json_as_text(tsr_json_at(types, i)), "sliding_attention");
-    c.is_full = is_full;
+    c.periods = tsr_gguf_periods_of(sc, model);
     c.staying = layers - choice->count;
     c.reached = TSR_ARRAY(sc, bool, c.staying + 1);
     return c;
@@ -289,7 +287,7 @@ bool tsr_drop_check(tsr_scope *sc, const tsr_model *model, const tsr_drop_choice
                         choice->count, in_a_row, c.spared);
     return tsr_drop_is_possible(sc, model, choice) ||
            tsr_fail(sc, "cannot-express", model->path,
-                    "llama.cpp gives full attention to every Nth block, and no %zu blocks%s can be "
+                    "llama.cpp makes every Nth block of another kind, and no %zu blocks%s can be "
                     "dropped so that the layer_types of the rest follow such a period" TSR_FIX
                     "drop another number, or keep Hugging Face's layout",
                     choice->count, in_a_row);
@@ -342,7 +340,7 @@ bool *tsr_drop_choose(tsr_scope *sc, const tsr_model *model, const tsr_calibrati
         tsr_note(sc, "cannot-express", model->path, "not all were free to go: %s", c.spared);
     if (c.passed_over)
         tsr_warn(sc, "cannot-express", model->path,
-                 "llama.cpp gives full attention to every Nth block, so blocks whose going would "
+                 "llama.cpp makes every Nth block of another kind, so blocks whose going would "
                  "break such a period were passed over, and the cut may be the worse for it" TSR_FIX
                  "Hugging Face's layout leaves the choice free");
     return c.dropped;

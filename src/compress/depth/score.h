@@ -31,7 +31,7 @@ typedef struct {
     size_t count;
     const tsr_scores *scores; /* measured earlier, or NULL */
 
-    /* Of the blocks that stay, every Nth must have full attention and the others a window. */
+    /* The blocks that stay must be of the kinds that llama.cpp gives their numbers. */
     bool periodic;
 } tsr_drop_choice;
 

@@ -34,7 +34,7 @@ static menu menu_of(const tsr_type_budget *b, const tsr_model *model, size_t ind
 {
     const tsr_matrix_group *group = &b->groups.at[index];
     uint64_t weights = tsr_matrix_group_weights(model, group),
-             inputs = tsr_gguf_row_length(model, group->id);
+             inputs = tsr_gguf_block_run(model, group->id);
     menu m = {.least_bytes = UINT64_MAX};
     for (tsr_dtype dtype = 0; dtype < TSR_DTYPE_COUNT; dtype++)
         if (tsr_block_type_of(dtype) && inputs % tsr_dtypes[dtype].values == 0 &&

@@ -1,86 +1,10 @@
 /* Between a config and the keys that GGUF has under its architecture's name. */
-#include "layout/gguf/gguf.h"
+#include "layout/gguf/keys.h"
 
 #include <math.h>
 
 #include "base/checked.h"
 #include "base/context.h"
-
-/* ---- The keys as they are ------------------------------------------------------------------- */
-
-static const char *underscored(tsr_scope *sc, const char *key)
-{
-    char *name = tsr_format(sc, "%s", key);
-    for (char *dot = name; (dot = strchr(dot, '.'));)
-        *dot = '_';
-    return name;
-}
-
-/* What follows "architecture." in the key, or NULL. */
-static const char *under(const char *architecture, const char *key)
-{
-    const char *rest = tsr_after(key, architecture);
-    return rest ? tsr_after(rest, ".") : NULL;
-}
-
-/* The key's name in a plain config, or NULL if it is not about the model itself. */
-static const char *plain_name(tsr_scope *sc, const char *architecture, const char *key)
-{
-    if (tsr_match_any(key, "general.* tokenizer.* split.* quantize.* tonsor.*"))
-        return NULL;
-    return underscored(sc, under(architecture, key) ? under(architecture, key) : key);
-}
-
-tsr_json *tsr_gguf_plain_config(tsr_scope *sc, const char *path, const tsr_gguf *keys)
-{
-    const char *architecture = tsr_gguf_get_text(sc, keys, "general.architecture");
-    tsr_json *config = tsr_json_object(sc);
-    if (!architecture)
-        return config;
-    tsr_json_set_text(sc, config, "model_type", tsr_format(sc, "gguf/%s", architecture));
-    uint64_t values = 0;
-    TSR_EACH(const tsr_gguf_value, value, keys) {
-        const char *name = plain_name(sc, architecture, value->key);
-        if (!name || tsr_json_has(config, name))
-            continue;
-        values += value->count;
-        if (values > TSR_MAX_JSON_VALUES) {
-            tsr_fail(sc, "limit", path, "the model's keys have more than %d values",
-                     TSR_MAX_JSON_VALUES);
-            return NULL;
-        }
-        tsr_json_set(sc, config, name, tsr_gguf_to_json(sc, value));
-    }
-    return config;
-}
-
-bool tsr_gguf_plain_keys(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys)
-{
-    const tsr_gguf *origin = tsr_gguf_origin(model);
-    const tsr_json *before = tsr_gguf_plain_config(sc, model->path, origin);
-    const char *architecture = tsr_gguf_get_text(sc, origin, "general.architecture");
-    TSR_EACH_MEMBER(member, model->config)
-        if (!tsr_json_has(before, member.key))
-            return tsr_fail(sc, "cannot-express", model->path,
-                            "the file has no key %s, so Tonsor knows neither its place nor its "
-                            "type" TSR_FIX "set only the keys that `tonsor inspect --json` shows",
-                            member.key);
-    for (size_t i = 0; architecture && i < origin->count; i++) {
-        tsr_gguf_value value = origin->at[i];
-        const char *name = plain_name(sc, architecture, value.key);
-        const tsr_json *now = name ? tsr_json_get(model->config, name) : NULL;
-        if (!now)
-            continue;
-        if (!tsr_json_equal(now, tsr_json_get(before, name)) &&
-            !tsr_gguf_from_json(sc, now, &value))
-            return tsr_fail(sc, "bad-config", model->path, "%.200s does not fit the type of %s",
-                            tsr_json_dump(sc, now, 0), value.key);
-        tsr_gguf_set(sc, keys, value);
-    }
-    return true;
-}
-
-/* ---- The keys of a family ------------------------------------------------------------------- */
 
 /* Each is for the families whose config has the key. */
 static const struct pairing {
@@ -97,6 +21,7 @@ static const struct pairing {
     {"expert_count",                     "num_local_experts",       TSR_GGUF_U32,  false},
     {"expert_used_count",                "num_experts_per_tok",     TSR_GGUF_U32,  false},
     {"expert_feed_forward_length",       "moe_intermediate_size",   TSR_GGUF_U32,  false},
+    {"expert_shared_feed_forward_length", "shared_expert_intermediate_size", TSR_GGUF_U32, false},
     {"attention.layer_norm_rms_epsilon", "rms_norm_eps",            TSR_GGUF_F32,  false},
     {"attention.layer_norm_epsilon",     "layer_norm_eps",          TSR_GGUF_F32,  false},
     {"attention.layer_norm_epsilon",     "layer_norm_epsilon",      TSR_GGUF_F32,  false},
@@ -121,20 +46,27 @@ static size_t multiplier_count(const tsr_architecture *architecture)
     return architecture->scale == TSR_SCALE_STATED ? TSR_COUNT(multipliers) : 0;
 }
 
+/* A family with a dense MLP beside its experts may have none of those. */
 static bool applies(const struct pairing *p, const tsr_model *model)
 {
-    return tsr_config_has_default(model, p->config_key);
+    return tsr_config_has_default(model, p->config_key) &&
+           (!tsr_after(p->key, "expert_") || !model->family->keeps_dense ||
+            tsr_layer_has_experts(model, 0));
 }
 
 bool tsr_gguf_config_owns(const tsr_architecture *architecture, const char *key)
 {
-    key = under(architecture->name, key);
+    key = tsr_gguf_key_under(architecture->name, key);
     for (size_t i = 0; i < TSR_COUNT(pairings); i++)
         if (tsr_equal(key, pairings[i].key))
             return true;
     for (size_t i = 0; i < multiplier_count(architecture); i++)
         if (tsr_equal(key, multipliers[i].key))
             return true;
+    if ((architecture->own_keys && tsr_is_one_of(key, architecture->own_keys->names)) ||
+        (architecture->has_leading_dense && tsr_is_one_of(key, TSR_GGUF_LEADING_KEYS)) ||
+        (architecture->routing == TSR_ROUTING_STATED && tsr_is_one_of(key, TSR_GGUF_ROUTING_KEYS)))
+        return true;
     if (tsr_equal(key, "attention.sliding_window"))
         return architecture->window_period; /* in any other, llama.cpp ignores it */
     return tsr_is_one_of(key, "vocab_size attention.head_count_kv attention.key_length "
@@ -144,16 +76,9 @@ bool tsr_gguf_config_owns(const tsr_architecture *architecture, const char *key)
                               "rope.scaling.attn_factor rope.scaling.original_context_length");
 }
 
-/* llama.cpp's windows come in periods whose last layer has none; in a period of 0, all have one. */
-static bool slides(uint64_t layer, uint64_t period)
-{
-    return !period || (layer + 1) % period;
-}
-
 /* ---- Reading -------------------------------------------------------------------------------- */
 
-/* A list with the same value for every layer is as good as that value. */
-static tsr_json *value_of(tsr_gguf_reading *r, const char *name)
+tsr_json *tsr_gguf_reading_value(tsr_gguf_reading *r, const char *name)
 {
     tsr_json *value = tsr_json_get(r->plain, name);
     for (size_t i = 1; i < tsr_json_count(value); i++)
@@ -162,10 +87,28 @@ static tsr_json *value_of(tsr_gguf_reading *r, const char *name)
     return tsr_json_count(value) ? tsr_json_at(value, 0) : value;
 }
 
-static uint64_t count_of(tsr_gguf_reading *r, const char *name, uint64_t fallback)
+uint64_t tsr_gguf_reading_count(tsr_gguf_reading *r, const char *name, uint64_t fallback)
 {
-    tsr_json_as_count(value_of(r, name), &fallback);
+    tsr_json_as_count(tsr_gguf_reading_value(r, name), &fallback);
     return fallback;
+}
+
+uint64_t tsr_gguf_reading_layers(tsr_gguf_reading *r)
+{
+    return tsr_min(tsr_gguf_reading_count(r, "block_count", 0), TSR_MAX_LAYERS);
+}
+
+/* What llama.cpp takes for a width that the file leaves out, or has no use for; or NULL. */
+static tsr_json *derived_width(tsr_gguf_reading *r, const char *key)
+{
+    uint64_t width = tsr_gguf_reading_count(r, "feed_forward_length", 0);
+    if (tsr_equal(key, "expert_feed_forward_length"))
+        width /= tsr_max(tsr_gguf_reading_count(r, "expert_used_count", 1), 1);
+    else if (tsr_equal(key, "feed_forward_length") && r->architecture->is_tentative)
+        width = tsr_gguf_reading_count(r, "expert_feed_forward_length", 0);
+    else if (!tsr_equal(key, "expert_shared_feed_forward_length"))
+        return NULL;
+    return tsr_json_int(r->sc, (int64_t)width);
 }
 
 static void read_pairings(tsr_gguf_reading *r)
@@ -174,13 +117,13 @@ static void read_pairings(tsr_gguf_reading *r)
     if (model->family->rope.used)
         tsr_config_set(r->sc, model, "rope_theta", tsr_json_real(r->sc, 10000)); /* llama.cpp's */
     for (const struct pairing *p = pairings; p < pairings + TSR_COUNT(pairings); p++) {
-        tsr_json *value = applies(p, model) ? value_of(r, underscored(r->sc, p->key)) : NULL;
-        if (!value && applies(p, model) && tsr_equal(p->key, "expert_feed_forward_length"))
-            value = tsr_json_int(r->sc, (int64_t)(count_of(r, "feed_forward_length", 0) /
-                                                  tsr_max(count_of(r, "expert_used_count", 1), 1)));
+        if (!applies(p, model))
+            continue;
+        tsr_json *value = tsr_gguf_reading_value(r, tsr_gguf_plain_name(r->sc, p->key));
+        value = value ? value : derived_width(r, p->key);
         if (value)
             tsr_config_set(r->sc, model, p->config_key, value);
-        else if (applies(p, model) && !p->optional)
+        else if (!p->optional)
             r->obstacle = tsr_format(r->sc, "no key %s.%s", r->architecture->name, p->key);
     }
     if (!r->architecture->always_caps && tsr_config_real(model, "final_logit_softcapping", 1) == 0)
@@ -190,11 +133,11 @@ static void read_pairings(tsr_gguf_reading *r)
 static void read_heads(tsr_gguf_reading *r)
 {
     tsr_model *model = r->model;
-    uint64_t hidden = count_of(r, "embedding_length", 0),
-             heads = tsr_max(count_of(r, "attention_head_count", 1), 1),
-             kv_heads = count_of(r, "attention_head_count_kv", heads),
-             head_dim = count_of(r, "attention_key_length", hidden / heads);
-    if (head_dim != count_of(r, "attention_value_length", hidden / heads))
+    uint64_t hidden = tsr_gguf_reading_count(r, "embedding_length", 0),
+             heads = tsr_max(tsr_gguf_reading_count(r, "attention_head_count", 1), 1),
+             kv_heads = tsr_gguf_reading_count(r, "attention_head_count_kv", heads),
+             head_dim = tsr_gguf_reading_count(r, "attention_key_length", hidden / heads);
+    if (head_dim != tsr_gguf_reading_count(r, "attention_value_length", hidden / heads))
         r->obstacle = "keys and values of different widths";
     if (model->family->ungrouped && kv_heads != heads)
         r->obstacle = "grouped KV heads";
@@ -208,7 +151,8 @@ static void read_multipliers(tsr_gguf_reading *r)
 {
     for (size_t i = 0; i < multiplier_count(r->architecture); i++) {
         const struct multiplier *m = &multipliers[i];
-        double value = json_object_get_double(value_of(r, underscored(r->sc, m->key)));
+        double value =
+            json_object_get_double(tsr_gguf_reading_value(r, tsr_gguf_plain_name(r->sc, m->key)));
         if (value == 0 && tsr_equal(m->key, "logit_scale"))
             r->obstacle = tsr_format(r->sc, "no key %s.%s", r->architecture->name, m->key);
         if (value == 0)
@@ -216,34 +160,6 @@ static void read_multipliers(tsr_gguf_reading *r)
                                                          : 1;
         tsr_config_set(r->sc, r->model, m->config_key, tsr_json_real(r->sc, value));
     }
-}
-
-static void read_windows(tsr_gguf_reading *r)
-{
-    tsr_scope *sc = r->sc;
-    tsr_model *model = r->model;
-    uint64_t window = count_of(r, "attention_sliding_window", 0);
-    if (!r->architecture->window_period) {
-        if (tsr_equal(r->architecture->name, "phi3") && window && window < model->dims.positions &&
-            !r->has_config)
-            tsr_note(sc, "skipped", model->path,
-                     "llama.cpp's %s ignores the sliding window that this file gives, and so does "
-                     "Tonsor" TSR_FIX "to apply it, pass --set sliding_window=%" PRIu64,
-                     r->architecture->name, window);
-        return;
-    }
-    if (window)
-        tsr_config_set_count(sc, model, "sliding_window", window);
-    uint64_t period = tsr_json_get_count(r->plain, "attention_sliding_window_pattern",
-                                         r->architecture->window_period);
-    if (!window && r->architecture->optional_window)
-        period = 1;
-    tsr_json *types = tsr_json_array(sc);
-    for (uint64_t layer = 0; layer < model->dims.layers; layer++)
-        tsr_json_push(
-            sc, types,
-            tsr_json_text(sc, slides(layer, period) ? "sliding_attention" : "full_attention"));
-    tsr_config_set(sc, model, "layer_types", types);
 }
 
 /* Only pooling or an embedded config tells what such a model is for, and so which class it is. A
@@ -275,7 +191,7 @@ static void look_for_other_arithmetic(tsr_gguf_reading *r)
         {"rope_dimension_count_swa", has_windows, d->head_dim},
     };
     for (size_t i = 0; i < TSR_COUNT(keys); i++) {
-        uint64_t value = count_of(r, keys[i].name, 0);
+        uint64_t value = tsr_gguf_reading_count(r, keys[i].name, 0);
         if (keys[i].matters && value && value != keys[i].harmless)
             r->obstacle = tsr_format(r->sc, "%s %" PRIu64, keys[i].name, value);
     }
@@ -289,87 +205,76 @@ static void look_for_lists(tsr_gguf_reading *r)
 {
     TSR_EACH_MEMBER(member, r->plain)
         if (tsr_json_count(member.value) == r->model->dims.layers &&
-            !tsr_match_any(member.key, "feed_forward_length attention_head_count*"))
+            !tsr_match_any(member.key,
+                           "feed_forward_length attention_head_count* rope_dimension_sections"))
             r->obstacle = tsr_format(r->sc, "a value of %s for each layer", member.key);
+}
+
+/* Of the architecture's families. */
+static const char *model_type_of(tsr_gguf_reading *r)
+{
+    const char *families = r->architecture->families;
+    if (tsr_is_one_of("mixtral", families) && tsr_gguf_reading_count(r, "expert_count", 0))
+        return "mixtral";
+    if (tsr_is_one_of("olmo3", families) &&
+        tsr_gguf_reading_count(r, "attention_sliding_window", 0))
+        return "olmo3";
+    if (tsr_is_one_of("deepseek_v2", families) && !tsr_gguf_routes_by_sigmoid(r))
+        return "deepseek_v2";
+    return tsr_substring(r->sc, families, strcspn(families, " "));
 }
 
 bool tsr_gguf_config_read(tsr_gguf_reading *r)
 {
     tsr_scope *sc = r->sc;
     tsr_model *model = r->model;
-    const char *families = r->architecture->families;
-    bool is_mixtral = tsr_is_one_of("mixtral", families) && count_of(r, "expert_count", 0);
-    tsr_model_set_family(
-        sc, model,
-        tsr_family_named(is_mixtral ? "mixtral"
-                                    : tsr_substring(sc, families, strcspn(families, " "))));
+    const tsr_gguf_own_keys *own = r->architecture->own_keys;
+    tsr_model_set_family(sc, model, tsr_family_named(model_type_of(r)));
     tsr_config_name_family(sc, model);
+    if (own && own->read)
+        own->read(r);
     read_pairings(r);
     read_heads(r);
-    const tsr_tensor *embedding = tsr_table_get(r->stored, "token_embd.weight");
-    const char *unmapped = tsr_gguf_first_unmapped(model, r->stored);
-    if (unmapped)
-        r->obstacle = tsr_format(sc, "the tensor %s", unmapped);
+    tsr_gguf_routing_read(r);
+    if (tsr_gguf_reading_count(r, "nextn_predict_layers", 0) && r->architecture->is_tentative)
+        r->obstacle = "layers that predict further tokens";
     if (r->obstacle)
         return true;
 
+    const tsr_tensor *embedding = tsr_table_get(r->stored, "token_embd.weight");
     tsr_config_set_count(sc, model, "vocab_size",
-                         embedding && embedding->shape.rank ? embedding->shape.dims[0]
-                                                            : count_of(r, "vocab_size", 1));
+                         embedding && embedding->shape.rank
+                             ? embedding->shape.dims[0]
+                             : tsr_gguf_reading_count(r, "vocab_size", 1));
     if (!tsr_dims_read(sc, model))
         return false;
-    if (tsr_config_has_default(model, "norm_topk_prob"))
-        tsr_config_set(sc, model, "norm_topk_prob", tsr_json_bool(sc, true));
+    const char *unmapped = tsr_gguf_first_unmapped(model, r->stored);
+    if (unmapped) {
+        r->obstacle = tsr_format(sc, "the tensor %s", unmapped);
+        return true;
+    }
     if (tsr_config_has_default(model, "query_pre_attn_scalar"))
         tsr_config_set_count(sc, model, "query_pre_attn_scalar",
                              tsr_architecture_query_scalar(r->architecture, &model->dims));
     read_multipliers(r);
-    read_windows(r);
+    tsr_gguf_windows_read(r);
     tsr_gguf_pooling_read(r);
     read_direction(r);
     look_for_other_arithmetic(r);
     look_for_lists(r);
-    return tsr_gguf_rope_read(r);
+    return r->architecture->lists_layers || tsr_gguf_rope_read(r);
 }
 
 /* ---- Writing -------------------------------------------------------------------------------- */
 
-static bool follows_period(const tsr_model *model, const tsr_json *types, uint64_t period)
+void tsr_gguf_set_list(const tsr_gguf_writing *w, const char *key, tsr_gguf_type type,
+                       const uint64_t *values, size_t count)
 {
-    for (uint64_t layer = 0; layer < model->dims.layers; layer++)
-        if (slides(layer, period) !=
-            tsr_equal(tsr_json_as_text(tsr_json_at(types, layer)), "sliding_attention"))
-            return false;
-    return true;
-}
-
-/* llama.cpp fails on a model whose blocks have a period, and all have a window or all have none. */
-static bool write_windows(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys)
-{
-    const tsr_architecture *architecture = tsr_architecture_of(model->family);
-    uint64_t window = tsr_config_window(model), usual = architecture->window_period,
-             layers = model->dims.layers, period = 1;
-    const tsr_json *types = usual ? tsr_config_layer_types(sc, model) : NULL;
-    while (usual && period <= layers && !follows_period(model, types, period))
-        period++;
-    if (usual && period == 1 && architecture->optional_window)
-        return true;
-    if (usual && period == 1) { /* a window as long as the context is none */
-        window = 0;
-        period = usual;
-    }
-    if (usual || (window && tsr_equal(architecture->name, "phi3")))
-        tsr_gguf_set_count(sc, keys, "attention.sliding_window",
-                           window ? window : model->dims.positions);
-    if (usual && period != usual)
-        tsr_gguf_set_count(sc, keys, "attention.sliding_window_pattern", period);
-    return period <= layers ||
-           tsr_fail(sc, "cannot-express", model->path,
-                    "llama.cpp's %s gives full attention to every Nth block, and to at least one; "
-                    "this model's layer_types follow no such period" TSR_FIX
-                    "drop only the last blocks or %" PRIu64 " in a row, or keep the numbering "
-                    "with --attn and --mlp",
-                    architecture->name, usual);
+    size_t size = tsr_gguf_item_bytes(type);
+    uint8_t *items = TSR_ARRAY(w->sc, uint8_t, count * size);
+    for (size_t i = 0; i < count * size; i++)
+        items[i] = (uint8_t)(values[i / size] >> 8 * (i % size));
+    tsr_gguf_set(w->sc, w->keys, (tsr_gguf_value){key, type, true, count, {items, count * size}});
 }
 
 static bool write_pairings(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys)
@@ -394,6 +299,10 @@ static bool write_pairings(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys
                             "pass --set %s=N",
                             p->config_key, tsr_json_dump(sc, value, 0), p->config_key);
     }
+    /* These two want the key even though their experts are as wide as any MLP. */
+    if (model->dims.experts && !model->dims.expert_ffn &&
+        tsr_is_one_of(tsr_architecture_of(model->family)->name, "gpt-oss llama4"))
+        tsr_gguf_set_count(sc, keys, "expert_feed_forward_length", model->dims.ffn);
     return true;
 }
 
@@ -413,8 +322,13 @@ bool tsr_gguf_config_write(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys
 {
     const tsr_dims *d = &model->dims;
     tsr_gguf own = {0};
-    if (!write_pairings(sc, model, &own) || !write_multipliers(sc, model, &own) ||
-        !write_windows(sc, model, &own) || !tsr_gguf_rope_write(sc, model, &own, stored))
+    const tsr_architecture *architecture = tsr_architecture_of(model->family);
+    const tsr_arch *arch = tsr_arch_outline(sc, model, architecture->activation);
+    tsr_gguf_writing w = {sc, architecture, model, arch, &own, stored};
+    if (!tsr_gguf_routing_write(&w) || !write_pairings(sc, model, &own) ||
+        !write_multipliers(sc, model, &own))
+        return false;
+    if (!architecture->lists_layers && !(tsr_gguf_windows_write(&w) && tsr_gguf_rope_write(&w)))
         return false;
     tsr_gguf_set_count(sc, &own, "attention.head_count_kv", d->kv_heads);
     tsr_gguf_set_count(sc, &own, "attention.key_length", d->head_dim);
@@ -422,8 +336,11 @@ bool tsr_gguf_config_write(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys
     tsr_gguf_set_count(sc, &own, "vocab_size", d->vocab);
     if (!tsr_config_is_causal(model))
         tsr_gguf_set_flag(sc, &own, "attention.causal", false);
+    const tsr_gguf_own_keys *others = architecture->own_keys;
+    if (others && others->write && !others->write(&w))
+        return false;
 
-    const char *name = tsr_architecture_of(model->family)->name;
+    const char *name = architecture->name;
     tsr_gguf_set_text(sc, keys, "general.architecture", name);
     TSR_EACH(tsr_gguf_value, value, &own) {
         value->key = tsr_format(sc, "%s.%s", name, value->key);

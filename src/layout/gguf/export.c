@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "layout/text_only.h"
 #include "tensor/compare.h"
 
 /* llama.cpp wants norms, biases and routers in f32. Where the bytes show that they were only
@@ -39,7 +40,7 @@ static bool drop_head_bias(tsr_scope *sc, tsr_model *model, const tsr_layout *la
     tsr_tensor_id id = tsr_model_role(model, TSR_HEAD, 0);
     id.suffix = "bias";
     const tsr_tensor *bias = tsr_model_get(sc, model, id);
-    if (!bias)
+    if (!bias || id.spec->bias)
         return true;
     const tsr_tensor *zeros = tsr_tensor_zeros(sc, bias->dtype, bias->shape);
     bool is_zero;
@@ -69,6 +70,12 @@ bool tsr_gguf_prepare_for_layout(tsr_scope *sc, tsr_model *model, const tsr_layo
         return false;
     if (!layout->is_plain && !drop_head_bias(sc, model, layout))
         return false;
+    const tsr_family *causal = tsr_gguf_causal_family(model->family);
+    if (causal != model->family) {
+        tsr_json_remove(model->config, TSR_GGUF_DEEPSTACK);
+        if (!tsr_model_keep_decoder(sc, model, causal))
+            return false;
+    }
     const char *type = tsr_source_quantization(model);
     if (type && !retyped)
         tsr_warn(sc, "dequantized", model->path,

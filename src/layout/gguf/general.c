@@ -35,7 +35,8 @@ const char *tsr_gguf_file_type(const tsr_model *model)
 void tsr_gguf_set_file_type(tsr_scope *sc, tsr_gguf *keys, const char *name)
 {
     const tsr_mix *mix = tsr_mix_named(name);
-    name = mix ? mix->name : tsr_dtypes[tsr_dtype_parse(name)].name;
+    tsr_dtype dtype = tsr_dtype_parse(name);
+    name = mix ? mix->name : dtype == TSR_MXFP4 ? "MXFP4_MOE" : tsr_dtypes[dtype].name;
     for (size_t i = 0; i < TSR_COUNT(file_types); i++)
         if (file_types[i] && strcasecmp(file_types[i], name) == 0)
             tsr_gguf_set_count(sc, keys, "general.file_type", i);

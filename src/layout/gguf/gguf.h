@@ -14,12 +14,26 @@
 /* The key that holds the config.json of a model that Tonsor wrote. */
 #define TSR_GGUF_CONFIG "tonsor.config"
 
+/* Of that config and of qwen3vl: to how many blocks a vision tower adds its features. */
+#define TSR_GGUF_DEEPSTACK "n_deepstack_layers"
+
 /* Where the scale of attention's scores comes from. */
 typedef enum {
     TSR_SCALE_USUAL,
     TSR_SCALE_DERIVED, /* from the sizes, by tsr_architecture_query_scalar */
     TSR_SCALE_STATED,  /* in a key, as Granite's three other multipliers are */
+    TSR_SCALE_OWN,     /* by the architecture's own keys */
 } tsr_gguf_scale;
+
+/* Whether the weights of a token's experts are scaled to add up to 1. */
+typedef enum {
+    TSR_ROUTING_NORMALIZED,
+    TSR_ROUTING_UNNORMALIZED,
+    TSR_ROUTING_STATED, /* in a key, as are the function that scores them, and their groups */
+} tsr_gguf_routing;
+
+/* How RoPE's frequencies are shared among the three axes of an image's positions. */
+typedef enum { TSR_NO_MROPE, TSR_MROPE_IN_RUNS, TSR_MROPE_INTERLEAVED } tsr_gguf_mrope;
 
 /* How llama.cpp has the families that it computes alike. */
 typedef struct {
@@ -28,8 +42,10 @@ typedef struct {
     tsr_activation activation;
     const char *biases;         /* the modules that may have one */
     const char *rope_tensors;   /* the kinds of RoPE scaling that it takes as tensors of factors */
-    bool interleaved;           /* RoPE pairs neighbouring rows of a head, not its two halves */
+    bool interleaved;           /* RoPE pairs neighbouring rows, and the family a head's halves */
     bool square_attention;      /* the heads together are as wide as the model */
+    bool is_like_llama;         /* so a model that it cannot have may be written as a Llama */
+    bool is_ungrouped;          /* each head has a KV head of its own */
     bool needs_head, ties_head; /* even where it is tied; even where it is not */
     uint64_t window_period;     /* unless the file says; 0: llama.cpp applies no window */
     bool optional_window;       /* there is none unless the file gives its length */
@@ -37,9 +53,22 @@ typedef struct {
     uint64_t no_rope_period;    /* every Nth block has no RoPE; 0: all have it, or none */
     tsr_gguf_scale scale;
     uint64_t largest_layers; /* llama.cpp knows Gemma 27B by this, and scales its attention apart */
+    tsr_gguf_routing routing;
+    bool has_leading_dense; /* the first blocks may lack experts */
+    tsr_gguf_mrope mrope;
+    bool lists_layers; /* its own keys say all about windows and RoPE */
+    const struct tsr_gguf_own_keys *own_keys;
+
+    /* Its tensors, where they are not as usual. */
+    const char *mlp_norm;
+    bool splits_qkv, fuses_experts;
+    bool tiles_heads; /* linear attention's value heads take their key heads in turn */
+
+    /* A file that does not fit the family in every way is read as of no family, and not refused. */
+    bool is_tentative;
 } tsr_architecture;
 
-/* ---- Architectures and their tensors (tensors.c) --------------------------------------------- */
+/* ---- Architectures (architectures.c, periods.c) ---------------------------------------------- */
 
 /* NULL if there is none. */
 const tsr_architecture *tsr_architecture_named(const char *name);
@@ -48,7 +77,28 @@ const tsr_architecture *tsr_architecture_of(const tsr_family *family);
 /* What Gemma's query_pre_attn_scalar is to llama.cpp, which has no key for it. */
 uint64_t tsr_architecture_query_scalar(const tsr_architecture *architecture, const tsr_dims *dims);
 
-/* The id of the tensor with this name in GGUF; of stacked experts, that of the first. */
+/* Whether llama.cpp tells the kinds of the model's blocks by their numbers. */
+bool tsr_gguf_is_periodic(const tsr_model *model);
+
+/* Those kinds, for choosing which blocks can stay. */
+typedef struct {
+    const uint8_t *kinds; /* [layers] */
+    bool is_fixed;        /* each place keeps its kind; or else kind 1 is in every Nth, for any N */
+    uint64_t least_period;
+} tsr_gguf_periods;
+
+tsr_gguf_periods tsr_gguf_periods_of(tsr_scope *sc, const tsr_model *model);
+
+static inline bool tsr_gguf_block_fits(const tsr_gguf_periods *p, uint64_t layer, uint64_t place,
+                                       uint64_t period)
+{
+    return p->kinds[layer] == (p->is_fixed ? p->kinds[place] : (place + 1) % period == 0);
+}
+
+/* ---- Tensors (names.c, pieces.c, tensors.c) -------------------------------------------------- */
+
+/* The id of the tensor with this name in GGUF, or that it is a piece of; of experts that are read
+ * one by one, that of the first. */
 tsr_tensor_id tsr_gguf_identify(const tsr_model *model, const char *name);
 
 /* The reverse: one name, or those of its pieces if it is split when written. */
@@ -56,6 +106,10 @@ tsr_strings tsr_gguf_names(tsr_scope *sc, const tsr_model *model, tsr_tensor_id 
 
 /* Of a matrix as GGUF has it, which is the count of its inputs. */
 uint64_t tsr_gguf_row_length(const tsr_model *model, tsr_tensor_id id);
+
+/* How many of those stay together in the file. Blocks that are made before the model is saved must
+ * divide that. */
+uint64_t tsr_gguf_block_run(const tsr_model *model, tsr_tensor_id id);
 
 /* The first of the tensors that the model's family has no place for, or NULL. */
 const char *tsr_gguf_first_unmapped(const tsr_model *model, const tsr_table *stored);
@@ -69,7 +123,7 @@ bool tsr_gguf_export(tsr_scope *sc, const tsr_model *model, tsr_table *stored);
 /* Gives zeros to each module that the config says has a bias, and that has none. */
 void tsr_gguf_add_biases(tsr_scope *sc, tsr_model *model);
 
-/* ---- The config (config.c) ------------------------------------------------------------------- */
+/* ---- The config (plain_config.c, config.c) --------------------------------------------------- */
 
 /* The keys about the model itself as JSON: "llama.attention.head_count" is "attention_head_count",
  * and the model_type "gguf/llama". NULL on failure. */
@@ -82,9 +136,10 @@ bool tsr_gguf_plain_keys(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys);
 typedef struct {
     tsr_scope *sc;
     const tsr_architecture *architecture;
-    const tsr_json *plain;
+    tsr_json *plain; /* a copy, which may be changed */
     const tsr_table *stored;
     tsr_model *model;
+    tsr_json *scaling;    /* fields of the RoPE scaling that only this architecture has, or NULL */
     uint64_t pooling;     /* llama.cpp's number for it, or 0 */
     bool has_config;      /* Tonsor embedded one */
     const char *obstacle; /* what the file has and no config can say, or NULL */
@@ -100,12 +155,7 @@ bool tsr_gguf_config_write(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys
 /* Whether it is for tsr_gguf_config_write to set this key or to leave it out. */
 bool tsr_gguf_config_owns(const tsr_architecture *architecture, const char *key);
 
-/* ---- RoPE (rope.c): its part in those two ---------------------------------------------------- */
-
 #define TSR_ROPE_TENSORS "rope_freqs.weight rope_factors_long.weight rope_factors_short.weight"
-
-bool tsr_gguf_rope_read(tsr_gguf_reading *r);
-bool tsr_gguf_rope_write(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys, tsr_table *stored);
 
 /* ---- Embedding models (pooling.c) ------------------------------------------------------------ */
 
@@ -186,17 +236,29 @@ tsr_choose_fn tsr_gguf_choose;
 bool tsr_gguf_apply_types(tsr_scope *sc, const tsr_model *model, const tsr_write_options *options,
                           tsr_table *stored, tsr_gguf *keys);
 
-/* ---- Writing (recast.c, write.c) ------------------------------------------------------------- */
+/* ---- Writing (decoder.c, recast.c, write.c)----------------------------------------------------
+ */
 
 /* Fails, saying that the model's architecture in llama.cpp cannot have `what`. */
 bool tsr_gguf_cannot_have(tsr_scope *sc, const tsr_model *model, const char *what);
+bool tsr_gguf_cannot_have_setting(tsr_scope *sc, const tsr_model *model, const char *key);
 
-/* Whether it is written as the Llama that computes the same, with no matrix fused. */
+/* For the decoder of Qwen's multimodal models, the family that computes the same on text and has a
+ * causal class in transformers; any other as it is. */
+const tsr_family *tsr_gguf_causal_family(const tsr_family *family);
+
+/* Leaves only the language model, without any towers or layers that predict further tokens. */
+bool tsr_gguf_keep_decoder(tsr_scope *sc, tsr_model *model);
+
+/* Whether it could be written as the Llama that computes the same, with no matrix fused; and
+ * whether it is. */
+bool tsr_gguf_may_become_llama(const tsr_model *model);
 bool tsr_gguf_becomes_llama(const tsr_model *model);
 
 /* The one part of the next that multiplies weights, for whoever quantises them to do first.
- * `written` is the sizes that the file will have. Does nothing but for some Gemmas. */
-bool tsr_gguf_fit_query_scale(tsr_scope *sc, tsr_model *model, const tsr_dims *written);
+ * `written` is the sizes that the file will have. Does nothing but for some Gemmas, and
+ * Baichuan 2. */
+bool tsr_gguf_fold_scales(tsr_scope *sc, tsr_model *model, const tsr_dims *written);
 
 /* Makes the model one that llama.cpp computes, without changing what that is; or fails. */
 bool tsr_gguf_recast(tsr_scope *sc, tsr_model *model);

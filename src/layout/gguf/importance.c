@@ -5,7 +5,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
-#include "layout/gguf/gguf.h"
+#include "layout/gguf/tensors.h"
 #include "tensor/recipe.h"
 
 #define ANOTHERS "the imatrix is another model's: "
@@ -15,21 +15,34 @@
 static bool has_inputs(const tsr_model *model, tsr_tensor_id id)
 {
     return tsr_equal(id.suffix, "weight") && tsr_module_rank(id.spec) >= 2 &&
-           id.spec->role != TSR_POSITIONS &&
+           id.spec->role != TSR_POSITIONS && id.spec->role != TSR_PLE_EMBEDDING &&
+           id.spec->role != TSR_DELTA_CONV &&
            (id.spec->role != TSR_EMBEDDING || tsr_model_is_tied(model));
 }
 
-/* Of the sums for a weight, or for the stack that it is in. */
-static tsr_shape sums_shape(const tsr_model *model, tsr_tensor_id id)
+/* Of the sums for a piece of a weight, or for the stack that it is in. llama.cpp gives latent
+ * attention's keys and values other inputs than transformers does, and each head its own. */
+static tsr_shape sums_shape(const tsr_model *model, tsr_tensor_id id, size_t piece)
 {
-    return TSR_MATRIX(id.group >= TSR_GROUP_EXPERTS ? model->dims.experts : 1,
-                      tsr_gguf_row_length(model, id));
+    const tsr_dims *d = &model->dims;
+    if (id.spec->role == TSR_KV_UP)
+        return TSR_MATRIX(d->heads, piece ? d->mla.kv_rank : d->mla.plain_dim);
+    bool is_expert = tsr_group_is_routed(id.group) && id.spec->role != TSR_ROUTER;
+    return TSR_MATRIX(is_expert ? d->experts : 1, tsr_gguf_row_length(model, id));
+}
+
+/* llama-imatrix leaves out the head unless it is asked, and its old format has no router. Tonsor's
+ * own has nothing for latent attention's keys and values. */
+static bool is_expected(tsr_tensor_id id)
+{
+    tsr_role role = id.spec->role;
+    return id.in_block && role != TSR_ROUTER && role != TSR_SHARED_ROUTER && role != TSR_KV_UP;
 }
 
 /* The names under which a weight's sums may be. A tied head has both of its own. */
 static tsr_strings names_of(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id)
 {
-    if (id.in_block || !tsr_model_is_tied(model))
+    if ((id.spec->role != TSR_EMBEDDING && id.spec->role != TSR_HEAD) || !tsr_model_is_tied(model))
         return tsr_gguf_names(sc, model, id);
     tsr_strings names = {0};
     TSR_PUSH(sc, &names, "token_embd.weight");
@@ -49,12 +62,12 @@ typedef struct {
     uint64_t blocks; /* up to the last of which the file has something */
 } matching;
 
-static bool match(matching *m, tsr_tensor_id id, const char *name)
+static bool match(matching *m, tsr_tensor_id id, size_t piece, const char *name)
 {
     const tsr_tensor *sums = tsr_table_get(&m->file->sums, name);
-    tsr_shape shape = sums_shape(m->model, id);
-    if (sums->shape.rank == 2 ? !tsr_shape_equal(sums->shape, shape)
-                              : sums->count != tsr_shape_count(shape))
+    tsr_shape shape = sums_shape(m->model, id, piece);
+    bool is_flat = sums->shape.rank != 2 || id.spec->role == TSR_KV_UP;
+    if (is_flat ? sums->count != tsr_shape_count(shape) : !tsr_shape_equal(sums->shape, shape))
         return tsr_fail(m->sc, "shape-mismatch", m->path,
                         ANOTHERS "its sums for %s have shape %s, and this model's experts and "
                                  "inputs are %s" TSR_FIX ANOTHERS_FIX,
@@ -64,7 +77,6 @@ static bool match(matching *m, tsr_tensor_id id, const char *name)
     return true;
 }
 
-/* llama-imatrix leaves out the head unless it is asked, and its old format has no router. */
 static bool match_weight(matching *m, const tsr_entry *entry)
 {
     tsr_tensor_id id = tsr_model_identify(m->model, entry->name);
@@ -73,11 +85,11 @@ static bool match_weight(matching *m, const tsr_entry *entry)
     tsr_strings names = names_of(m->sc, m->model, id);
     for (size_t i = 0; i < names.count; i++) {
         if (tsr_table_get(&m->file->sums, names.at[i])) {
-            if (!match(m, id, names.at[i]))
+            if (!match(m, id, i, names.at[i]))
                 return false;
         } else if (id.in_block && tsr_tensor_is_zeros(entry->tensor)) {
             m->blocks = tsr_max(m->blocks, id.layer + 1);
-        } else if (id.in_block && id.spec->role != TSR_ROUTER) {
+        } else if (is_expected(id)) {
             TSR_PUSH(m->sc, &m->lacking, names.at[i]);
         }
     }
@@ -121,12 +133,16 @@ const tsr_tensor *tsr_imatrix_get(tsr_scope *sc, const tsr_imatrix *imatrix, con
                                   const char *name)
 {
     tsr_tensor_id id = tsr_model_identify(model, name);
-    tsr_strings names = has_inputs(model, id) ? names_of(sc, model, id) : (tsr_strings){0};
+    if (!has_inputs(model, id) || id.spec->role == TSR_KV_UP)
+        return NULL;
+    tsr_strings names = names_of(sc, model, id);
     const tsr_tensor *sums = NULL;
     for (size_t i = 0; !sums && i < names.count; i++)
         sums = tsr_table_get(&imatrix->sums, names.at[i]);
-    return sums && id.group == TSR_GROUP_EXPERTS ? tsr_tensor_slice(sc, sums, 0, id.expert, 1)
-                                                 : sums;
+    if (!sums)
+        return NULL;
+    return id.group == TSR_GROUP_EXPERTS ? tsr_tensor_slice(sc, sums, 0, id.expert, 1)
+                                         : tsr_gguf_order_inputs(sc, model, id, sums, false);
 }
 
 /* ---- Guessing ------------------------------------------------------------------------------- */
@@ -182,14 +198,15 @@ tsr_imatrix *tsr_imatrix_make(tsr_scope *sc, const tsr_model *model, const tsr_i
     tsr_map places = {0};
     for (const tsr_input_sums *s = seen; s < seen + count; s++) {
         tsr_tensor_id id = tsr_model_identify(model, s->name);
-        tsr_strings names = names_of(sc, model, id);
+        tsr_strings names = id.spec->role == TSR_KV_UP ? (tsr_strings){0} : names_of(sc, model, id);
         uint64_t expert = id.group == TSR_GROUP_STACKED ? s->expert : id.expert;
         for (size_t i = 0; i < names.count; i++) {
             size_t place = tsr_map_add(sc, &places, tsr_bytes_of(names.at[i]), pairs.count);
             if (place >= pairs.count)
-                TSR_PUSH(sc, &pairs, empty_pair(sc, names.at[i], sums_shape(model, id)));
+                TSR_PUSH(sc, &pairs, empty_pair(sc, names.at[i], sums_shape(model, id, i)));
             pair *p = &pairs.at[place];
-            p->sums[expert] = tsr_tensor_reshape(sc, s->sums, p->sums[expert]->shape);
+            p->sums[expert] = tsr_gguf_order_inputs(
+                sc, model, id, tsr_tensor_reshape(sc, s->sums, p->sums[expert]->shape), true);
             p->counts[expert] = (float)s->tokens;
         }
     }

@@ -27,14 +27,10 @@ const tsr_mix *tsr_mix_named(const char *name)
 
 /* ---- The matrices that get another type ----------------------------------------------------- */
 
-/* Sets of roles. */
-_Static_assert(TSR_ROLE_COUNT <= 64, "a set of roles has 64 bits");
-#define ROLE(name) ((uint64_t)1 << TSR_##name)
-#define HEAD ROLE(HEAD)
-#define KEYS ROLE(K)
-#define VALUES (ROLE(V) | ROLE(QKV))
-#define OUTPUT ROLE(ATTN_OUT)
-#define DOWN (ROLE(DOWN) | ROLE(EXPERT_DOWN) | ROLE(STACKED_DOWN))
+#define HEAD "output"
+#define VALUES "attn_v attn_qkv"
+#define OUTPUT "attn_output"
+#define DOWN "ffn_down ffn_down_exps ffn_down_shexp"
 
 /* What may be true of a matrix. */
 enum {
@@ -54,7 +50,7 @@ enum {
 /* The first rule that holds decides. */
 /* clang-format off */
 static const struct {
-    uint64_t roles;
+    const char *modules;
     unsigned when;
     tsr_dtype dtype;
     const char *mixes;
@@ -62,7 +58,8 @@ static const struct {
     {HEAD,          ALWAYS,                 TSR_Q8_0, "Q8_0"},
     {HEAD,          ALWAYS,                 TSR_Q6_K, "*"},
 
-    {KEYS | VALUES, EIGHT_EXPERTS,          TSR_Q8_0, "*"},
+    {"attn_k",      EIGHT_EXPERTS,          TSR_Q8_0, "*"},
+    {VALUES,        EIGHT_EXPERTS,          TSR_Q8_0, "*"},
     {VALUES,        FAVOURED,               TSR_Q6_K, "Q4_K_M Q5_K_M"},
     {VALUES,        SEVENTY_B,              TSR_Q5_K, "Q2_K Q3_K_* Q4_K_*"},
     {VALUES,        SEVENTY_B | GROUPED,    TSR_Q5_K, "Q2_K_S"},
@@ -97,13 +94,13 @@ static const struct {
 static bool is_seventy_b(const tsr_mix_matrix *m)
 {
     return m->dims->layers == 80 &&
-           (tsr_equal(m->architecture, "qwen2") ||
+           (tsr_is_one_of(m->architecture, "qwen2 qwen2vl") ||
             (tsr_equal(m->architecture, "llama") && m->dims->kv_heads != m->dims->heads));
 }
 
 static unsigned facts_of(const tsr_mix_matrix *m)
 {
-    uint64_t layer = m->layer, layers = m->dims->layers, eighth = layers / 8;
+    uint64_t layer = m->layer, layers = m->layers, eighth = layers / 8;
     bool is_favoured = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
     return (layer < 2 ? FIRST_2 : 0U) | (layer < 4 ? FIRST_4 : 0U) |
            (layer < layers / 16 ? FIRST_16TH : 0U) | (layer < eighth ? FIRST_8TH : 0U) |
@@ -117,7 +114,7 @@ tsr_dtype tsr_mix_choose(const tsr_mix *mix, const tsr_mix_matrix *matrix)
 {
     unsigned facts = facts_of(matrix);
     for (size_t i = 0; i < TSR_COUNT(rules); i++)
-        if (rules[i].roles >> matrix->role & 1 && (rules[i].when & ~facts) == 0 &&
+        if (tsr_is_one_of(matrix->module, rules[i].modules) && (rules[i].when & ~facts) == 0 &&
             tsr_match_any(mix->name, rules[i].mixes))
             return rules[i].dtype;
     return mix->dtype;

@@ -22,8 +22,8 @@ typedef struct {
     const tsr_dims *dims;
     const char *architecture; /* llama.cpp's name for it */
     bool has_imatrix;
-    tsr_role role; /* TSR_HEAD also for an embedding that is the head */
-    uint64_t layer;
+    const char *module;     /* as GGUF names it; "output" also for an embedding that is the head */
+    uint64_t layer, layers; /* among the blocks that have such a matrix */
 } tsr_mix_matrix;
 
 tsr_dtype tsr_mix_choose(const tsr_mix *mix, const tsr_mix_matrix *matrix);

@@ -112,6 +112,7 @@ static tsr_json *embedded_config(tsr_scope *sc, const tsr_gguf_reading *r, const
         tsr_config_adopt(quiet, said, config, &(tsr_hints){0});
     bool agrees = tsr_architecture_of(said->family) == r->architecture &&
                   tsr_dims_read(quiet, said) &&
+                  (!said->family->check || said->family->check(quiet, said)) &&
                   tsr_gguf_config_write(quiet, said, &implied, &factors);
     TSR_EACH(const tsr_gguf_value, value, &implied)
         agrees &= tsr_gguf_equal(value, tsr_gguf_get(keys, value->key));
@@ -135,16 +136,61 @@ static bool read_family(tsr_scope *sc, const tsr_gguf_reading *r, const tsr_hint
     model->maybe_tied = has_head && tsr_json_get_bool(config, "tie_word_embeddings", false);
     tsr_json_set_bool(sc, config, "tie_word_embeddings", !has_head);
     tsr_config_adopt(sc, model, config, hints);
-    if (tsr_architecture_of(model->family) != r->architecture ||
-        tsr_gguf_first_unmapped(model, r->stored))
+    bool is_same = tsr_architecture_of(model->family) == r->architecture;
+    if (is_same && !tsr_dims_read(sc, model))
+        return false;
+    if (!is_same || tsr_gguf_first_unmapped(model, r->stored))
         return tsr_fail(sc, "config-mismatch", model->path,
                         "the model_type is %s, and these are the tensors of %s",
                         tsr_model_type(model), tsr_model_type(r->model));
-    if (!tsr_dims_read(sc, model) || !tsr_gguf_import(sc, model, r->stored))
+    if (!tsr_gguf_import(sc, model, r->stored))
         return false;
     tsr_config_set_dtype(sc, model, tsr_model_dtype(model));
     tsr_gguf_tokens_read(sc, model, hints);
     return !r->pooling || hints->inspect_only || tsr_gguf_modules_add(sc, model, r->pooling);
+}
+
+/* Whether the keys and the tensors make a whole model, which Tonsor could also write. */
+static bool makes_model(tsr_gguf_reading *r)
+{
+    if (!tsr_gguf_config_read(r))
+        return false;
+    if (r->obstacle)
+        return true;
+    tsr_scope *sc = r->sc;
+    tsr_model *trial = tsr_model_copy(sc, r->model);
+    tsr_json_set_bool(sc, trial->config, "tie_word_embeddings",
+                      !tsr_table_get(r->stored, "output.weight"));
+    return (!trial->family->check || trial->family->check(sc, trial)) &&
+           tsr_gguf_import(sc, trial, r->stored) && tsr_model_check(sc, trial) &&
+           tsr_gguf_recast(sc, trial) &&
+           tsr_gguf_config_write(sc, trial, &(tsr_gguf){0}, &(tsr_table){0});
+}
+
+/* Of a plain config, and of no family's. */
+static const char *plain_key_among(const tsr_json *settings, const tsr_json *plain)
+{
+    TSR_EACH_MEMBER(member, settings)
+        if (tsr_json_has(plain, member.key) &&
+            !tsr_is_one_of(member.key, "model_type vocab_size final_logit_softcapping"))
+            return member.key;
+    return NULL;
+}
+
+static bool read_keys(tsr_gguf_reading *r, const tsr_hints *hints)
+{
+    tsr_scope *sc = r->sc;
+    if (!r->architecture->is_tentative)
+        return tsr_gguf_config_read(r);
+    const char *key = plain_key_among(hints->settings, r->plain);
+    r->sc = tsr_scope_muted(sc);
+    if (key)
+        r->obstacle = tsr_format(sc, "its key %s set by hand", key);
+    else if (!makes_model(r))
+        r->obstacle = tsr_format(sc, "keys or tensors that do not fit (%s)",
+                                 tsr_context_error(tsr_scope_context(r->sc))->message);
+    r->sc = sc;
+    return tsr_keep_going(sc);
 }
 
 bool tsr_gguf_model_read(tsr_scope *sc, tsr_model *model, const tsr_hints *hints)
@@ -160,12 +206,12 @@ bool tsr_gguf_model_read(tsr_scope *sc, tsr_model *model, const tsr_hints *hints
     tsr_gguf_reading r = {
         .sc = sc,
         .architecture = tsr_architecture_named(tsr_gguf_get_text(sc, keys, "general.architecture")),
-        .plain = plain,
+        .plain = tsr_json_copy(sc, plain),
         .stored = &stored,
         .model = tsr_model_new(sc, model->path),
         .has_config = tsr_gguf_get(keys, TSR_GGUF_CONFIG),
     };
-    if (!plain || (r.architecture && !tsr_gguf_config_read(&r)))
+    if (!plain || (r.architecture && !read_keys(&r, hints)))
         return false;
     if (r.architecture && !r.obstacle)
         return read_family(sc, &r, hints, model);

@@ -15,23 +15,26 @@ bool tsr_gguf_cannot_have(tsr_scope *sc, const tsr_model *model, const char *wha
                     tsr_architecture_of(model->family)->name, what);
 }
 
-/* ---- What cannot be helped ------------------------------------------------------------------ */
-
-/* Fails at a setting, as the config has it. */
-static bool cannot_have_setting(tsr_scope *sc, const tsr_model *model, const char *key)
+bool tsr_gguf_cannot_have_setting(tsr_scope *sc, const tsr_model *model, const char *key)
 {
     return tsr_gguf_cannot_have(
         sc, model, tsr_format(sc, "%s %s", key, tsr_json_dump(sc, tsr_config_get(model, key), 0)));
 }
 
+/* ---- What cannot be helped ------------------------------------------------------------------ */
+
 /* llama.cpp has only the tanh form of GELU, which stands in for the exact one too. */
 static bool check_activation(tsr_scope *sc, const tsr_model *model, tsr_activation *activation)
 {
     tsr_activation theirs = tsr_architecture_of(model->family)->activation;
+    *activation = theirs;
+    if (tsr_is_one_of(tsr_config_activation_key(model),
+                      model->family->ignored ? model->family->ignored : ""))
+        return true;
     if (tsr_activation_of(model, activation) &&
         (*activation == theirs || (*activation == TSR_GELU && theirs == TSR_GELU_TANH)))
         return true;
-    return cannot_have_setting(sc, model, tsr_config_activation_key(model));
+    return tsr_gguf_cannot_have_setting(sc, model, tsr_config_activation_key(model));
 }
 
 static bool check_attention(tsr_scope *sc, const tsr_model *model,
@@ -39,7 +42,7 @@ static bool check_attention(tsr_scope *sc, const tsr_model *model,
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
     if (architecture->always_caps && attention->cap == 0)
-        return cannot_have_setting(sc, model, "attn_logit_softcapping");
+        return tsr_gguf_cannot_have_setting(sc, model, "attn_logit_softcapping");
     if (architecture->scale == TSR_SCALE_USUAL &&
         attention->scale != tsr_usual_attention_scale(attention->qk_dim))
         return tsr_gguf_cannot_have(sc, model,
@@ -65,27 +68,16 @@ static bool check_rope_layers(tsr_scope *sc, const tsr_model *model, const tsr_a
     return true;
 }
 
-static bool check_router(tsr_scope *sc, const tsr_model *model, const tsr_router_spec *router)
-{
-    if (router->experts && !router->normalizes)
-        return cannot_have_setting(sc, model, "norm_topk_prob");
-    if (router->top_k > router->experts)
-        return tsr_gguf_cannot_have(sc, model, "more experts for each token than there are");
-    return true;
-}
-
 static bool check_arithmetic(tsr_scope *sc, const tsr_model *model, const tsr_arch *arch)
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
     for (size_t i = 0; i < arch->layer_count; i++)
-        if (!check_attention(sc, model, &arch->layers[i].attention) ||
-            !check_router(sc, model, &arch->layers[i].mlp.router))
+        if (!check_attention(sc, model, &arch->layers[i].attention))
             return false;
-    for (size_t i = 0; model->dims.experts && i < arch->layer_count; i++)
-        if (!arch->layers[i].mlp.router.experts)
-            return tsr_gguf_cannot_have(sc, model, "blocks without experts");
+    if (arch->unsupported)
+        return tsr_gguf_cannot_have(sc, model, arch->unsupported);
     if (architecture->always_caps && arch->logit_cap == 0)
-        return cannot_have_setting(sc, model, "final_logit_softcapping");
+        return tsr_gguf_cannot_have_setting(sc, model, "final_logit_softcapping");
     if (model->dims.layers > MAX_LAYERS || model->dims.experts > MAX_EXPERTS)
         return tsr_gguf_cannot_have(
             sc, model, tsr_format(sc, "over %d blocks or %d experts", MAX_LAYERS, MAX_EXPERTS));
@@ -98,11 +90,13 @@ static bool check_arithmetic(tsr_scope *sc, const tsr_model *model, const tsr_ar
 static bool check_direction(tsr_scope *sc, const tsr_model *model)
 {
     const char *bidirectional = model->family->bidirectional_key;
-    if (bidirectional && tsr_config_flag(model, bidirectional))
+    if (bidirectional && tsr_config_flag(model, bidirectional) && !tsr_config_is_causal(model))
         return tsr_gguf_cannot_have(sc, model, bidirectional);
     uint64_t window = tsr_config_window(model);
-    if (!tsr_config_is_causal(model) && tsr_architecture_of(model->family)->window_period &&
-        window && window < model->dims.positions)
+    const tsr_architecture *architecture = tsr_architecture_of(model->family);
+    if (!tsr_config_is_causal(model) &&
+        (architecture->window_period || architecture->lists_layers) && window &&
+        window < model->dims.positions)
         return tsr_gguf_cannot_have(sc, model, "a sliding window with is_causal off");
     return true;
 }
@@ -119,20 +113,33 @@ static void warn_of_window(tsr_scope *sc, const tsr_model *model)
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
     uint64_t window = tsr_config_window_in_use(model);
-    if (window && window < model->dims.positions && !architecture->window_period)
+    if (window && window < model->dims.positions && !architecture->window_period &&
+        !architecture->lists_layers)
         tsr_warn(sc, "cannot-express", model->path,
                  "llama.cpp's %s has no sliding window, so it computes this model only for the "
                  "first %" PRIu64 " tokens of a text" TSR_FIX "run it with --ctx-size %" PRIu64,
                  architecture->name, window, window);
 }
 
-/* ---- Heads that are not as wide as the model ------------------------------------------------ */
+/* ---- Llamas by another name ----------------------------------------------------------------- */
 
-bool tsr_gguf_becomes_llama(const tsr_model *model)
+static bool is_square(const tsr_model *model)
+{
+    return tsr_dims_width(&model->dims, TSR_AXIS_Q) == model->dims.hidden;
+}
+
+bool tsr_gguf_may_become_llama(const tsr_model *model)
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
-    return architecture && architecture->square_attention &&
-           tsr_dims_width(&model->dims, TSR_AXIS_Q) != model->dims.hidden;
+    return architecture && architecture->is_like_llama && tsr_config_layer_rotates(model, 0) &&
+           tsr_config_rope_channels(model) == model->dims.head_dim;
+}
+
+/* llama.cpp's baichuan has RoPE only with just 32 blocks. */
+bool tsr_gguf_becomes_llama(const tsr_model *model)
+{
+    return tsr_gguf_may_become_llama(model) &&
+           (!is_square(model) || tsr_architecture_of(model->family)->splits_qkv);
 }
 
 /* Puts consecutive rows of a fused matrix into the places of consecutive roles. */
@@ -148,17 +155,15 @@ static void unfuse(tsr_scope *sc, tsr_model *llama, const tsr_tensor *fused, uin
     }
 }
 
-/* Qwen 2 is a Llama with biases, and Phi-3 one with fused matrices. */
-static bool make_llama(tsr_scope *sc, tsr_model *model)
+/* Qwen 2 is a Llama with biases, and Phi-3 and Baichuan are Llamas with fused matrices. */
+static void make_llama(tsr_scope *sc, tsr_model *model)
 {
-    if (model->family->ungrouped || tsr_config_rope_channels(model) != model->dims.head_dim)
-        return tsr_gguf_cannot_have(sc, model,
-                                    "heads that together are wider or narrower than the model");
-    tsr_note(
-        sc, "recast", model->path,
-        "in llama.cpp's %s the heads are together as wide as the model, and here they are not, "
-        "so this is written as the Llama that computes the same",
-        tsr_architecture_of(model->family)->name);
+    tsr_note(sc, "recast", model->path,
+             "in llama.cpp's %s %s, so this is written as the Llama that computes the same",
+             tsr_architecture_of(model->family)->name,
+             is_square(model)
+                 ? "RoPE depends on the number of blocks"
+                 : "the heads are together as wide as the model, and here they are not");
     const tsr_model old = *model;
     model->config = tsr_json_object(sc);
     model->tensors = (tsr_table){0};
@@ -189,10 +194,9 @@ static bool make_llama(tsr_scope *sc, tsr_model *model)
     const tsr_module_spec *queries = tsr_family_module(old.family, TSR_Q, NULL);
     if (queries && tsr_module_has_bias(&old, queries))
         tsr_config_set(sc, model, "attention_bias", tsr_json_bool(sc, true));
-    return true;
 }
 
-/* ---- Gemma's attention ---------------------------------------------------------------------- */
+/* ---- Scales that go into the weights -------------------------------------------------------- */
 
 static const tsr_tensor *times(tsr_scope *sc, const tsr_tensor *t, const tsr_tensor *factor)
 {
@@ -200,7 +204,7 @@ static const tsr_tensor *times(tsr_scope *sc, const tsr_tensor *t, const tsr_ten
 }
 
 /* llama.cpp derives the scale of attention from the sizes, and one of them is the block count. */
-bool tsr_gguf_fit_query_scale(tsr_scope *sc, tsr_model *model, const tsr_dims *written)
+static bool fit_query_scale(tsr_scope *sc, tsr_model *model, const tsr_dims *written)
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
     if (!architecture || architecture->scale != TSR_SCALE_DERIVED)
@@ -232,9 +236,74 @@ bool tsr_gguf_fit_query_scale(tsr_scope *sc, tsr_model *model, const tsr_dims *w
     return true;
 }
 
-bool tsr_gguf_recast(tsr_scope *sc, tsr_model *model)
+/* In the head's own type, as Baichuan 2's code has it. */
+static void normalize_head(tsr_scope *sc, tsr_model *model)
+{
+    if (!tsr_config_has_default(model, "norm_head") || !tsr_config_flag(model, "norm_head"))
+        return;
+    tsr_model_materialize_head(sc, model);
+    tsr_tensor_id id = tsr_model_role(model, TSR_HEAD, 0);
+    const tsr_tensor *head = tsr_model_get(sc, model, id);
+    if (!head)
+        return;
+    tsr_model_put(sc, model, id,
+                  tsr_tensor_cast(sc, tsr_tensor_unit_rows(sc, head), head->dtype, "of the head"));
+    tsr_config_set(sc, model, "tie_word_embeddings", tsr_json_bool(sc, false));
+    tsr_config_set(sc, model, "norm_head", tsr_json_bool(sc, false));
+    tsr_note(sc, "recast", model->path,
+             "llama.cpp takes the head as it is, so each of its rows is scaled to length 1 now");
+}
+
+bool tsr_gguf_fold_scales(tsr_scope *sc, tsr_model *model, const tsr_dims *written)
+{
+    normalize_head(sc, model);
+    return fit_query_scale(sc, model, written);
+}
+
+/* ---- The whole ------------------------------------------------------------------------------ */
+
+static void fill_with_ones(tsr_scope *sc, tsr_model *model, tsr_role role, uint64_t layer)
+{
+    tsr_tensor_id id = tsr_model_role(model, role, layer);
+    const tsr_tensor *t = tsr_model_get(sc, model, id);
+    tsr_model_put(sc, model, id, tsr_tensor_offset(sc, tsr_tensor_zeros(sc, TSR_F32, t->shape), 1));
+}
+
+/* llama.cpp's qwen2moe has the sigmoid of the shared expert's logit x as silu(x) / x. In an MLP
+ * that has become zeros, x must not be 0 as well. */
+static void avoid_zero_logits(tsr_scope *sc, tsr_model *model)
+{
+    if (!tsr_equal(tsr_architecture_of(model->family)->name, "qwen2moe"))
+        return;
+    for (uint64_t layer = 0; layer < model->dims.layers; layer++) {
+        const tsr_tensor *router =
+            tsr_model_get(sc, model, tsr_model_role(model, TSR_SHARED_ROUTER, layer));
+        if (!router || !tsr_tensor_is_zeros(router))
+            continue;
+        fill_with_ones(sc, model, TSR_SHARED_ROUTER, layer);
+        fill_with_ones(sc, model, TSR_MLP_NORM, layer);
+    }
+}
+
+static bool fit_heads(tsr_scope *sc, tsr_model *model)
 {
     const tsr_architecture *architecture = tsr_architecture_of(model->family);
+    if (tsr_gguf_becomes_llama(model))
+        make_llama(sc, model);
+    else if (architecture->square_attention && !is_square(model))
+        return tsr_gguf_cannot_have(sc, model,
+                                    "heads that together are wider or narrower than the model");
+    if (architecture->is_ungrouped && model->dims.kv_heads != model->dims.heads) {
+        tsr_note(sc, "recast", model->path,
+                 "llama.cpp's %s has a KV head for each head, so they are repeated",
+                 architecture->name);
+        tsr_model_set_kv_heads(sc, model, model->dims.heads);
+    }
+    return true;
+}
+
+bool tsr_gguf_recast(tsr_scope *sc, tsr_model *model)
+{
     tsr_activation activation;
     if (!check_class(sc, model) || !check_activation(sc, model, &activation))
         return false;
@@ -243,11 +312,11 @@ bool tsr_gguf_recast(tsr_scope *sc, tsr_model *model)
         !check_direction(sc, model))
         return false;
     warn_of_window(sc, model);
-    if (tsr_gguf_becomes_llama(model) && !make_llama(sc, model))
+    if (!tsr_gguf_fold_scales(sc, model, &model->dims) || !fit_heads(sc, model))
         return false;
-    if (!tsr_gguf_fit_query_scale(sc, model, &model->dims))
-        return false;
-    if (model->family->qkv_by_head)
+    avoid_zero_logits(sc, model);
+    const tsr_architecture *architecture = tsr_architecture_of(model->family);
+    if (tsr_is_one_of(architecture->name, "gptneox gpt-oss")) /* which insist on their biases */
         tsr_config_set(sc, model, "attention_bias", tsr_json_bool(sc, true));
     tsr_gguf_add_biases(sc, model);
     if (architecture->needs_head)

@@ -1,6 +1,6 @@
 /* RoPE settings in GGUF. Linear scaling and YaRN have keys. Llama 3's and LongRoPE are tensors, of
  * what each frequency is divided by. */
-#include "layout/gguf/gguf.h"
+#include "layout/gguf/keys.h"
 
 #include <math.h>
 
@@ -76,6 +76,11 @@ static double yarn_amplitude(double factor)
 static double longrope_amplitude(double factor, double original)
 {
     return factor > 1 ? sqrt(1 + log(factor) / log(original)) : 1;
+}
+
+static bool has_one_base(const tsr_architecture *architecture)
+{
+    return tsr_equal(architecture->name, "olmo2");
 }
 
 /* *values stays NULL unless the tensor is `count` floats. */
@@ -165,11 +170,14 @@ static tsr_json *scaling_of_keys(const tsr_gguf_reading *r, bool is_yarn, double
 }
 
 /* Gemma 2's config has one RoPE for all layers. Gemma 3's has a plain one for those with a window,
- * to which llama.cpp would still apply the amplitude. */
+ * to which llama.cpp would still apply the amplitude. OLMo 3's is plain there too, but for the
+ * base of the others. */
 static void compare_windowed_layers(tsr_gguf_reading *r, bool ignores_factor, double amplitude)
 {
     double base = tsr_config_real(r->model, "rope_theta", 0);
-    if (r->model->family->rope.local) {
+    if (r->model->family->rope.local && has_one_base(r->architecture)) {
+        tsr_config_set(r->sc, r->model, "rope_local_base_freq", tsr_json_real(r->sc, base));
+    } else if (r->model->family->rope.local) {
         if (amplitude != 1)
             r->obstacle = "an attention factor in the RoPE of the layers with a window";
     } else if (ignores_factor || field(r->plain, "rope_freq_base_swa", base) != base) {
@@ -193,6 +201,36 @@ static uint64_t read_channels(tsr_gguf_reading *r)
     return channels;
 }
 
+double tsr_gguf_yarn_growth(const tsr_gguf_reading *r)
+{
+    bool is_yarn = tsr_equal(tsr_json_get_text(r->plain, "rope_scaling_type"), "yarn");
+    return is_yarn ? yarn_amplitude(field(r->plain, "rope_scaling_factor", 1)) - 1 : 0;
+}
+
+/* On text, the three axes of an image's positions are one, and a fourth stays at 0. */
+static void read_sections(tsr_gguf_reading *r, size_t count)
+{
+    const tsr_json *sections = tsr_json_get(r->plain, "rope_dimension_sections");
+    uint64_t widths[4] = {0};
+    for (size_t i = 0; i < TSR_COUNT(widths); i++)
+        tsr_json_as_count(tsr_json_at(sections, i), &widths[i]);
+    uint64_t sum = widths[0] + widths[1] + widths[2];
+    if (r->architecture->mrope ? widths[3] || sum < count : sum && r->architecture->is_tentative)
+        r->obstacle = "RoPE in sections that its family lacks (rope.dimension_sections)";
+}
+
+/* Some families are scaled unless their config says otherwise. */
+static void set_config_scaling(tsr_gguf_reading *r, tsr_json *scaling)
+{
+    if (scaling)
+        TSR_EACH_MEMBER(member, r->scaling)
+            tsr_json_set(r->sc, scaling, member.key, member.value);
+    if (tsr_config_has_default(r->model, "rope_parameters") || has_one_base(r->architecture))
+        tsr_config_set(r->sc, r->model, "rope_scaling", scaling);
+    else if (scaling)
+        tsr_json_set(r->sc, r->model->config, "rope_scaling", scaling);
+}
+
 bool tsr_gguf_rope_read(tsr_gguf_reading *r)
 {
     tsr_scope *sc = r->sc;
@@ -202,6 +240,7 @@ bool tsr_gguf_rope_read(tsr_gguf_reading *r)
     if (!tensors && !r->model->family->rope.used)
         return true;
     size_t count = read_channels(r) / 2;
+    read_sections(r, count);
     if (r->obstacle)
         return true;
     const float *divisors, *lists[2];
@@ -233,8 +272,7 @@ bool tsr_gguf_rope_read(tsr_gguf_reading *r)
     } else {
         r->obstacle = "RoPE scaling of a kind that transformers lacks";
     }
-    if (scaling)
-        tsr_json_set(sc, r->model->config, "rope_scaling", scaling);
+    set_config_scaling(r, scaling);
     return true;
 }
 
@@ -289,10 +327,17 @@ static void set_scaling(const writer *w, double amplitude)
 static bool write_yarn(const writer *w)
 {
     const tsr_rope_spec *rope = w->rope;
-    if (rope->beta_fast != 32 || rope->beta_slow != 1 || !rope->truncate)
+    const tsr_architecture *architecture = tsr_architecture_of(w->model->family);
+    bool is_published_so = tsr_equal(architecture->name, "gpt-oss");
+    if (rope->beta_fast != 32 || rope->beta_slow != 1 || !(rope->truncate || is_published_so))
         return cannot(w, "YaRN with a beta_fast, beta_slow or truncate of its own");
+    if (!rope->truncate)
+        tsr_warn(w->sc, "cannot-express", w->model->path,
+                 "llama.cpp rounds the ends of YaRN's ramp, as in every gpt-oss that it runs, so a "
+                 "few slow channels turn at a slightly other rate than with truncate off");
     double usual = yarn_amplitude(rope->factor);
-    if (!is_close(rope->amplitude, usual) && w->model->family->rope.local)
+    if (!is_close(rope->amplitude, usual) && w->model->family->rope.local &&
+        !has_one_base(architecture))
         return cannot(w, "an attention_factor for only the layers without a window");
     set_scaling(w, rope->amplitude / usual);
     return true;
@@ -329,18 +374,41 @@ static bool write_scaling(const writer *w)
     return add_divisors(w, FREQUENCIES, llama3_divisors(w->sc, rope));
 }
 
-bool tsr_gguf_rope_write(tsr_scope *sc, const tsr_model *model, tsr_gguf *keys, tsr_table *stored)
+/* The config's where they lie in runs. Interleaved ones must be even, or llama.cpp leaves the last
+ * frequencies of a text to its fourth axis. A GGUF source keeps its own. */
+static void write_sections(const tsr_gguf_writing *w, uint64_t count)
 {
+    uint64_t even[4] = {(count + 2) / 3, (count + 1) / 3, count / 3}, stated[4] = {0};
+    const tsr_json *config = tsr_decoder_config(w->model),
+                   *list = tsr_json_get(tsr_json_get(config, "rope_scaling"), "mrope_section");
+    list = list ? list : tsr_json_get(tsr_json_get(config, "rope_parameters"), "mrope_section");
+    for (size_t i = 0; i < 3; i++)
+        tsr_json_as_count(tsr_json_at(list, i), &stated[i]);
+    bool holds =
+        w->architecture->mrope == TSR_MROPE_IN_RUNS && stated[0] + stated[1] + stated[2] == count;
+    if (!tsr_gguf_origin(w->model))
+        tsr_gguf_set_list(w, "rope.dimension_sections", TSR_GGUF_I32, holds ? stated : even, 4);
+}
+
+bool tsr_gguf_rope_write(const tsr_gguf_writing *w)
+{
+    tsr_scope *sc = w->sc;
+    const tsr_model *model = w->model;
     if (!model->family->rope.used)
         return true;
     uint64_t channels = tsr_config_rope_channels(model);
     if (channels % 2 || !channels || channels > MAX_CHANNELS)
         return tsr_gguf_cannot_have(sc, model,
                                     tsr_format(sc, "RoPE on %" PRIu64 " channels", channels));
-    tsr_gguf_set_count(sc, keys, "rope.dimension_count", channels);
+    tsr_gguf_set_count(sc, w->keys, "rope.dimension_count", channels);
+    if (w->architecture->mrope)
+        write_sections(w, channels / 2);
     if (tsr_config_local_rope_scaling(sc, model))
         return tsr_gguf_cannot_have(sc, model, "RoPE scaling for the layers with a window");
     tsr_rope_spec rope = *tsr_rope_of(sc, model);
+    if (has_one_base(w->architecture) && tsr_config_window_in_use(model) &&
+        tsr_config_real(model, "rope_local_base_freq", 0) != rope.base)
+        return tsr_gguf_cannot_have(sc, model, "another rope_theta for the layers with a window");
     rope.factor = rope.factor != 0 ? rope.factor : 1;
-    return write_scaling(&(writer){sc, model, &rope, keys, stored});
+    return write_scaling(&(writer){sc, model, &rope, w->keys, w->stored});
 }

@@ -1,5 +1,5 @@
 /* Which type each tensor gets in a GGUF file, and giving it that type. */
-#include "layout/gguf/gguf.h"
+#include "layout/gguf/tensors.h"
 
 #include "base/checked.h"
 #include "base/context.h"
@@ -18,24 +18,51 @@ typedef struct {
     tsr_dtype wanted, given;
 } choice;
 
-static choice choose(const tsr_model *model, const tsr_write_options *options, tsr_tensor_id id,
-                     const tsr_tensor *t, bool embedding_is_head)
+/* llama.cpp computes with vectors and convolutions only in f32. The others are small, and
+ * sensitive. */
+static bool stays_f32(tsr_tensor_id id, const tsr_tensor *t)
 {
-    /* llama.cpp computes with vectors only in f32. The other two are small, and sensitive. */
     tsr_role role = id.spec ? id.spec->role : TSR_NO_ROLE;
-    if (t->shape.rank < 2 || role == TSR_ROUTER || role == TSR_POSITIONS)
+    return t->shape.rank < 2 || tsr_equal(id.suffix, "bias") || role == TSR_DELTA_CONV ||
+           role == TSR_ROUTER || role == TSR_SHARED_ROUTER || role == TSR_POSITIONS;
+}
+
+static tsr_dtype wanted_by_mix(const tsr_model *model, const tsr_write_options *options,
+                               tsr_tensor_id id, size_t piece, bool embedding_is_head)
+{
+    const tsr_architecture *architecture = tsr_architecture_of(model->family);
+    const char *module = tsr_gguf_module(model, id.spec, piece);
+    tsr_mix_matrix matrix = {&model->dims,
+                             architecture ? architecture->name : NULL,
+                             options->imatrix != NULL,
+                             embedding_is_head && tsr_ends_with(module, "token_embd") ? "output"
+                                                                                      : module,
+                             id.layer,
+                             model->dims.layers};
+    /* Values are counted as they come, and some of Gemma 4's blocks have none. */
+    for (uint64_t layer = 0; id.spec->role == TSR_V && layer < model->dims.layers; layer++) {
+        bool lacks = !tsr_module_is_in(model, id.spec, layer) && !model->dims.delta.taps;
+        matrix.layers -= lacks;
+        matrix.layer -= lacks && layer < id.layer;
+    }
+    return tsr_mix_choose(tsr_mix_named(options->dtype), &matrix);
+}
+
+/* For one of a tensor's pieces, with rows of that length. */
+static choice choose(const tsr_model *model, const tsr_write_options *options, tsr_tensor_id id,
+                     size_t piece, const tsr_tensor *t, uint64_t columns, bool embedding_is_head)
+{
+    if (stays_f32(id, t))
         return (choice){TSR_F32, TSR_F32};
     const tsr_mix *mix = tsr_mix_named(options->dtype);
-    if (!mix || !role) {
+    if (!mix || !id.spec || !tsr_gguf_module(model, id.spec, 0) ||
+        id.spec->role == TSR_PLE_PROJECTION) {
         tsr_dtype dtype = options->dtype && !mix ? tsr_dtype_parse(options->dtype) : TSR_NO_DTYPE;
         return (choice){dtype, dtype};
     }
-    const tsr_architecture *architecture = tsr_architecture_of(model->family);
-    tsr_mix_matrix matrix = {
-        &model->dims, architecture ? architecture->name : NULL, options->imatrix != NULL,
-        role == TSR_EMBEDDING && embedding_is_head ? TSR_HEAD : role, id.layer};
-    tsr_dtype wanted = options->pure ? mix->dtype : tsr_mix_choose(mix, &matrix);
-    tsr_dtype given = tsr_mix_fall_back(wanted, tsr_gguf_row_length(model, id));
+    tsr_dtype wanted =
+        options->pure ? mix->dtype : wanted_by_mix(model, options, id, piece, embedding_is_head);
+    tsr_dtype given = tsr_mix_fall_back(wanted, columns);
     /* Q8_0 is asked for to lose next to nothing, and f16 would lose the range of bf16. */
     bool stays_bf16 = given == TSR_F16 && t->dtype == TSR_BF16 && mix->dtype == TSR_Q8_0;
     return (choice){wanted, stays_bf16 ? TSR_BF16 : given};
@@ -48,7 +75,13 @@ tsr_dtype *tsr_gguf_types(tsr_scope *sc, const tsr_model *model, const tsr_write
     for (size_t i = 0; i < model->tensors.count; i++) {
         const tsr_entry *entry = &model->tensors.at[i];
         tsr_tensor_id id = tsr_model_identify(model, entry->name);
-        types[i] = choose(model, options, id, entry->tensor, is_head).given;
+        if (id.spec && id.spec->role == TSR_KV_UP)
+            continue; /* whose keys are transposed, so that no blocks of its rows would do */
+        size_t piece =
+            id.spec && id.spec->role == TSR_QKV && tsr_gguf_module(model, id.spec, 2) ? 2 : 0;
+        types[i] = choose(model, options, id, piece, entry->tensor,
+                          id.spec ? tsr_gguf_block_run(model, id) : 0, is_head)
+                       .given;
     }
     return types;
 }
@@ -71,6 +104,7 @@ typedef struct {
     tsr_table before;             /* the source's tensors, if it is GGUF */
     const tsr_tensor *last_gains; /* of the norm before the head */
     bool embedding_is_head;
+    bool is_judged; /* its blocks were made before saving, and what has none must stay as it is */
 
     /* What there is to tell. */
     bool decoded;                         /* some that were in blocks have been changed */
@@ -137,13 +171,16 @@ static const tsr_tensor *typed(typing *y, const tsr_entry *entry)
     const tsr_tensor *t = entry->tensor, *stored = tsr_tensor_stored(t);
     if (!model->family)
         return as_it_is(y, entry);
-    choice c =
-        choose(model, y->options, tsr_gguf_identify(model, entry->name), t, y->embedding_is_head);
+    size_t piece = 0;
+    tsr_tensor_id id = tsr_gguf_identify_piece(model, entry->name, &piece);
+    choice c = choose(model, y->options, id, piece, t, t->shape.dims[t->shape.rank - 1],
+                      y->embedding_is_head);
     if (!tsr_dtype_is_wide_float(c.wanted) && is_new_blocks(model, stored)) {
         y->new_values[stored->dtype] += t->count;
         return stored;
     }
-    if (tsr_gguf_origin(model) && !y->options->dtype && t->shape.rank >= 2)
+    if ((tsr_gguf_origin(model) && !y->options->dtype && t->shape.rank >= 2) ||
+        (y->is_judged && id.spec && id.spec->role == TSR_KV_UP && tsr_mix_named(y->options->dtype)))
         return as_it_is(y, entry);
     if (c.given != c.wanted)
         TSR_PUSH(y->sc, tsr_dtype_is_blocks(c.given) ? &y->stood_in : &y->unquantised, entry->name);
@@ -225,6 +262,8 @@ bool tsr_gguf_apply_types(tsr_scope *sc, const tsr_model *model, const tsr_write
                 .embedding_is_head = !tsr_table_get(stored, HEAD)};
     if (options->imatrix && !(y.imatrix = tsr_imatrix_open(sc, options->imatrix, model)))
         return false;
+    TSR_EACH(const tsr_entry, entry, stored)
+        y.is_judged |= is_new_blocks(model, tsr_tensor_stored(entry->tensor));
     TSR_EACH(tsr_entry, entry, stored)
         entry->tensor = typed(&y, entry);
     tell(&y);

@@ -9,6 +9,13 @@
 static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *options)
 {
     const tsr_gguf *origin = tsr_gguf_origin(model);
+    if (model->family && !tsr_architecture_of(model->family))
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "llama.cpp has no architecture for a model that is %s" TSR_FIX
+                        "keep Hugging Face's layout",
+                        model->family->model_type);
+    if (model->family && !tsr_gguf_keep_decoder(sc, model))
+        return false;
     if (!model->family && !origin)
         return tsr_fail(sc, "cannot-express", model->path,
                         "Tonsor does not know how llama.cpp has a model that is %s" TSR_FIX
@@ -29,6 +36,8 @@ static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *opt
     if ((mix || !options->dtype) &&
         !tsr_model_repack_as_blocks(sc, model, mix ? mix->dtype : TSR_NO_DTYPE))
         return false;
+    if ((mix || !options->dtype) && !options->pure)
+        tsr_model_repack_mxfp4(sc, model);
     if (mix && tsr_model_has_codes(model))
         tsr_warn_of_requantising(sc, model);
     if (options->dtype && !tsr_model_dequantize(sc, model, TSR_F32))

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "model/in_memory.h"
 #include "quant/blocks.h"
 #include "quant/packed/formats.h"
 #include "tensor/recipe.h"
@@ -60,6 +61,18 @@ static const tsr_tensor *as_blocks(tsr_scope *sc, const tsr_entry *weight, tsr_g
     return is_transposed ? tsr_tensor_transpose(sc, values) : values;
 }
 
+static void finish(tsr_scope *sc, tsr_model *model, size_t count, tsr_dtype dtype)
+{
+    if (!count)
+        return;
+    tsr_note(sc, "repacked", model->path, "%zu matrices are repacked as %s without loss", count,
+             tsr_dtypes[dtype].name);
+    if (tsr_model_has_codes(model))
+        return;
+    tsr_model_forget_quantizer(model);
+    tsr_model_remove_scales(sc, model);
+}
+
 bool tsr_model_repack_as_blocks(tsr_scope *sc, tsr_model *model, tsr_dtype wanted)
 {
     if (wanted && wanted != TSR_Q4_0 && wanted != TSR_Q5_0 && wanted != TSR_Q8_0)
@@ -77,13 +90,48 @@ bool tsr_model_repack_as_blocks(tsr_scope *sc, tsr_model *model, tsr_dtype wante
         largest = dtype > largest ? dtype : largest;
         count++;
     }
-    if (!count)
-        return true;
-    tsr_note(sc, "repacked", model->path, "%zu matrices are repacked as %s without loss", count,
-             tsr_dtypes[largest].name);
-    if (tsr_model_has_codes(model))
-        return true;
-    tsr_model_forget_quantizer(model);
-    tsr_model_remove_scales(sc, model);
+    finish(sc, model, count, largest);
     return true;
+}
+
+/* ---- MXFP4 ---------------------------------------------------------------------------------- */
+
+/* A block in GGUF has its scale, and then code i in one byte with code 16 + i. */
+static bool read_mxfp4(tsr_scope *sc, const tsr_tensor *t, uint64_t first, size_t count, void *out)
+{
+    enum { HALF = BLOCK_VALUES / 2 };
+    uint8_t scales[BLOCKS_AT_ONCE], pairs[BLOCKS_AT_ONCE][HALF], *to = out;
+    for (size_t done = 0, run; done < count; done += run) {
+        run = tsr_min(BLOCKS_AT_ONCE, count - done);
+        if (!tsr_tensor_read(sc, t->inputs[CODES], (first + done) * HALF, run * HALF, pairs) ||
+            !tsr_tensor_read(sc, t->inputs[SCALES], first + done, run, scales))
+            return false;
+        for (size_t block = 0; block < run; block++) {
+            *to++ = scales[block];
+            for (size_t i = 0; i < HALF / 2; i++) {
+                uint8_t low = pairs[block][i], high = pairs[block][HALF / 2 + i];
+                *to++ = (uint8_t)((low & 15) | high << 4);
+                *to++ = (uint8_t)(low >> 4 | (high & 0xf0));
+            }
+        }
+    }
+    return true;
+}
+
+void tsr_model_repack_mxfp4(tsr_scope *sc, tsr_model *model)
+{
+    size_t count = 0;
+    TSR_EACH(tsr_entry, entry, &model->tensors) {
+        const tsr_packing *packing = tsr_tensor_packing(entry->tensor);
+        if (!packing || !tsr_tensor_has_parts(entry->tensor) ||
+            !tsr_equal(packing->encoding, tsr_mxfp4.name))
+            continue;
+        const tsr_tensor *parts[] = {packing->parts[CODES].tensor, packing->parts[SCALES].tensor};
+        const tsr_tensor *blocks =
+            tsr_recipe_new(sc, sizeof *blocks, "repack", read_mxfp4, TSR_MXFP4,
+                           parts[SCALES]->shape, parts, TSR_COUNT(parts));
+        entry->tensor = tsr_stack_transpose(sc, tsr_blocks_decode(sc, blocks, entry->name));
+        count += blocks->shape.dims[0];
+    }
+    finish(sc, model, count, TSR_MXFP4);
 }

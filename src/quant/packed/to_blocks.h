@@ -8,4 +8,7 @@
  * gets the smallest type that does. The others stay as they are. */
 bool tsr_model_repack_as_blocks(tsr_scope *sc, tsr_model *model, tsr_dtype wanted);
 
+/* The same for gpt-oss's experts, whose MXFP4 is GGUF's with the bytes in another order. */
+void tsr_model_repack_mxfp4(tsr_scope *sc, tsr_model *model);
+
 #endif

@@ -1,5 +1,5 @@
 /* Taking a decoder out of its wrapper: its tensors, its config and its files. */
-#include "edit/text_only.h"
+#include "layout/text_only.h"
 
 #include "base/context.h"
 #include "layout/side_files/side_files.h"
@@ -158,27 +158,36 @@ static bool check(tsr_scope *sc, const tsr_model *model)
                     "one with random values" TSR_FIX "leave out --text-only");
 }
 
-bool tsr_model_extract_decoder(tsr_scope *sc, tsr_model *model)
+bool tsr_model_is_wrapped(const tsr_model *model)
 {
-    if (model->family && !model->wrapper && !strstr(model->prefix, "language_model.")) {
-        tsr_warn(sc, "no-change", model->path,
-                 "--text-only changes nothing: a %s model is a decoder, with nothing around it",
-                 tsr_model_type(model));
-        return true;
-    }
-    if (!check(sc, model))
-        return false;
+    return model->wrapper || strstr(model->prefix, "language_model.");
+}
+
+bool tsr_model_keep_decoder(tsr_scope *sc, tsr_model *model, const tsr_family *family)
+{
     const tsr_model wrapped = *model;
-    const tsr_family *other = model->wrapper ? model->wrapper->alone : NULL;
     model->tensors = model->files = (tsr_table){0};
     TSR_EACH(const tsr_entry, entry, &wrapped.tensors)
         if (is_of_decoder(&wrapped, entry->name))
             tsr_table_add(sc, &model->tensors, name_alone(sc, entry->name), entry->tensor);
     model->config = config_alone(sc, &wrapped);
     tsr_json_remove(model->config, "model_type");
-    tsr_model_set_family(sc, model, other ? other : wrapped.family);
+    tsr_model_set_family(sc, model, family);
     tsr_config_name_family(sc, model);
-    if (other)
+    if (family != wrapped.family)
         change_family(sc, &wrapped, model);
-    return files_alone(sc, &wrapped, &model->files) && tsr_model_check(sc, model);
+    return files_alone(sc, &wrapped, &model->files);
+}
+
+bool tsr_model_extract_decoder(tsr_scope *sc, tsr_model *model)
+{
+    if (model->family && !tsr_model_is_wrapped(model)) {
+        tsr_warn(sc, "no-change", model->path,
+                 "--text-only changes nothing: a %s model is a decoder, with nothing around it",
+                 tsr_model_type(model));
+        return true;
+    }
+    const tsr_family *other = model->wrapper ? model->wrapper->alone : NULL;
+    return check(sc, model) && tsr_model_keep_decoder(sc, model, other ? other : model->family) &&
+           tsr_model_check(sc, model);
 }
