@@ -129,6 +129,9 @@ bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weig
     if (!tsr_model_is_runnable(sc, c->model) ||
         !tsr_model_dedup_weights(sc, c->model, c->write.dry_run))
         return false;
+    /* What the file will not have counts toward no size. */
+    if (c->layout == &tsr_gguf_layout && !tsr_gguf_keep_decoder(sc, c->model))
+        return false;
     c->setup.source = tsr_model_copy(sc, c->model);
     tsr_data_list_inputs(sc, &c->setup.engine, &c->model->inputs);
     TSR_PUSH(sc, &c->command,

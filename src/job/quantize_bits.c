@@ -163,7 +163,9 @@ bool tsr_bits_check_headers(tsr_scope *sc, const tsr_compress_job *c, const tsr_
         return true;
     tsr_compress_job trial = trial_of(sc, c);
     trial.model = tsr_model_copy(sc, model);
-    return open_budget(sc, &trial, tsr_model_parameters(sc, model), &(tsr_bits){0});
+    if (!tsr_gguf_keep_decoder(tsr_scope_muted(sc), trial.model))
+        return true; /* the job will say why */
+    return open_budget(sc, &trial, tsr_model_parameters(sc, trial.model), &(tsr_bits){0});
 }
 
 static bool has_choice(const tsr_bits *bits)

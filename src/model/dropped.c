@@ -51,7 +51,7 @@ uint64_t tsr_deepstack_blocks(const tsr_model *model)
 {
     enum { USUAL = 3 };
     if (!model->wrapper || !model->wrapper->has_deepstack)
-        return 0;
+        return tsr_config_count(model, TSR_DEEPSTACK_KEY, 0);
     const tsr_json *listed =
         tsr_json_get(tsr_json_get(model->config, "vision_config"), "deepstack_visual_indexes");
     return listed ? tsr_json_count(listed) : USUAL;

@@ -26,7 +26,9 @@ bool tsr_model_has_dropped(const tsr_model *model);
 const char *tsr_why_needed(const tsr_model *model, tsr_group group, uint64_t layer,
                            const bool *gone);
 
-/* How many of the first blocks a wrapper follows with features of an image. */
+/* How many of the first blocks a wrapper follows with features of an image. A decoder in GGUF,
+ * whose tower is in another file, has a key for it. */
+#define TSR_DEEPSTACK_KEY "n_deepstack_layers"
 uint64_t tsr_deepstack_blocks(const tsr_model *model);
 
 /* The config's key whose rule goes by the blocks' numbers and cannot be listed, or NULL. */

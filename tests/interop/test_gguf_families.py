@@ -245,6 +245,8 @@ def test_llama_cpp_has_the_reported_divergence(tonsor, llama_cpp, tmp_path, name
     floats = llama_cpp.quantize(out, tmp_path / "f32.gguf", "F32", "--allow-requantize")
     found = divergence(llama_cpp.logits(floats, list(text.held_out)), wanted)
     assert found == pytest.approx(report["kl_divergence"], rel=0.01)
+    bits = 8 * sum(data.nbytes for _, data in tensors_of(out).values()) / report["parameters"]
+    assert bits == pytest.approx(report["bits_per_weight"], rel=1e-3)
 
 
 def test_our_imatrix_has_the_heads_in_llama_cpps_order(tonsor, llama_cpp, tmp_path):

@@ -231,6 +231,7 @@ bool tsr_gguf_config_read(tsr_gguf_reading *r)
     const tsr_gguf_own_keys *own = r->architecture->own_keys;
     tsr_model_set_family(sc, model, tsr_family_named(model_type_of(r)));
     tsr_config_name_family(sc, model);
+    tsr_config_name_class(sc, model->config, tsr_gguf_causal_family(model->family)->architecture);
     if (own && own->read)
         own->read(r);
     read_pairings(r);

@@ -26,8 +26,9 @@ static bool unwrap(tsr_scope *sc, tsr_model *model)
     size_t before = model->tensors.count;
     if (!tsr_model_keep_decoder(sc, model, family))
         return false;
+    tsr_config_name_class(sc, model->config, tsr_gguf_causal_family(family)->architecture);
     if (deepstack)
-        tsr_json_set_count(sc, model->config, TSR_GGUF_DEEPSTACK, deepstack);
+        tsr_json_set_count(sc, model->config, TSR_DEEPSTACK_KEY, deepstack);
     if (model->tensors.count < before)
         tsr_warn(sc, "left-out", model->path,
                  "the file has only the language model of this %s, and no vision tower, so by "
@@ -40,6 +41,11 @@ static bool unwrap(tsr_scope *sc, tsr_model *model)
 
 bool tsr_gguf_keep_decoder(tsr_scope *sc, tsr_model *model)
 {
+    if (!tsr_architecture_of(model->family))
+        return tsr_fail(sc, "cannot-express", model->path,
+                        "llama.cpp has no architecture for a model that is %s" TSR_FIX
+                        "keep Hugging Face's layout",
+                        model->family->model_type);
     if (tsr_model_forget_predictors(sc, model))
         tsr_note(
             sc, "left-out", model->path,

@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "layout/text_only.h"
+#include "model/dropped.h"
 #include "tensor/compare.h"
 
 /* llama.cpp wants norms, biases and routers in f32. Where the bytes show that they were only
@@ -72,7 +73,7 @@ bool tsr_gguf_prepare_for_layout(tsr_scope *sc, tsr_model *model, const tsr_layo
         return false;
     const tsr_family *causal = tsr_gguf_causal_family(model->family);
     if (causal != model->family) {
-        tsr_json_remove(model->config, TSR_GGUF_DEEPSTACK);
+        tsr_json_remove(model->config, TSR_DEEPSTACK_KEY);
         if (!tsr_model_keep_decoder(sc, model, causal))
             return false;
     }

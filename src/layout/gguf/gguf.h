@@ -14,9 +14,6 @@
 /* The key that holds the config.json of a model that Tonsor wrote. */
 #define TSR_GGUF_CONFIG "tonsor.config"
 
-/* Of that config and of qwen3vl: to how many blocks a vision tower adds its features. */
-#define TSR_GGUF_DEEPSTACK "n_deepstack_layers"
-
 /* Where the scale of attention's scores comes from. */
 typedef enum {
     TSR_SCALE_USUAL,
@@ -247,7 +244,8 @@ bool tsr_gguf_cannot_have_setting(tsr_scope *sc, const tsr_model *model, const c
  * causal class in transformers; any other as it is. */
 const tsr_family *tsr_gguf_causal_family(const tsr_family *family);
 
-/* Leaves only the language model, without any towers or layers that predict further tokens. */
+/* Leaves only the language model, without any towers or layers that predict further tokens. Fails
+ * if llama.cpp has no architecture for its family. */
 bool tsr_gguf_keep_decoder(tsr_scope *sc, tsr_model *model);
 
 /* Whether it could be written as the Llama that computes the same, with no matrix fused; and

@@ -9,11 +9,6 @@
 static bool accept(tsr_scope *sc, tsr_model *model, const tsr_write_options *options)
 {
     const tsr_gguf *origin = tsr_gguf_origin(model);
-    if (model->family && !tsr_architecture_of(model->family))
-        return tsr_fail(sc, "cannot-express", model->path,
-                        "llama.cpp has no architecture for a model that is %s" TSR_FIX
-                        "keep Hugging Face's layout",
-                        model->family->model_type);
     if (model->family && !tsr_gguf_keep_decoder(sc, model))
         return false;
     if (!model->family && !origin)

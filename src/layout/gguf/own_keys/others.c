@@ -2,6 +2,7 @@
 #include "layout/gguf/keys.h"
 
 #include "base/context.h"
+#include "model/dropped.h"
 
 /* ---- baichuan ------------------------------------------------------------------------------- */
 
@@ -105,15 +106,15 @@ const tsr_gguf_own_keys tsr_gguf_phi2_keys = {"", write_phi2, NULL};
 
 static bool write_qwen3vl(const tsr_gguf_writing *w)
 {
-    tsr_gguf_set_count(w->sc, w->keys, TSR_GGUF_DEEPSTACK,
-                       tsr_config_count(w->model, TSR_GGUF_DEEPSTACK, 0));
+    tsr_gguf_set_count(w->sc, w->keys, TSR_DEEPSTACK_KEY,
+                       tsr_config_count(w->model, TSR_DEEPSTACK_KEY, 0));
     return true;
 }
 
 static void read_qwen3vl(tsr_gguf_reading *r)
 {
-    tsr_config_set_count(r->sc, r->model, TSR_GGUF_DEEPSTACK,
-                         tsr_gguf_reading_count(r, TSR_GGUF_DEEPSTACK, 0));
+    tsr_config_set_count(r->sc, r->model, TSR_DEEPSTACK_KEY,
+                         tsr_gguf_reading_count(r, TSR_DEEPSTACK_KEY, 0));
 }
 
-const tsr_gguf_own_keys tsr_gguf_qwen3vl_keys = {TSR_GGUF_DEEPSTACK, write_qwen3vl, read_qwen3vl};
+const tsr_gguf_own_keys tsr_gguf_qwen3vl_keys = {TSR_DEEPSTACK_KEY, write_qwen3vl, read_qwen3vl};
