@@ -13,7 +13,11 @@
     "vocab_size intermediate_size num_key_value_heads num_attention_heads head_dim "               \
     "num_local_experts hidden_size num_hidden_layers moe_intermediate_size "                       \
     "rope_scaling sliding_window* use_sliding_window max_window_layers attention_bias "            \
-    "use_bidirectional_attention no_rope_*"
+    "use_bidirectional_attention no_rope_* rope_parameters layer_types *global_* "                 \
+    "full_attention_interval word_embed_proj_dim"
+
+/* What a wrapper's config says of its towers. */
+#define OF_TOWERS "vision_* audio_* image_* video_* mm_* *projector* spatial_*"
 
 typedef struct {
     tsr_scope *sc;
@@ -63,6 +67,18 @@ static void compare_all(comparison *c, const char *prefix, const tsr_json *a, co
             compare(c, tsr_format(c->sc, "%s%s", prefix, member.key), NULL, member.value);
 }
 
+static tsr_json *tower_settings(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_json *settings = tsr_json_object(sc);
+    TSR_EACH_MEMBER(member, model->config)
+        if (tsr_match_any(member.key, OF_TOWERS))
+            tsr_json_set(sc, settings, member.key, member.value);
+    TSR_EACH_MEMBER(rope, tsr_decoder_config(model))
+        if (tsr_json_has(rope.value, "mrope_section"))
+            tsr_json_set(sc, settings, "mrope_section", tsr_json_get(rope.value, "mrope_section"));
+    return settings;
+}
+
 static void compare_by_family(comparison *c, const tsr_model *a, const tsr_model *b)
 {
     tsr_scope *sc = c->sc;
@@ -74,6 +90,11 @@ static void compare_by_family(comparison *c, const tsr_model *a, const tsr_model
     compare(c, "rope_scaling", tsr_config_rope_scaling(sc, a), tsr_config_rope_scaling(sc, b));
     compare(c, "rope_parameters.sliding_attention", tsr_config_local_rope_scaling(sc, a),
             tsr_config_local_rope_scaling(sc, b));
+    if (a->family->rope.only_newer && b->family->rope.only_newer)
+        compare(c, "partial_rotary_factor", tsr_json_real(sc, tsr_config_rope_share(a)),
+                tsr_json_real(sc, tsr_config_rope_share(b)));
+    if (a->wrapper && b->wrapper)
+        compare_all(c, "", tower_settings(sc, a), tower_settings(sc, b));
     compare(c, "is_causal", tsr_json_bool(sc, tsr_config_is_causal(a)),
             tsr_json_bool(sc, tsr_config_is_causal(b)));
     compare_counts(c, "sliding_window", tsr_config_window_in_use(a), tsr_config_window_in_use(b));

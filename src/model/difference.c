@@ -71,11 +71,19 @@ static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *mor
     tsr_model_set_kv_heads(sc, fewer, m->kv_heads);
 }
 
+static bool stores_head(tsr_scope *sc, const tsr_model *model)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (tsr_ends_with(entry->name, "lm_head.weight"))
+            return true;
+    return tsr_model_outer(sc, model, TSR_HEAD) != NULL;
+}
+
 static void match_head(tsr_scope *sc, tsr_model *model, const tsr_model *other)
 {
     tsr_tensor_id head = tsr_model_role(model, TSR_HEAD, 0);
     const tsr_tensor *embedding = tsr_model_outer(sc, model, TSR_EMBEDDING);
-    if (embedding && !tsr_model_get(sc, model, head) && tsr_model_outer(sc, other, TSR_HEAD) &&
+    if (embedding && !tsr_model_get(sc, model, head) && stores_head(sc, other) &&
         (tsr_model_is_tied(model) || model->config_missing)) {
         tsr_note(sc, "not-a-difference", model->path,
                  "the head is tied here, and is compared as the embedding");
@@ -87,11 +95,8 @@ static void match_head(tsr_scope *sc, tsr_model *model, const tsr_model *other)
 static void match_unknown_head(tsr_scope *sc, tsr_model *model, const tsr_model *other)
 {
     const char *head = tsr_unstored_head(model);
-    if (!head)
-        return;
-    TSR_EACH(const tsr_entry, entry, &other->tensors)
-        if (tsr_ends_with(entry->name, "lm_head.weight"))
-            tsr_table_add(sc, &model->tensors, head, tsr_model_embedding(model)->tensor);
+    if (head && stores_head(sc, other))
+        tsr_table_add(sc, &model->tensors, head, tsr_model_embedding(model)->tensor);
 }
 
 typedef struct {

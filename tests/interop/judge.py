@@ -61,9 +61,9 @@ def randomized(model, seed=0):
             is_gain = parameter.ndim == 1 and not name.endswith("bias")
             parameter.normal_(1.0 if is_gain else 0.0, 0.2, generator=generator)
             if name.endswith("A_log"):  # so that linear attention remembers, as a trained one does
-                parameter -= 3
+                parameter.sub_(3)
             if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps have an effect
-                parameter *= 20
+                parameter.mul_(20)
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "layer_scalar")):
                 buffer.normal_(1.0 if name.endswith("scalar") else 0.0, 0.2, generator=generator)
@@ -108,7 +108,7 @@ def skipping(model, blocks=(), attn=(), mlp=()):
 
 def kind_of(folder):
     """The class that loads all of a language model, with any vision tower."""
-    is_wrapper = "vision_config" in json.loads(Path(folder, "config.json").read_text())
+    is_wrapper = b'"vision_config"' in Path(folder, "config.json").read_bytes()
     return "AutoModelForImageTextToText" if is_wrapper else "AutoModelForCausalLM"
 
 

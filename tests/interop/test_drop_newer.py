@@ -13,6 +13,7 @@ from judge import skipping
 from newer_families import DECODERS, WRAPPERS
 from test_configs import rewritten
 from test_drop import greedy
+from test_engine import agrees  # noqa: F401
 
 NO_LOADER = ("baichuan", "opt", "gemma4")
 FEW = ["--samples", 2, "--seq-len", 12, "--no-heal"]
@@ -50,7 +51,13 @@ def settings_for(name):
     return LENDING if name in ("gemma4", "gemma4_text") else {}
 
 
-@pytest.mark.parametrize("name", [*DECODERS, *WRAPPERS])
+# A decoder that has a wrapper is tried in that, and Baichuan's variants lose parts alike.
+REPEATS = ["baichuan-7b", "baichuan-13b", "baichuan2-7b", "deepseek_v2-lite", "ministral3"]
+REPEATS += ["qwen3_5_moe_text"]
+WRAPPED = ["qwen3_5_text", "gemma4_text", "llama4_text"]
+
+
+@pytest.mark.parametrize("name", [n for n in DECODERS | WRAPPERS if n not in REPEATS + WRAPPED])
 def test_blocks(tonsor, tmp_path, name):
     model = saved(source := tmp_path / "in", name, **settings_for(name))
     tonsor("drop", source, out := tmp_path / "out", "--blocks", "0,3")
@@ -77,13 +84,16 @@ def test_kinds_of_layer_that_the_config_leaves_to_be_derived(tonsor, tmp_path, n
     assert_computes(tmp_path / "out", skipping(model, blocks=[1]))
 
 
-@pytest.mark.parametrize("name", [name for name in DECODERS if name != "opt-350m"] + ["qwen3_5"])
-def test_sublayers(tonsor, tmp_path, name):
+@pytest.mark.parametrize(
+    "name", [n for n in [*DECODERS, "qwen3_5_moe"] if n not in [*REPEATS, "opt-350m"]]
+)
+def test_sublayers(agrees, tonsor, tmp_path, name):  # noqa: F811
     source, zeroed, compact = tmp_path / "in", tmp_path / "zeroed", tmp_path / "compact"
     model = skipping(saved(source, name, **settings_for(name)), attn=[0, 3], mlp=[2, 3])
     lists = ["--attn", "0,3", "--mlp", "2-3"]
     tonsor("drop", source, zeroed, *lists)
     assert_computes(zeroed, model)
+    agrees(zeroed, model, length=12)  # which skips them, as it does to measure a cut
     if name.startswith(NO_LOADER) or name in ("deepseek", *WRAPPERS):
         tonsor.refuses("drop", source, compact, *lists, "--compact", code="cannot-express")
         return

@@ -1,5 +1,6 @@
 """Publishers' configs and files differ from those that transformers writes. Each quirk is put into
 a tiny model here, which Tonsor must still run as transformers does."""
+# ruff: noqa: F811
 
 import json
 
@@ -59,19 +60,33 @@ def with_weights(folder, change):
     return folder
 
 
+def assert_read_alike(agrees, tonsor, folder):
+    """Nor does `diff` find a difference from the config as transformers restates it."""
+    agrees(folder, model := reference(folder))
+    model.save_pretrained(restated := folder.with_name("restated"))
+    tonsor("diff", folder, restated)
+
+
 @pytest.mark.parametrize("name", QUIRKS)
-def test_older_and_terser_keys(agrees, tmp_path, name):  # noqa: F811
+def test_older_and_terser_keys(agrees, tonsor, tmp_path, name):
     keys, without = QUIRKS[name]
-    agrees(with_decoder_keys(saved(tmp_path / "in", name), NEWER_KEYS + without, keys))
+    folder = with_decoder_keys(saved(tmp_path / "in", name), NEWER_KEYS + without, keys)
+    assert_read_alike(agrees, tonsor, folder)
 
 
-def test_gemma_4_names_its_larger_heads_global(agrees, tmp_path):  # noqa: F811
+def test_gemma_4_names_its_larger_heads_global(agrees, tonsor, tmp_path):
     keys = {"global_head_dim": 16, "num_global_key_value_heads": 1}
     folder = saved(tmp_path / "in", "gemma4_text-moe")
-    agrees(with_decoder_keys(folder, ["per_layer_config"], keys))
+    assert_read_alike(agrees, tonsor, with_decoder_keys(folder, ["per_layer_config"], keys))
 
 
-def test_qwen_2_5_vl_is_flat(agrees, tonsor, tmp_path):  # noqa: F811
+def test_diff_sees_the_settings_of_a_tower(tonsor, tmp_path):
+    a, b = (saved(tmp_path / side, "llava") for side in "ab")
+    report = tonsor.json("diff", a, rewritten(b, vision_feature_layer=-1), status=1)
+    assert [each["name"] for each in report["differences"]] == ["vision_feature_layer"]
+
+
+def test_qwen_2_5_vl_is_flat(agrees, tonsor, tmp_path):
     text = read_config(folder := saved(tmp_path / "in", "qwen2_5_vl"))["text_config"]
     text = {k: v for k, v in text.items() if k not in [*NEWER_KEYS, "model_type"]}
     text["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 1, 1]}
@@ -83,19 +98,19 @@ def test_qwen_2_5_vl_is_flat(agrees, tonsor, tmp_path):  # noqa: F811
     torch.testing.assert_close(judge.logits(tmp_path / "fewer"), wanted)
 
 
-def test_kimi_k2_is_a_deepseek(agrees, tmp_path):  # noqa: F811
+def test_kimi_k2_is_a_deepseek(agrees, tmp_path):
     model = reference(folder := saved(tmp_path / "in", "deepseek_v3"))
     agrees(rewritten(folder, model_type="kimi_k2", auto_map=DEEPSEEK["auto_map"]), model)
 
 
-def test_llama_4_has_a_number_for_a_flag(agrees, tonsor, tmp_path):  # noqa: F811
+def test_llama_4_has_a_number_for_a_flag(agrees, tonsor, tmp_path):
     model = reference(folder := saved(tmp_path / "in", "llama4"))
     agrees(with_decoder_keys(folder, [], {"attn_temperature_tuning": 4}), model)
     tonsor("convert", folder, tmp_path / "out")
     agrees(folder, reference(tmp_path / "out"))
 
 
-def test_mistral_small_is_tied_by_default_and_has_a_head(agrees, tonsor, tmp_path):  # noqa: F811
+def test_mistral_small_is_tied_by_default_and_has_a_head(agrees, tonsor, tmp_path):
     folder = saved(tmp_path / "in", "mistral3", model_type="mistral", rope_parameters=None)
     head = {"language_model.lm_head.weight": torch.randn(256, 48, generator=torch.manual_seed(0))}
     agrees(rewritten(with_weights(folder, lambda w: w | head), ["tie_word_embeddings"]))
@@ -103,7 +118,7 @@ def test_mistral_small_is_tied_by_default_and_has_a_head(agrees, tonsor, tmp_pat
     agrees(folder, reference(tmp_path / "alone"))
 
 
-def test_opt_350m_has_no_prefix(agrees, tmp_path):  # noqa: F811
+def test_opt_350m_has_no_prefix(agrees, tmp_path):
     folder = saved(tmp_path / "in", "opt-350m", tie_word_embeddings=True)
     agrees(with_weights(folder, lambda w: {k.removeprefix("model."): v for k, v in w.items()}))
 
@@ -125,13 +140,13 @@ def test_who_decides_the_tie(tonsor, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["baichuan-7b", "baichuan-13b"])
-def test_baichuan_without_its_code(agrees, tmp_path, name):  # noqa: F811
+def test_baichuan_without_its_code(agrees, tmp_path, name):
     (saved(tmp_path / "in", name) / "modeling_baichuan.py").unlink()
     agrees(tmp_path / "in")
 
 
 @pytest.mark.parametrize("name", ["baichuan2-7b", "deepseek"])
-def test_llm_drops_saves_keep_their_code(agrees, tonsor, tmp_path, name):  # noqa: F811
+def test_llm_drops_saves_keep_their_code(agrees, tonsor, tmp_path, name):
     model = reference(folder := saved(tmp_path / "in", name))
     module = f"modeling_dropped_{model.config.model_type}"
     (folder / f"modeling_{model.config.model_type}.py").rename(folder / f"{module}.py")

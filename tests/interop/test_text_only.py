@@ -63,6 +63,14 @@ def test_the_files_and_the_quantiser_follow(tonsor, tmp_path):
     assert not list(out.glob("*processor*"))
 
 
+def test_a_decoder_that_was_trained_without_its_towers(tonsor, tmp_path):
+    tonsor("convert", base := saved(tmp_path / "in", "gemma3"), tmp_path / "alone", "--text-only")
+    torch.save(judge.weights(tmp_path / "alone"), state := tmp_path / "state.pt")
+    report = tonsor.json("convert", state, tmp_path / "out", "--like", base, "--text-only")
+    assert "assumed" in codes(report, "warning")
+    torch.testing.assert_close(judge.logits(tmp_path / "out"), judge.logits(base))
+
+
 def test_a_model_that_is_no_wrapper(tonsor, tmp_path):
     source = saved(tmp_path / "in", "olmo2")
     report = tonsor.json("convert", source, tmp_path / "out", "--text-only")

@@ -64,7 +64,8 @@ void tsr_use_local_rope(tsr_scope *sc, const tsr_model *model, tsr_arch *arch);
 
 /* clang-format off */
 #define EACH_LAYER(layer, arch)                                        \
-    for (tsr_layer_spec *layer = (arch)->layers; layer < (arch)->layers + (arch)->layer_count; layer++)
+    for (tsr_layer_spec *(layer) = (arch)->layers;                     \
+         (layer) < (arch)->layers + (arch)->layer_count; (layer)++)
 
 #define PROJECTIONS(qkv_bias, out_bias)                                \
     {TSR_Q,         "self_attn.q_proj", {Q, HIDDEN},  qkv_bias},       \

@@ -57,6 +57,13 @@ def instruct(path):
     (path / "chat_template.jinja").write_text("{{ messages|join(' ', 'content') }}")
 
 
+def multimodal(path):
+    llama = tiny()
+    llama.config = {"model_type": "llava", "text_config": llama.config}
+    llama.tensors = {f"language_model.{name}": t for name, t in llama.tensors.items()}
+    llama.save(path)
+
+
 def without_weights(path):
     """Llama 2 7B as holes, for dry runs."""
     config = CONFIG | {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
@@ -116,6 +123,7 @@ def items(task):
 INPUTS = {
     "llama base original padded pruned": hugging_face,
     "instruct": instruct,
+    "llava": multimodal,
     "llama-GPTQ": lambda path: write_byte_tokenizer(llama_with("gptq-4").save(path)),
     "llama-2-7b": without_weights,
     "Llama3.1-8B Llama3.1-8B-Instruct Llama-3.1-70B/original": meta,
