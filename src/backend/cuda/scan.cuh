@@ -6,6 +6,8 @@
 #ifndef TSR_BACKEND_CUDA_SCAN_CUH
 #define TSR_BACKEND_CUDA_SCAN_CUH
 
+#include <assert.h>
+
 #include "backend/cuda/segments.cuh"
 
 namespace tsr
@@ -276,6 +278,7 @@ static __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS) scan_kernel(
  * Step::IS_BACKWARD starts at the last token, and Step::ADDS adds the results to what is there. */
 template <typename Step> void run_scan(gpu &g, scan s)
 {
+    assert(s.results[0].group && s.heads % s.results[0].group == 0);
     unsigned length = s.vectors[0].dim, count = s.results[0].dim,
              threads = unsigned(round_up(lesser(count, SCAN_WIDTH) * size_t(SCAN_LANES), WARP)),
              blocks = blocks_for(count, SCAN_WIDTH) * (s.heads / s.results[0].group);
