@@ -15,7 +15,7 @@ namespace tsr
 
 constexpr unsigned SCAN_LANES = 8, SCAN_WIDTH = 16, SCAN_THREADS = SCAN_LANES * SCAN_WIDTH;
 constexpr unsigned SCAN_TOKENS = 16, LONGEST_IN_REGISTERS = 128;
-constexpr unsigned SCAN_BLOCKS = 4; /* on a multiprocessor; nvcc would spill registers to fit more */
+constexpr unsigned SCAN_BLOCKS = 4; /* on a multiprocessor; to fit more, nvcc spills registers */
 constexpr unsigned SCAN_VECTORS = 3, SCAN_SCALARS = 2; /* the most that a step takes */
 
 /* Each row has one head after another, and each of those serves `group` value heads. */
@@ -244,7 +244,8 @@ __device__ __forceinline__ void scan_tokens(state_vector<Share> &x, const scan &
 
 /* A block takes in turn the value heads that share its results. */
 template <typename Step, typename Share>
-static __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS) scan_kernel(scan s, float *memory)
+static __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
+    scan_kernel(scan s, float *memory)
 {
     unsigned length = s.vectors[0].dim, count = s.results[0].dim, group = s.results[0].group,
              across = unsigned(ceil_div(count, SCAN_WIDTH)), groups = s.heads / group,
