@@ -280,6 +280,10 @@ typedef struct {
     double learning_rate;
     const char *batch_tokens;
     const char *const *reference_losses;
+
+    /* The routed experts that each layer keeps: "64", "50%" or "0.5". It is one of the sizes, and
+     * `method` may then be "reap" or "expert-drop". */
+    const char *experts;
 } tsr_shear_options;
 
 /* The format and the group size are in tsr_write_options. */

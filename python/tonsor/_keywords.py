@@ -10,12 +10,12 @@ SWITCHES = (
 )
 VALUED = (
     "against atol attn batch-tokens betas bits blocks chat-template clip count data device "
-    "device-memory dtype eval-interval eval-tokens exclude ffn final-lr format from group-size "
-    "heads hidden imatrix include keep kv-heads layers like limit lr max-shard-size max-tokens "
-    "memory method mlp mp parameters precision prompt recover reference-loss reserved rtol samples "
-    "save-imatrix save-interval save-items save-update schedule scores scratch seed seq-len set "
-    "shots shots-from sparsity system target task teacher temperature text-field threads time to "
-    "tokenizer tokens type update warmup weight-decay"
+    "device-memory dtype eval-interval eval-tokens exclude experts ffn final-lr format from "
+    "group-size heads hidden imatrix include keep kv-heads layers like limit lr max-shard-size "
+    "max-tokens memory method mlp mp parameters precision prompt recover reference-loss reserved "
+    "rtol samples save-imatrix save-interval save-items save-update schedule scores scratch seed "
+    "seq-len set shots shots-from sparsity system target task teacher temperature text-field "
+    "threads time to tokenizer tokens type update warmup weight-decay"
 )
 
 # The word after an option is its value if it is a number, a placeholder, a setting or a choice.
@@ -23,7 +23,7 @@ _CHOICES = (
     r"b?f\d+|fp8|i?q\d_\w+|hf|hf-bin|meta|mistral|composer|gguf|safetensors|torch|"
     r"megatron|dcp|zero|verl|torchtune|litgpt|block|attn|mlp|all|cpu|cuda(?::\w+)?|"
     r"similarity|consecutive|iterative|loss|magnitude|wanda|sparsegpt|admm|admm-rows|"
-    r"rtn|imatrix|gptq|awq|gptq-search|compressed-tensors|w\da16\w*"
+    r"reap|expert-drop|rtn|imatrix|gptq|awq|gptq-search|compressed-tensors|w\da16\w*"
 )
 _VALUE = rf"(?:[\w.]+=\S+?|[\d/~]\S*?|\.+/\S+?|[A-Z]{{1,9}}|{_CHOICES})(?=[,;:.)]?(?:\s|$))"
 

@@ -188,6 +188,7 @@ Shear = sized(
     learning_rate=c_double,
     batch_tokens=c_char_p,
     reference_losses=Strings,
+    experts=c_char_p,
 )
 Quantize = sized(
     "tsr_quantize_options",

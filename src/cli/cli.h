@@ -183,6 +183,16 @@ extern const score_kind score_kinds[3];
 /* 1 - similarity; NaN for what is dropped. */
 double importance_of(json_object *report, size_t kind, size_t layer);
 size_t scored_layers(json_object *report);
+
+/* The experts' use: a list of figures for each layer. A model without experts has 0 of them. */
+extern const score_kind use_kinds[2];
+json_object *expert_lists(json_object *report, size_t kind);
+size_t scored_experts(json_object *report);
+double highest_of(json_object *list);
+
+/* From 1 up to `levels` for the highest; 0 for a figure that is 0. */
+int level_of(json_object *list, size_t index, double highest, int levels);
+
 void show_score(json_object *report);
 
 void draw_scores(FILE *out, json_object *report);

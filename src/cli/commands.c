@@ -262,6 +262,7 @@ static const command commands[] = {
         .examples =
             "tonsor shear llama/ out/ --keep 75% --data c4.json\n"
             "tonsor shear llama-2-7b/ out/ --layers 24 --hidden 2048 --heads 16 --ffn 5504\n"
+            "tonsor shear Qwen/Qwen3-30B-A3B out/ --experts 50% --data c4.json\n"
             "tonsor shear llama/ out/ --keep 50% --data c4.json --learn-masks --tokens 10M\n"
             "tonsor shear run/ out/ --masks --like meta-llama/Llama-2-7b-hf\n"
             "tonsor shear run/latest-rank0.pt pruned.pt --masks --to composer",

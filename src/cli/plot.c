@@ -68,6 +68,21 @@ void draw_y_tick(FILE *out, double y, double value)
                 LEFT, y, RIGHT, LEFT - 8, y + 4, value);
 }
 
+size_t tick_step(size_t count)
+{
+    size_t step = 1;
+    while (count > 20 * step)
+        step *= 2;
+    return step;
+}
+
+void draw_layer_ticks(FILE *out, size_t layers)
+{
+    for (size_t layer = 0; layer < layers; layer += tick_step(layers))
+        draw_x_tick(out, LEFT + (RIGHT - LEFT) * ((double)layer + 0.5) / (double)layers,
+                    count_text(layer).text);
+}
+
 void draw_frame(FILE *out, const char *x_title, const char *y_title)
 {
     fprintf(out,
@@ -81,11 +96,12 @@ void draw_frame(FILE *out, const char *x_title, const char *y_title)
 
 static void draw(FILE *out, const command *c, json_object *report)
 {
+    int height = HEIGHT * (scored_experts(report) ? 1 + (int)COUNT(use_kinds) : 1);
     fprintf(out,
             "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%d' viewBox='0 0 %d %d' "
             "font-family='Helvetica, Arial, sans-serif' font-size='12' fill='#222'>\n"
             "<rect width='100%%' height='100%%' fill='white'/>\n",
-            WIDTH, HEIGHT, WIDTH, HEIGHT);
+            WIDTH, height, WIDTH, height);
     c->draw(out, report);
     fputs("</svg>\n", out);
 }

@@ -50,11 +50,7 @@ static void draw_axes(const figure *f)
             draw_y_tick(f->out, y, labelled ? value : NAN);
         }
     }
-    size_t step = 1;
-    while (f->layers > 20 * step)
-        step *= 2;
-    for (size_t layer = 0; layer < f->layers; layer += step)
-        draw_x_tick(f->out, x_of(f, layer), count_text(layer).text);
+    draw_layer_ticks(f->out, f->layers);
     draw_frame(f->out, "Layer", "Importance (1 − cosine similarity)");
 }
 
@@ -95,4 +91,6 @@ void draw_scores(FILE *out, json_object *report)
     draw_axes(&f);
     for (size_t kind = 0; kind < COUNT(score_kinds); kind++)
         draw_series(&f, kind);
+    for (size_t kind = 0; scored_experts(report) && kind < COUNT(use_kinds); kind++)
+        draw_expert_use(out, report, kind);
 }

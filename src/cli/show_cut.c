@@ -206,15 +206,14 @@ static void show_learning(json_object *learning)
 
 void show_shear(json_object *report)
 {
-    static const char *const sizes[][2] = {{"layers", "layers"},
-                                           {"hidden", "hidden"},
-                                           {"heads", "heads"},
-                                           {"kv_heads", "KV heads"},
-                                           {"ffn", "ffn"}};
-    for (size_t i = 0; i < COUNT(sizes); i++)
-        printf("%s %" PRIu64 " -> %" PRIu64 "%s", sizes[i][1],
+    static const char *const sizes[][2] = {{"layers", "layers"}, {"hidden", "hidden"},
+                                           {"heads", "heads"},   {"kv_heads", "KV heads"},
+                                           {"ffn", "ffn"},       {"experts", "experts"}};
+    for (size_t i = 0; i < COUNT(sizes) && member(member(report, "shape"), sizes[i][0]); i++)
+        printf("%s%s %" PRIu64 " -> %" PRIu64, i ? ", " : "", sizes[i][1],
                count_of(member(report, "shape_before"), sizes[i][0]),
-               count_of(member(report, "shape"), sizes[i][0]), i + 1 < COUNT(sizes) ? ", " : "\n");
+               count_of(member(report, "shape"), sizes[i][0]));
+    putchar('\n');
     show_learning(member(report, "learning"));
     show_dropped(report);
     show_outcome(report);

@@ -2,6 +2,7 @@
 #ifndef TSR_COMPRESS_COMPRESS_H
 #define TSR_COMPRESS_COMPRESS_H
 
+#include "compress/experts/remove.h"
 #include "compress/quantize/type_plan.h"
 #include "engine/engine.h"
 #include "model/model.h"
@@ -45,6 +46,7 @@ typedef struct {
     uint64_t heads, kv_heads, ffn, hidden; /* to keep, or 0 for all */
     tsr_rotation rotation;                 /* for `hidden`; a forecast does without */
     tsr_kept kept;                         /* the heads and channels, if they are chosen already */
+    tsr_kept_experts experts;
 
     const tsr_quantizer *quantizer; /* for the matrices whose planned types have codes, or NULL */
     tsr_type_plan types;            /* by the original's names, for the shapes after the cut */

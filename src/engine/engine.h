@@ -9,6 +9,7 @@
 
 #include "engine/hidden_states.h"
 #include "engine/network.h"
+#include "engine/routing.h"
 
 typedef struct tsr_engine tsr_engine;
 
@@ -81,6 +82,9 @@ typedef struct {
     void *arg;
     const tsr_linear *stop_at; /* once it has been shown; the branch then adds nothing. Or NULL. */
     bool subtracts;            /* takes the output of a mixture's branch back out of their sum */
+
+    /* Is shown what the branch gives, before the routing weights it; may be NULL. */
+    void (*on_output)(void *arg, const tsr_batch *batch, tsr_matrix hidden, tsr_matrix output);
 } tsr_hook;
 
 /* To run a sublayer is to begin it, which routes the tokens and clears the outputs, run each
@@ -102,5 +106,15 @@ tsr_matrix tsr_run_to_input(tsr_runner r, const tsr_sublayer *s, const tsr_branc
 
 /* All of a dense sublayer, given its output projection's input for every token. */
 bool tsr_run_from_input(tsr_runner r, const tsr_sublayer *s, tsr_matrix inputs);
+
+/* ---- A mixture's router (router.c) ---------------------------------------------------------- */
+
+/* As tsr_run_to_input. */
+tsr_matrix tsr_run_to_router(tsr_runner r, const tsr_sublayer *s, const tsr_batch *batch);
+
+/* Routes the tokens as `router` would by the sublayer's logits. Adds every token's scores to
+ * `score_sums`, unless that is NULL. */
+bool tsr_run_routing(tsr_runner r, const tsr_sublayer *s, const tsr_router *router,
+                     double *score_sums);
 
 #endif

@@ -126,6 +126,8 @@ bool tsr_run_branch(tsr_runner r, const tsr_sublayer *s, const tsr_branch *branc
                    output = tsr_matrix_rows(e->output, 0, batch->rows);
         bool is_done = forward_branch(e, s, branch, batch, hidden, hook),
              finishes = is_done && !sums_outputs(e, s);
+        if (is_done && hook && hook->on_output)
+            hook->on_output(hook->arg, batch, hidden, output);
         if (finishes)
             finish(e, s, hidden, output);
         if (finishes || (s->kv && s->spec->heads.kv == TSR_LENDS_KV))

@@ -56,27 +56,48 @@ static bool choose_for_rows(tsr_scope *sc, void *arg, size_t task)
     return true;
 }
 
-bool tsr_run_router(tsr_runner r, const tsr_sublayer *s)
+static tsr_matrix batch_input(tsr_runner r, const tsr_sublayer *s, const tsr_batch *batch,
+                              tsr_workspace *work)
+{
+    tsr_matrix hidden = tsr_hidden_states_get(r.hidden, batch);
+    return input_of(r.engine, s, hidden, tsr_norm_input(r.engine, s, hidden), work);
+}
+
+tsr_matrix tsr_run_to_router(tsr_runner r, const tsr_sublayer *s, const tsr_batch *batch)
+{
+    tsr_workspace work = r.engine->work;
+    return batch_input(r, s, batch, &work);
+}
+
+bool tsr_run_routing(tsr_runner r, const tsr_sublayer *s, const tsr_router *router,
+                     double *score_sums)
 {
     tsr_engine *e = r.engine;
     tsr_backend *be = e->backend;
-    choosing c = {router_of(e, s), e->routing.routes, e->scores, 0};
+    choosing c = {*router, e->routing.routes, e->scores, 0};
     size_t tokens = 0;
     TSR_EACH(const tsr_batch, batch, &r.batches) {
         tsr_workspace work = e->work;
-        tsr_matrix hidden = tsr_hidden_states_get(r.hidden, batch),
-                   x = input_of(e, s, hidden, tsr_norm_input(e, s, hidden), &work),
+        tsr_matrix x = batch_input(r, s, batch, &work),
                    logits = tsr_workspace_take(&work, batch->rows, s->router->experts);
         tsr_linear_forward(be, logits, x, weight_of(e, s, TSR_ROUTER));
         c.rows = batch->rows;
         if (!tsr_download(be, c.scores, logits) ||
             !tsr_pool_run(be->pool, tsr_ceil_div(c.rows, TASK_ROWS), choose_for_rows, &c))
             return false;
+        for (size_t i = 0; score_sums && i < c.rows * s->router->experts; i++)
+            score_sums[i % s->router->experts] += c.scores[i];
         c.routes += batch->rows * s->router->top_k;
         tokens += batch->rows;
     }
     tsr_routing_sort(&e->routing, s->router, tokens, e->batch_rows);
     return true;
+}
+
+bool tsr_run_router(tsr_runner r, const tsr_sublayer *s)
+{
+    tsr_router router = router_of(r.engine, s);
+    return tsr_run_routing(r, s, &router, NULL);
 }
 
 static const tsr_master *master_of(const tsr_engine *e, const tsr_sublayer *s, tsr_role role)

@@ -1,6 +1,8 @@
 /* From options to a cut model that has been evaluated, and its record. */
 #include "job/compress_job.h"
 
+#include <math.h>
+
 #include "base/checked.h"
 #include "base/clock.h"
 #include "base/context.h"
@@ -73,6 +75,17 @@ bool tsr_compress_job_fetch(tsr_scope *sc, tsr_compress_job *c, tsr_header_check
         tsr_source_preview(sc, c->source, &c->read, check_headers, &(preview){c, check, options});
     c->model = source ? tsr_model_open(sc, source, &c->read) : NULL;
     return c->model;
+}
+
+bool tsr_parse_count(const char *text, size_t present, uint64_t *count)
+{
+    double share;
+    if (tsr_match(text, "#", count))
+        return true;
+    if (!tsr_parse_share(text, &share) || (share >= 1 && !tsr_ends_with(text, "%")))
+        return false;
+    *count = (uint64_t)(fmin(share, 2) * (double)present + 0.5);
+    return true;
 }
 
 void tsr_compress_job_note(tsr_scope *sc, tsr_compress_job *c, const char *option,
@@ -385,9 +398,9 @@ tsr_model *tsr_compress_job_make(tsr_scope *sc, tsr_compress_job *c)
         tsr_compress_job_keep_last_good(sc, c, NULL, &c->history, c->learning->rate, NULL);
         return NULL;
     }
-    tsr_model *model =
-        c->replaces_weights ? outcome.tried.at[outcome.chosen].model : tsr_model_copy(sc, c->model);
-    if (!tsr_outcome_describe(sc, &candidates, &outcome, c->result))
+    tsr_model *model = c->replaces_weights ? outcome.tried.at[outcome.chosen].model
+                                           : tsr_model_keep_experts(sc, c->model, c->spec.experts);
+    if (!model || !tsr_outcome_describe(sc, &candidates, &outcome, c->result))
         return NULL;
     if (outcome.tried.at[outcome.chosen].has_learned_masks)
         c->spec = outcome.learned.spec;

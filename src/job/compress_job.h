@@ -82,6 +82,10 @@ bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weig
 /* Sets c->sparse. A cut that then cannot keep their zeros is warned of. */
 bool tsr_compress_job_find_zeros(tsr_scope *sc, tsr_compress_job *c);
 
+/* What a whole number, a percentage or a fraction below 1 comes to, of so many that are present.
+ * False if it is none of them. */
+bool tsr_parse_count(const char *text, size_t present, uint64_t *count);
+
 /* Adds an option to the command, unless its value is NULL or 0. A flag's is "". */
 void tsr_compress_job_note(tsr_scope *sc, tsr_compress_job *c, const char *option,
                            const char *value);

@@ -1,8 +1,6 @@
 /* What drop's options ask for: lists of layers, or a number of them to choose. */
 #include "job/drop_options.h"
 
-#include <math.h>
-
 #include "base/checked.h"
 #include "base/context.h"
 #include "base/path.h"
@@ -28,18 +26,6 @@ static size_t index_of(const char *word, const char *const *words, size_t count)
     return index;
 }
 
-/* What a whole number, a percentage or a fraction below 1 comes to. False if it is none of them. */
-static bool parse_count(const char *text, size_t present, uint64_t *count)
-{
-    double share;
-    if (tsr_match(text, "#", count))
-        return true;
-    if (!tsr_parse_share(text, &share) || (share >= 1 && !tsr_ends_with(text, "%")))
-        return false;
-    *count = (uint64_t)(fmin(share, 2) * (double)present + 0.5);
-    return true;
-}
-
 static bool has_scores(const tsr_drop_options *o)
 {
     return o->scores || o->scores_report;
@@ -60,7 +46,7 @@ static bool check_choice(tsr_scope *sc, const tsr_drop_options *o)
                         "--method %s measures for itself, and has no use for --scores" TSR_FIX
                         "leave out one of them",
                         o->method);
-    return parse_count(o->count, 0, &(uint64_t){0}) ||
+    return tsr_parse_count(o->count, 0, &(uint64_t){0}) ||
            tsr_fail(sc, "usage", NULL,
                     "--count needs a whole number, a share or a percentage, not '%s'" TSR_FIX
                     "pass 4, 0.25 or 25%%, say",
@@ -212,7 +198,7 @@ bool tsr_drop_choice_read(tsr_scope *sc, const tsr_compress_job *job, const tsr_
                         "the model has no %s that it could do without",
                         choice->target == TSR_DROP_BLOCKS ? "block" : "such sublayer");
     uint64_t count;
-    if (!parse_count(o->count, present, &count) || !count || count > most)
+    if (!tsr_parse_count(o->count, present, &count) || !count || count > most)
         return tsr_fail(sc, "usage", model->path,
                         "--count %s does not come to between 1 and %zu of the %zu that --target %s "
                         "leaves to choose from" TSR_FIX

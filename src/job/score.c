@@ -97,6 +97,26 @@ const tsr_scores *tsr_scores_read(tsr_scope *sc, const char *path, const char *t
     return scores;
 }
 
+/* A layer without experts, or whose mixture is dropped, has empty lists. */
+static void describe_experts(tsr_scope *sc, const tsr_model *model, const tsr_scores *scores,
+                             tsr_json *report)
+{
+    static const char *const keys[] = {"share", "contribution", "saliency", "router_weight"};
+    tsr_json *experts = tsr_json_set(sc, report, "experts", tsr_json_object(sc));
+    for (size_t key = 0; key < TSR_COUNT(keys); key++) {
+        tsr_json *layers = tsr_json_set(sc, experts, keys[key], tsr_json_array(sc));
+        for (size_t layer = 0; layer < model->dims.layers; layer++) {
+            bool has_any = tsr_layer_has_experts(model, layer) && !isnan(scores->mlp[layer]);
+            tsr_json *list = tsr_json_push(sc, layers, tsr_json_array(sc));
+            for (size_t i = 0; has_any && i < model->dims.experts; i++) {
+                tsr_expert_use use = scores->experts[layer * model->dims.experts + i];
+                double figures[] = {use.share, use.contribution, use.saliency, use.router_weight};
+                tsr_json_push(sc, list, tsr_json_finite(sc, figures[key]));
+            }
+        }
+    }
+}
+
 typedef struct {
     const char *source;
     const tsr_read_options *read;
@@ -126,7 +146,7 @@ static tsr_status score(tsr_scope *sc, void *arg, tsr_json *report)
     if (!tsr_setup_forecast(sc, &setup, &(tsr_workload){.passes = 1}, report) ||
         !tsr_setup_get_windows(sc, &setup, false, report))
         return TSR_FAILED;
-    if (!tsr_scores_measure(sc, setup.model, &setup.calibration, NULL, 0, &scores) ||
+    if (!tsr_scores_measure_with_experts(sc, setup.model, &setup.calibration, true, &scores) ||
         !tsr_model_unchanged(sc, setup.model))
         return TSR_FAILED;
     tsr_json *similarity = tsr_json_set(sc, report, "similarity", tsr_json_object(sc));
@@ -136,6 +156,8 @@ static tsr_status score(tsr_scope *sc, void *arg, tsr_json *report)
         for (const double *value = lists[i]; value < lists[i] + setup.model->dims.layers; value++)
             tsr_json_push(sc, list, tsr_json_finite(sc, *value));
     }
+    if (scores.experts)
+        describe_experts(sc, setup.model, &scores, report);
     tsr_json_set_real(sc, report, "seconds", tsr_seconds() - setup.started);
     tsr_resources_describe(sc, setup.calibration.resources, report);
     return TSR_OK;

@@ -6,6 +6,7 @@
 #include "edit/masks/masks.h"
 #include "job/compress_job.h"
 #include "job/job.h"
+#include "job/shear_experts.h"
 #include "job/shear_learn.h"
 #include "layout/composer/composer.h"
 #include "layout/side_files/changes.h"
@@ -49,12 +50,14 @@ static bool check_options(tsr_scope *sc, const tsr_shear_options *o, const tsr_c
 {
     if (o->layers < 0 || o->heads < 0 || o->kv_heads < 0 || o->ffn < 0 || o->hidden < 0)
         return tsr_fail(sc, "usage", NULL, "a target size cannot be negative");
-    bool sized = o->layers || o->heads || o->kv_heads || o->ffn || o->hidden;
+    bool sized = o->layers || o->heads || o->kv_heads || o->ffn || o->hidden || o->experts;
     if ((sized || o->masks) + !!o->keep + !!o->parameters != 1)
         return tsr_fail(sc, "usage", NULL,
                         "shear needs one target" TSR_FIX
                         "pass --keep 75%%, or --parameters 1.3B, or sizes such as --layers and "
                         "--ffn, or --masks");
+    if (!tsr_experts_options_check(sc, o))
+        return false;
     double amount = o->keep || o->parameters ? parse_amount(sc, o) : 1;
     if (amount == 0 || (o->keep && amount >= 1))
         return refuse_amount(sc, o, NULL);
@@ -91,6 +94,8 @@ static void describe(tsr_scope *sc, tsr_json *report, const char *key, tsr_dims 
     tsr_json_set_count(sc, shape, "heads", d.heads);
     tsr_json_set_count(sc, shape, "kv_heads", d.kv_heads);
     tsr_json_set_count(sc, shape, "ffn", *tsr_ffn_of(&d));
+    if (d.experts)
+        tsr_json_set_count(sc, shape, "experts", d.experts);
 }
 
 static void describe_trials(tsr_scope *sc, tsr_json *report, const tsr_importance_cache *cache)
@@ -164,7 +169,8 @@ static bool read_target(tsr_scope *sc, const tsr_compress_job *job, const tsr_mo
         return false;
     if (!o->keep && !o->parameters) {
         tsr_dims wanted = sizes_of(o);
-        return tsr_shape_resolve(sc, model, &wanted, target) &&
+        return tsr_experts_options_read(sc, model, o, &wanted.experts) &&
+               tsr_shape_resolve(sc, model, &wanted, target) &&
                tsr_drop_check(sc, model,
                               &(tsr_drop_choice){.count = model->dims.layers - target->layers,
                                                  .periodic = limits.periodic});
@@ -209,7 +215,8 @@ static bool remove_blocks(tsr_scope *sc, tsr_model *model, const bool *sublayers
 static bool preflight(tsr_scope *sc, tsr_compress_job *job, const tsr_dims *target,
                       tsr_json *report)
 {
-    tsr_model *shape_only = tsr_shape_only_model(sc, job->model, target);
+    const tsr_model *fewer = tsr_model_keep_experts(sc, job->model, job->spec.experts);
+    tsr_model *shape_only = fewer ? tsr_shape_only_model(sc, fewer, target) : NULL;
     return shape_only && remove_blocks(sc, shape_only, job->spec.dropped, tsr_json_object(sc)) &&
            tsr_compress_job_preflight(sc, job, shape_only, report);
 }
@@ -228,9 +235,10 @@ static bool prepare(tsr_scope *sc, tsr_compress_job *job, const tsr_shear_option
                     const tsr_dims *target, size_t trials, bool periodic, tsr_json *report)
 {
     stand_in(sc, job, target, periodic);
-    if (trials == TSR_KINDS_OF_CUT)
+    if (trials == tsr_kinds_of_cut(job->model))
         job->spec.hidden = target->hidden;
-    tsr_workload workload = {.passes = (job->spec.dropped || trials) + (job->spec.hidden > 0)};
+    tsr_workload workload = {.passes = (job->spec.dropped || job->spec.experts.count || trials) +
+                                       (job->spec.hidden > 0)};
     if (job->heals)
         workload.healings = (double)trials / 2;
     else
@@ -247,11 +255,15 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
     size_t trials;
     tsr_dims target;
     bool masks_choose_alone = job->learning && job->learning->is_published;
-    job->heals = job->may_guard_cheaply = !masks_choose_alone;
-    if (!tsr_compress_job_open(sc, job, true) || !tsr_compress_job_find_zeros(sc, job) ||
+    tsr_expert_method method = tsr_expert_method_named(o->method);
+    job->heals = job->may_guard_cheaply = !masks_choose_alone && !method;
+    bool changes_weights = !o->experts || o->heads || o->kv_heads || o->ffn || o->hidden;
+    if (!tsr_compress_job_open(sc, job, changes_weights) ||
+        (changes_weights && !tsr_compress_job_find_zeros(sc, job)) ||
         !read_target(sc, job, original, o, &budget, &target, &trials))
         return false;
     note_options(sc, job, o);
+    tsr_experts_options_note(sc, job, o, target.experts);
     describe(sc, job->result, "shape_before", original->dims);
     describe(sc, job->result, "shape", target);
     if (!prepare(sc, job, o, &target, trials, budget.periodic, report))
@@ -263,7 +275,10 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
         return true;
 
     tsr_importance_cache cache = {.calibration = &job->setup.calibration,
-                                  .periodic = budget.periodic};
+                                  .periodic = budget.periodic,
+                                  .may_cut_experts =
+                                      original->dims.experts && (o->experts || budget.parameters),
+                                  .expert_method = method};
     if (budget.parameters &&
         !tsr_shape_choose(sc, original, budget, &cache, job->heals, &target, &trials))
         return false;
@@ -281,6 +296,7 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
     if (!model)
         return false;
     describe(sc, job->result, "shape", target);
+    tsr_experts_describe(sc, job);
     if (!remove_blocks(sc, model, job->spec.dropped, job->result))
         return false;
     return job->has_diverged ? tsr_compress_job_keep_last_good(sc, job, model, &job->history,

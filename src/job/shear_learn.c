@@ -27,16 +27,17 @@ static const char *recipe_option(const tsr_shear_options *o)
 
 static bool check_none_is_idle(tsr_scope *sc, const tsr_shear_options *o)
 {
-    const char *idle = o->method   ? "--method"
-                       : o->tokens ? "--tokens"
-                       : o->time   ? "--time"
-                                   : recipe_option(o);
+    bool is_for_masks = o->method && !o->experts;
+    const char *idle = is_for_masks ? "--method"
+                       : o->tokens  ? "--tokens"
+                       : o->time    ? "--time"
+                                    : recipe_option(o);
     return !idle ||
            tsr_fail(sc, "usage", NULL, "%s is for learning masks" TSR_FIX "pass --learn-masks%s",
                     idle,
-                    o->masks    ? " in place of --masks"
-                    : o->method ? ""
-                                : ", or --recover to train a cut that is made without them");
+                    o->masks       ? " in place of --masks"
+                    : is_for_masks ? ""
+                                   : ", or --recover to train a cut that is made without them");
 }
 
 static bool check_recipe(tsr_scope *sc, const tsr_compress_job *c, const tsr_shear_options *o)

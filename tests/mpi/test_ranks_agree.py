@@ -136,6 +136,12 @@ def test_a_cut(compare_cuts, model, words, samples):
     compare_cuts(model, *words.split(), "--samples", samples)
 
 
+@pytest.mark.parametrize("words", ["--samples 25", "--samples 2 --method reap"])
+def test_fewer_experts(compare_cuts, tmp_path, words):
+    mixture = save_quantizable("mixtral", tmp_path / "mixture", num_local_experts=4)
+    compare_cuts(mixture, "shear", "--experts", 2, *words.split())
+
+
 @pytest.mark.parametrize("windows", [2, 7])  # the first leaves a rank with nothing
 def test_training(tonsor, ranks, model, text, data, out, alone, tmp_path, windows):
     (other := tmp_path / "other.txt").write_bytes(text.read_bytes()[::-1])

@@ -84,6 +84,12 @@ def test_a_function_writes_what_its_command_does(command, line):
     assert unrecorded("ours") == unrecorded("theirs")
 
 
+def test_experts_are_a_count_or_a_share():
+    for experts in 2, 0.5, "50%":
+        with pytest.raises(tonsor.Error, match="no experts"):
+            tonsor.shear("llama", "ours", experts=experts, method="reap")
+
+
 def test_devices_are_listed_and_checked(command):
     assert tonsor.devices() == command.json("devices")
     assert tonsor.devices(check=True, device="cpu", threads=1)["passed"]

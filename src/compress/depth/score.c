@@ -20,6 +20,9 @@ typedef struct {
     tsr_hidden_states *block_inputs; /* of the last blocks, in turn */
     size_t block_input_count;
     float *dots; /* [3, batch rows] */
+
+    tsr_expert_use *experts; /* or NULL */
+    bool wants_saliency;
 } scorer;
 
 static void allocate(tsr_allocator *a, void *arg)
@@ -80,13 +83,25 @@ static bool compare(const scorer *s, const tsr_hidden_states *earlier, double *m
     return tsr_team_sum(s->sc, mean, 1);
 }
 
+static bool run_sublayer(const scorer *s, const tsr_sublayer *sublayer)
+{
+    if (!s->experts || !sublayer->router)
+        return tsr_run_sublayer(s->runner, sublayer);
+    tsr_use_meter meter = {s->runner, s->backend, s->net->model,
+                           s->tokens, s->dots,    s->wants_saliency};
+    return tsr_expert_use_measure(s->sc, &meter, sublayer,
+                                  s->experts + sublayer->layer * sublayer->router->experts);
+}
+
 /* Keeps the sublayer's input in `input`. Those up to `end` count as a part of it. */
 static bool score_sublayer(const scorer *s, const tsr_sublayer *sublayer, size_t end,
                            const tsr_hidden_states *input, double *score)
 {
-    if (!tsr_hidden_states_copy(input, &s->hidden, s->runner.batches) ||
-        !tsr_run_sublayers(s->runner, sublayer->index, end))
+    if (!tsr_hidden_states_copy(input, &s->hidden, s->runner.batches))
         return false;
+    for (size_t index = sublayer->index; index < end; index++)
+        if (!run_sublayer(s, &s->net->sublayers.at[index]))
+            return false;
     *score = NAN;
     return !sublayer->branches.count || compare(s, input, score);
 }
@@ -146,22 +161,47 @@ static const char *pass_name(tsr_scope *sc, const bool *skipped, size_t sublayer
     return count ? tsr_format(sc, "scoring-%zu", count) : "scoring";
 }
 
-bool tsr_scores_measure(tsr_scope *sc, const tsr_model *model, const tsr_calibration *calibration,
-                        const bool *skipped, size_t run_length, tsr_scores *scores)
+typedef struct {
+    const bool *skipped;
+    size_t run_length;
+    bool of_experts, wants_saliency;
+} request;
+
+static bool measure(tsr_scope *sc, const tsr_model *model, const tsr_calibration *calibration,
+                    request r, tsr_scores *scores)
 {
-    size_t layers = model->dims.layers;
+    size_t layers = model->dims.layers, experts = r.of_experts ? layers * model->dims.experts : 0;
     double *all = TSR_ARRAY(sc, double, 4 * layers);
-    *scores = (tsr_scores){all, all + layers, all + 2 * layers, all + 3 * layers};
+    *scores = (tsr_scores){all, all + layers, all + 2 * layers, all + 3 * layers,
+                           experts ? TSR_ARRAY(sc, tsr_expert_use, experts) : NULL};
 
     tsr_scope *tmp = tsr_scope_child(sc);
-    const tsr_network *net = tsr_network_new(tmp, model, calibration->windows.length, skipped);
-    scorer s = scorer_for(tmp, net, calibration, run_length);
+    const tsr_network *net = tsr_network_new(tmp, model, calibration->windows.length, r.skipped);
+    scorer s = scorer_for(tmp, net, calibration, r.run_length);
+    s.experts = scores->experts;
+    s.wants_saliency = r.wants_saliency;
     tsr_step *step =
         tsr_step_new(tmp, calibration->work,
-                     pass_name(tmp, skipped, layers * TSR_SUBLAYERS_PER_BLOCK), layers, "blocks");
+                     pass_name(tmp, r.skipped, layers * TSR_SUBLAYERS_PER_BLOCK), layers, "blocks");
     tsr_step_add_result(step, all, 4 * layers * sizeof *all);
+    if (experts)
+        tsr_step_add_result(step, s.experts, experts * sizeof *s.experts);
     bool ok = net && tsr_allocate_all(tmp, calibration->resources, allocate, &s);
     ok = ok && score_blocks(&s, step, scores);
     tsr_scope_free(tmp);
     return ok;
+}
+
+bool tsr_scores_measure(tsr_scope *sc, const tsr_model *model, const tsr_calibration *calibration,
+                        const bool *skipped, size_t run_length, tsr_scores *scores)
+{
+    return measure(sc, model, calibration, (request){skipped, .run_length = run_length}, scores);
+}
+
+bool tsr_scores_measure_with_experts(tsr_scope *sc, const tsr_model *model,
+                                     const tsr_calibration *calibration, bool wants_saliency,
+                                     tsr_scores *scores)
+{
+    return measure(sc, model, calibration,
+                   (request){.of_experts = true, .wants_saliency = wants_saliency}, scores);
 }

@@ -3,19 +3,25 @@
 #ifndef TSR_COMPRESS_DEPTH_SCORE_H
 #define TSR_COMPRESS_DEPTH_SCORE_H
 
-#include "compress/compress.h"
+#include "compress/experts/use.h"
 
 /* The cosine of a token's stream before and after, averaged over all tokens. Each list has an entry
  * for each block, which is NaN for what is dropped already. */
 typedef struct {
     double *block, *attn, *mlp;
     double *run; /* of the run of blocks that begins at each; NaN where it would pass the end */
+    tsr_expert_use *experts; /* [layers, experts], zeros where there are none; or NULL */
 } tsr_scores;
 
 /* One pass. `skipped` has a flag for each sublayer, or is NULL. `run_length` is the length of the
  * runs, or 0. */
 bool tsr_scores_measure(tsr_scope *sc, const tsr_model *model, const tsr_calibration *calibration,
                         const bool *skipped, size_t run_length, tsr_scores *scores);
+
+/* Of a whole model, with the use of any experts. Their saliency is NaN unless it is wanted. */
+bool tsr_scores_measure_with_experts(tsr_scope *sc, const tsr_model *model,
+                                     const tsr_calibration *calibration, bool wants_saliency,
+                                     tsr_scores *scores);
 
 tsr_footprint tsr_scores_footprint(tsr_scope *sc, const tsr_network *net,
                                    const tsr_calibration *calibration, size_t run_length);

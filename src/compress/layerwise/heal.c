@@ -64,7 +64,11 @@ static const tsr_sublayer *original_of(const tsr_layerwise *w, const tsr_sublaye
 
 static const tsr_branch *original_branch(const observer *o)
 {
-    return original_of(o->w, o->sublayer)->branches.at + (o->branch - o->sublayer->branches.at);
+    const tsr_sublayer *s = o->sublayer, *original = original_of(o->w, s);
+    if (o->branch->is_routed)
+        return &original->branches
+                    .at[tsr_kept_expert(o->w->spec->experts, s->layer, o->branch->expert)];
+    return &original->branches.at[original->branches.count - 1];
 }
 
 static const tsr_linear *original_linear(const observer *o)
@@ -173,6 +177,26 @@ static bool refit_linear(observer *o, const tsr_linear_job *job)
            (!is_in_sum || tsr_run_branch(w->cut, o->sublayer, o->branch, NULL));
 }
 
+/* So that the experts that stay get the tokens that the original would have given them. */
+static bool refit_router(tsr_layerwise *w, const tsr_sublayer *s)
+{
+    tsr_linear_job job = tsr_router_job(w, s);
+    if (!job.part_count)
+        return true;
+    tsr_workspace work = w->work;
+    tsr_moments m =
+        tsr_moments_take(w->backend, &work,
+                         tsr_layerwise_moments(w, w->net->arch->hidden, w->original->arch->hidden));
+    TSR_EACH(const tsr_batch, batch, &w->cut.batches) {
+        set_row_weights(w, batch);
+        tsr_observation seen = {tsr_run_to_router(w->cut, s, batch),
+                                tsr_run_to_router(w->reference, original_of(w, s), batch),
+                                w->row_weights, w->solving.precision};
+        tsr_moments_add(w->backend, &m, &seen, work);
+    }
+    return tsr_solve_linear(w, &job, &m, work);
+}
+
 static bool refit_all_but_out_projs(tsr_layerwise *w, const tsr_sublayer *s, bool diverged)
 {
     TSR_EACH(const tsr_branch, branch, &s->branches) {
@@ -206,6 +230,8 @@ static bool refit_out_projs(tsr_layerwise *w, const tsr_sublayer *s, tsr_matrix 
 
 bool tsr_heal_sublayer(tsr_layerwise *w, const tsr_sublayer *s, size_t next, bool diverged)
 {
+    if (diverged && !refit_router(w, s))
+        return false;
     if (!tsr_run_begin(w->cut, s) || !refit_all_but_out_projs(w, s, diverged))
         return false;
 

@@ -54,6 +54,16 @@ tsr_linear_job tsr_head_job(const tsr_layerwise *w)
     return job;
 }
 
+/* It is refitted only where experts go. */
+tsr_linear_job tsr_router_job(const tsr_layerwise *w, const tsr_sublayer *s)
+{
+    tsr_linear_job job = {.sublayer = s};
+    if (s->router && w->spec->experts.count)
+        job.parts[job.part_count++] =
+            s->shared.params.at[tsr_param_group_find(&s->shared, TSR_ROUTER)].parts[0];
+    return job;
+}
+
 bool tsr_layerwise_cuts(const tsr_layerwise *w, const tsr_sublayer *s)
 {
     TSR_EACH(const tsr_branch, branch, &s->branches) {

@@ -6,8 +6,9 @@
  * original model's, all the way. For the published methods it starts afresh from the cut model's at
  * each block, and goes through that block while it is whole. GPTQ does without.
  *
- * The model keeps its shape until the end: an input that goes is first a row of zeros. Likewise a
- * matrix that is quantised is first the values of its codes, in f32. */
+ * Experts go before the walk. Otherwise the model keeps its shape until the end: an input that goes
+ * is first a row of zeros. Likewise a matrix that is quantised is first the values of its codes, in
+ * f32. */
 #ifndef TSR_COMPRESS_LAYERWISE_LAYERWISE_H
 #define TSR_COMPRESS_LAYERWISE_LAYERWISE_H
 
@@ -23,6 +24,7 @@ typedef struct {
     const tsr_compress_spec *spec;
     bool heals;
     tsr_model *model;
+    const tsr_model *followed;         /* the original, with only the experts that stay */
     const tsr_network *net, *original; /* the first is the model's, and skips what is dropped */
     tsr_sequences windows;             /* this rank's */
 
@@ -48,7 +50,8 @@ typedef struct {
 /* ---- One linear layer (job.c) --------------------------------------------------------------- */
 
 typedef struct {
-    const tsr_sublayer *sublayer; /* this and the next two are NULL for the head */
+    const tsr_sublayer
+        *sublayer; /* this and the next two are NULL for the head; those two for a router */
     const tsr_branch *branch;
     const tsr_linear *linear;
     tsr_weight_ref parts[TSR_MOST_PARTS]; /* those that may change */
@@ -77,6 +80,7 @@ tsr_linear_job tsr_linear_job_for(const tsr_layerwise *w, const tsr_sublayer *s,
                                   const tsr_branch *branch, const tsr_linear *linear);
 
 tsr_linear_job tsr_head_job(const tsr_layerwise *w);
+tsr_linear_job tsr_router_job(const tsr_layerwise *w, const tsr_sublayer *s);
 
 static inline bool tsr_linear_job_cuts(const tsr_linear_job *job)
 {

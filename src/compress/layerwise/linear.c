@@ -180,7 +180,7 @@ static bool project_targets(const solving *s, tsr_weight_ref part, tsr_matrix cr
 {
     tsr_scope *sc = s->problem.sc;
     tsr_backend *be = s->w->backend;
-    const tsr_model *model = s->w->original->model;
+    const tsr_model *model = s->w->followed;
     const tsr_moments *m = s->problem.moments;
     tsr_matrix original;
     if (!read_weights(s, model, part, &work, &original, NULL))
@@ -326,7 +326,7 @@ static bool solve_parts(solving *s, tsr_moments *m, tsr_workspace work)
         return false;
     if (!tsr_linear_job_cuts(job) && !s->problem.refit)
         return true;
-    if (!job->branch)
+    if (!job->sublayer)
         return solve_head(s, job->parts[0], work);
     if (!rescale_inputs(s, work))
         return false;
@@ -334,7 +334,8 @@ static bool solve_parts(solving *s, tsr_moments *m, tsr_workspace work)
         if (!solve_part(s, job->parts[i], job->is_spared[i] ? NULL : job->solver, work))
             return false;
     if (w->cut.engine)
-        tsr_engine_unload(w->cut.engine, &job->branch->weights);
+        tsr_engine_unload(w->cut.engine,
+                          job->branch ? &job->branch->weights : &job->sublayer->shared);
     return true;
 }
 

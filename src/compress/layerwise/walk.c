@@ -54,6 +54,11 @@ static uint64_t work_bytes(const tsr_layerwise *w)
     work_size head = work_for(w, arch->embedding_width,
                               tsr_min(arch->vocab, TSR_HEAD_ROWS_PER_SOLVE), arch->embedding_width);
     uint64_t most = w->heals || w->spec->quantizer ? tsr_add(head.moments, head.rest) : 0;
+    size_t experts = w->original->model->dims.experts;
+    if (w->heals && experts) {
+        work_size router = work_for(w, arch->hidden, experts, arch->hidden);
+        most = tsr_max(most, tsr_add(router.moments, router.rest));
+    }
     TSR_EACH(const tsr_sublayer, s, &w->original->sublayers)
         TSR_EACH(const tsr_branch, branch, &s->branches)
             most = tsr_max(most, branch_work_bytes(w, branch));
@@ -229,7 +234,7 @@ static size_t first_changed(const tsr_layerwise *w)
             break;
         if (s->branches.count)
             last_kept = s->index;
-        if (tsr_layerwise_cuts(w, s))
+        if (tsr_layerwise_cuts(w, s) || (s->router && spec->experts.count))
             break;
     }
     return last_kept;
@@ -276,11 +281,6 @@ static bool walk(tsr_layerwise *w)
 
 /* ---- From start to end ---------------------------------------------------------------------- */
 
-static const tsr_model *source_of(const tsr_model *original, const tsr_compress_spec *spec)
-{
-    return spec->hidden ? spec->rotation.model : original;
-}
-
 static bool start(tsr_layerwise *w, const tsr_model *original, tsr_resources resources)
 {
     size_t length = w->windows.length;
@@ -297,7 +297,8 @@ static bool start(tsr_layerwise *w, const tsr_model *original, tsr_resources res
     if (!w->heals)
         return true;
     tsr_heal_start(w);
-    return tsr_engine_start(w->reference.engine, length);
+    w->followed = tsr_model_keep_experts(w->tmp, original, w->spec->experts);
+    return w->followed && tsr_engine_start(w->reference.engine, length);
 }
 
 /* Between two blocks, all that the walk has is its log, its counts and its hidden states. */
@@ -329,7 +330,8 @@ static void explain(const tsr_layerwise *w, const tsr_calibration *calibration)
                  w->solving.redamped);
 }
 
-static bool run(tsr_layerwise *w, const tsr_model *original, const tsr_calibration *calibration)
+static bool run(tsr_layerwise *w, const tsr_model *original, const tsr_model *source,
+                const tsr_calibration *calibration)
 {
     w->windows = w->heals ? tsr_augment_tokens(w->tmp, calibration->windows, original->dims.vocab)
                           : tsr_sequences_share(w->sc, calibration->windows);
@@ -339,7 +341,7 @@ static bool run(tsr_layerwise *w, const tsr_model *original, const tsr_calibrati
                        tsr_sequences_tokens(w->windows));
     if (w->step->done < w->step->total && !walk(w))
         return false;
-    if (!tsr_layerwise_finish(w, source_of(original, w->spec)))
+    if (!tsr_layerwise_finish(w, source))
         return false;
     if (!calibration->is_trial)
         explain(w, calibration);
@@ -350,16 +352,20 @@ static tsr_model *compress(tsr_scope *sc, tsr_scope *numeric_errors, const tsr_m
                            const tsr_compress_spec *spec, const tsr_calibration *calibration,
                            bool heals)
 {
+    const tsr_model *source =
+        tsr_model_keep_experts(sc, spec->hidden ? spec->rotation.model : original, spec->experts);
+    if (!source)
+        return NULL;
     tsr_resources resources = calibration->resources;
     tsr_layerwise w = {.sc = sc,
                        .tmp = tsr_scope_child(sc),
                        .backend = resources.backend,
                        .spec = spec,
                        .heals = heals,
-                       .model = tsr_type_plan_outline(sc, &spec->types, source_of(original, spec)),
+                       .model = tsr_type_plan_outline(sc, &spec->types, source),
                        .solving = {resources.backend, resources.precision, numeric_errors, 0}};
-    bool ok =
-        (!spec->solver && !spec->quantizer && !runs_model(&w)) || run(&w, original, calibration);
+    bool ok = (!spec->solver && !spec->quantizer && !runs_model(&w)) ||
+              run(&w, original, source, calibration);
     tsr_scope_free(w.tmp);
     return ok ? w.model : NULL;
 }

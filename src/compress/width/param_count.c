@@ -33,6 +33,10 @@ static void add_tensor(tsr_scope *sc, tsr_param_count *params, const tsr_model *
                       (double)tsr_max(1, tsr_dims_width(&model->dims, term.axes[i]));
     if (!rank)
         term.times = (double)entry->tensor->count;
+    if (rank && id.group == TSR_GROUP_EXPERTS) { /* one of as many as there are experts */
+        term.axes[rank] = TSR_AXIS_EXPERTS;
+        term.times /= (double)model->dims.experts;
+    }
     add_term(sc, params, term);
 }
 

@@ -24,12 +24,17 @@ bool tsr_config_resize(tsr_scope *sc, tsr_model *model, const tsr_dims *target)
         tsr_config_set_count(sc, model, "intermediate_size", target->ffn);
     if (target->expert_ffn != d->expert_ffn)
         tsr_config_set_count(sc, model, "moe_intermediate_size", target->expert_ffn);
+    if (target->experts != d->experts)
+        tsr_config_set_count(sc, model, "num_local_experts", target->experts);
     return tsr_dims_read(sc, model);
 }
 
 tsr_model *tsr_shape_only_model(tsr_scope *sc, const tsr_model *model, const tsr_dims *target)
 {
-    tsr_model *shape_only = tsr_model_copy(sc, model);
+    tsr_model *shape_only =
+        tsr_model_keep_experts(sc, model, (tsr_kept_experts){.count = target->experts});
+    if (!shape_only)
+        return NULL;
     tsr_dims widths = *target;
     widths.layers = model->dims.layers;
     if (target->hidden != model->dims.hidden)
@@ -143,6 +148,7 @@ static bool resolve_heads(tsr_scope *sc, const tsr_model *model, const tsr_dims 
 bool tsr_shape_resolve(tsr_scope *sc, const tsr_model *model, const tsr_dims *wanted, tsr_dims *t)
 {
     *t = model->dims;
+    t->experts = wanted->experts ? wanted->experts : t->experts;
     if (!take_size(sc, model, "--layers", wanted->layers, &t->layers) ||
         !take_size(sc, model, "--heads", wanted->heads, &t->heads) ||
         !take_size(sc, model, "--kv-heads", wanted->kv_heads, &t->kv_heads) ||

@@ -83,16 +83,20 @@ typedef struct {
     tsr_scores scores;
     const float *pca_basis;
     bool periodic; /* as in tsr_drop_choice */
+    bool may_cut_experts;
+    tsr_expert_method expert_method;
     TSR_VEC(tsr_shape_trial) trials;
 } tsr_importance_cache;
 
-enum { TSR_KINDS_OF_CUT = 4 }; /* layers, heads, MLP and hidden size */
+/* Layers, heads, MLP and hidden size; and a mixture's experts. */
+size_t tsr_kinds_of_cut(const tsr_model *model);
 
 /* The part of a cut that needs no choosing beforehand. */
 tsr_compress_spec tsr_spec_of_widths(const tsr_model *model, const tsr_dims *target);
 
-/* The cut that leads to the target: it chooses the blocks, and rotates the model, as far as needed.
- * The rotated model lasts as long as `sc`, and what is cached as long as `keeper`. */
+/* The cut that leads to the target: it chooses the blocks and the experts, and rotates the model,
+ * as far as needed. The rotated model lasts as long as `sc`, and what is cached as long as
+ * `keeper`. */
 bool tsr_spec_for_shape(tsr_scope *sc, tsr_scope *keeper, const tsr_model *model,
                         const tsr_dims *target, tsr_importance_cache *cache,
                         tsr_compress_spec *cut);

@@ -13,10 +13,15 @@
 #include "eval/evaluate.h"
 #include "quant/scheme.h"
 
-enum { LAYERS, HEADS, FFN, HIDDEN, KINDS = TSR_KINDS_OF_CUT };
-enum { EVALUATED_TOKENS = 2048 };
+enum { LAYERS, HEADS, FFN, HIDDEN, EXPERTS, KINDS };
+enum { EVALUATED_TOKENS = 2048, COUNTS_OF_EXPERTS = 16 };
 #define GROWTH 1.5
 #define SLACK 0.03 /* how far below the budget a shape may fall */
+
+size_t tsr_kinds_of_cut(const tsr_model *model)
+{
+    return model->dims.experts ? KINDS : EXPERTS;
+}
 
 tsr_compress_spec tsr_spec_of_widths(const tsr_model *model, const tsr_dims *target)
 {
@@ -24,13 +29,18 @@ tsr_compress_spec tsr_spec_of_widths(const tsr_model *model, const tsr_dims *tar
     return (tsr_compress_spec){
         .heads = after.heads < before.heads ? after.heads : 0,
         .kv_heads = after.kv_heads,
-        .ffn = *tsr_ffn_of(&after) < *tsr_ffn_of(&before) ? *tsr_ffn_of(&after) : 0};
+        .ffn = *tsr_ffn_of(&after) < *tsr_ffn_of(&before) ? *tsr_ffn_of(&after) : 0,
+        .experts.count = after.experts < before.experts ? after.experts : 0};
 }
 
 static bool measure_scores(tsr_scope *keeper, const tsr_model *model, tsr_importance_cache *cache)
 {
-    return cache->scores.block ||
-           tsr_scores_measure(keeper, model, cache->calibration, NULL, 0, &cache->scores);
+    if (cache->scores.block)
+        return true;
+    if (cache->may_cut_experts)
+        return tsr_scores_measure_with_experts(keeper, model, cache->calibration,
+                                               cache->expert_method == TSR_REAP, &cache->scores);
+    return tsr_scores_measure(keeper, model, cache->calibration, NULL, 0, &cache->scores);
 }
 
 /* A trial's blocks need have no period, and its rotated model goes into a work of its own. */
@@ -46,6 +56,12 @@ static bool spec_for_shape(tsr_scope *sc, tsr_scope *keeper, const tsr_model *mo
         if (!measure_scores(keeper, model, cache))
             return false;
         cut->dropped = tsr_drop_choose(sc, model, calibration, &choice);
+    }
+    if (cut->experts.count) {
+        if (!measure_scores(keeper, model, cache))
+            return false;
+        cut->experts = tsr_experts_choose(sc, model, cache->scores.experts, cache->expert_method,
+                                          target->experts);
     }
     if (target->hidden == model->dims.hidden)
         return true;
@@ -64,6 +80,7 @@ bool tsr_spec_for_shape(tsr_scope *sc, tsr_scope *keeper, const tsr_model *model
 
 typedef struct {
     const tsr_model *model;
+    const tsr_router_spec *router; /* or NULL */
     tsr_param_count params;
     double budget;
     tsr_shape_budget rules;
@@ -73,10 +90,11 @@ typedef struct {
 
 static uint64_t *size_of(tsr_dims *d, size_t kind)
 {
-    return kind == LAYERS  ? &d->layers
-           : kind == HEADS ? &d->heads
-           : kind == FFN   ? tsr_ffn_of(d)
-                           : &d->hidden;
+    return kind == LAYERS   ? &d->layers
+           : kind == HEADS  ? &d->heads
+           : kind == FFN    ? tsr_ffn_of(d)
+           : kind == HIDDEN ? &d->hidden
+                            : &d->experts;
 }
 
 static double share_cut(const shape_search *m, tsr_dims d, size_t kind)
@@ -104,6 +122,16 @@ static uint64_t step_for(const shape_search *m, uint64_t width)
     return whole_groups;
 }
 
+/* The next count down that is worth trying, or 0. */
+static uint64_t fewer_experts(const shape_search *m, uint64_t count)
+{
+    uint64_t step = tsr_ceil_div(m->model->dims.experts, COUNTS_OF_EXPERTS);
+    for (count -= tsr_min(count, step); m->router && count; count--)
+        if (tsr_experts_fit(m->router, count))
+            return count;
+    return 0;
+}
+
 /* ---- Searching ------------------------------------------------------------------------------ */
 
 static bool is_allowed(const shape_search *m, const tsr_dims *d)
@@ -113,6 +141,16 @@ static bool is_allowed(const shape_search *m, const tsr_dims *d)
     return tsr_shape_is_loadable(m->model, d) && d->heads * d->head_dim % group_size == 0 &&
            (!m->rules.heads_fill_hidden || d->heads * d->head_dim == d->hidden) &&
            d->heads % ranks == 0 && (d->kv_heads % ranks == 0 || ranks % d->kv_heads == 0);
+}
+
+static double damage_of(const shape_search *m, tsr_dims d)
+{
+    double damage = 0;
+    for (size_t kind = 0; kind < tsr_kinds_of_cut(m->model); kind++) {
+        double share = share_cut(m, d, kind); /* and cutting all would leave no model at all */
+        damage += share > 0 ? m->sensitivities[kind] * pow(share, GROWTH) / sqrt(1 - share) : 0;
+    }
+    return damage;
 }
 
 /* The MLP takes up whatever the budget has left. */
@@ -131,16 +169,23 @@ static void consider(const shape_search *m, tsr_dims d, tsr_dims *best, double *
                : (uint64_t)((double)whole * (m->budget - bare) / (full - bare)) / step * step;
     if (!*ffn)
         return;
-    double damage = 0;
-    for (size_t kind = 0; kind < KINDS; kind++) {
-        double share = share_cut(m, d, kind); /* and cutting all would leave no model at all */
-        damage += share > 0 ? m->sensitivities[kind] * pow(share, GROWTH) / sqrt(1 - share) : 0;
-    }
+    double damage = damage_of(m, d);
     if (tsr_param_count_for(&m->params, &d) < (1 - SLACK) * m->budget)
         damage += 1e6; /* only if nothing comes nearer */
     if (damage < *least) {
         *least = damage;
         *best = d;
+    }
+}
+
+/* With fewer and fewer experts, until that alone would do more damage than the best so far. */
+static void consider_experts(const shape_search *m, tsr_dims d, tsr_dims *best, double *least)
+{
+    while (damage_of(m, d) < *least) {
+        consider(m, d, best, least);
+        d.experts = fewer_experts(m, d.experts);
+        if (!d.experts)
+            break;
     }
 }
 
@@ -161,17 +206,29 @@ static bool search(tsr_scope *sc, shape_search *m, const tsr_scores *scores, tsr
         for (d.hidden = whole->hidden; d.hidden; d.hidden -= step)
             for (d.kv_heads = whole->kv_heads; d.kv_heads; d.kv_heads--)
                 for (d.heads = d.kv_heads * group; d.heads; d.heads -= d.kv_heads)
-                    consider(m, d, best, &least);
+                    consider_experts(m, d, best, &least);
     }
     return isfinite(least);
 }
 
 /* ---- Trials --------------------------------------------------------------------------------- */
 
+static bool trial_experts(const shape_search *m, tsr_dims *d)
+{
+    uint64_t whole = d->experts;
+    double halfway = (tsr_param_count_for(&m->params, d) + m->budget) / 2;
+    while (fewer_experts(m, d->experts) && d->experts > whole * 2 / 3 &&
+           tsr_param_count_for(&m->params, d) > halfway)
+        d->experts = fewer_experts(m, d->experts);
+    return d->experts < whole;
+}
+
 /* The shape that takes about half of what must go from one kind. False if the kind is of no use. */
 static bool trial_shape(tsr_scope *sc, const shape_search *m, size_t kind, tsr_dims *d)
 {
     *d = m->model->dims;
+    if (kind == EXPERTS)
+        return trial_experts(m, d);
     uint64_t *size = size_of(d, kind), whole = *size, unit = kind == HEADS ? d->kv_heads : 1;
     double full = tsr_param_count_for(&m->params, d), surplus = full - m->budget;
     if (whole == 1 || (kind == HEADS && tsr_heads_obstacle(m->model)) ||
@@ -232,7 +289,7 @@ static bool measure_shape(tsr_scope *sc, void *arg, const tsr_calibration *half,
 static bool find_divergence(shape_trial t, size_t kind, double *divergence)
 {
     static const char *const names[KINDS] = {"trying-layers", "trying-heads", "trying-ffn",
-                                             "trying-hidden"};
+                                             "trying-hidden", "trying-experts"};
     const tsr_calibration *calibration = t.cache->calibration;
     if (kind == LAYERS && !measure_scores(t.keeper, t.model, t.cache)) /* the search needs them */
         return false;
@@ -243,8 +300,12 @@ static bool find_divergence(shape_trial t, size_t kind, double *divergence)
 bool tsr_shape_choose(tsr_scope *sc, const tsr_model *model, tsr_shape_budget budget,
                       tsr_importance_cache *cache, bool heal, tsr_dims *target, size_t *trials)
 {
-    shape_search m = {
-        model, tsr_param_count_of(sc, model, NULL), (double)budget.parameters, budget, {0}};
+    shape_search m = {model,
+                      tsr_arch_router(tsr_arch_of(sc, model)),
+                      tsr_param_count_of(sc, model, NULL),
+                      (double)budget.parameters,
+                      budget,
+                      {0}};
     *trials = 0;
     for (size_t kind = 0; kind < KINDS; kind++) {
         tsr_dims shape;
