@@ -120,7 +120,7 @@ bool tsr_gguf_windows_write(const tsr_gguf_writing *w)
                            window ? window : model->dims.positions);
     if (usual && period != usual)
         tsr_gguf_set_count(w->sc, w->keys, "attention.sliding_window_pattern", period);
-    return period || tsr_gguf_lacks_period(w->sc, model, usual);
+    return (period && period <= model->dims.layers) || tsr_gguf_lacks_period(w->sc, model, usual);
 }
 
 bool tsr_gguf_lacks_period(tsr_scope *sc, const tsr_model *model, uint64_t usual)
