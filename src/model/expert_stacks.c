@@ -118,6 +118,13 @@ const tsr_tensor *tsr_stack_transpose(tsr_scope *sc, const tsr_tensor *stack)
     return tsr_stack_join(sc, &matrices, (tsr_shape){3, {dims[0], dims[2], dims[1]}});
 }
 
+const tsr_tensor *tsr_weight_flip(tsr_scope *sc, tsr_tensor_id id, const tsr_tensor *t)
+{
+    if (!tsr_is_transposed(id))
+        return t;
+    return t->shape.rank == 3 ? tsr_stack_transpose(sc, t) : tsr_tensor_transpose(sc, t);
+}
+
 bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *other)
 {
     if (has_single_experts(&other->tensors))

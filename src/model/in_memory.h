@@ -45,6 +45,9 @@ const tsr_tensor *tsr_stack_join(tsr_scope *sc, const tsr_tensors *matrices, tsr
 /* With each of its matrices transposed. */
 const tsr_tensor *tsr_stack_transpose(tsr_scope *sc, const tsr_tensor *stack);
 
+/* Between a weight as the model has it, and with a row for each output. It may be a stack. */
+const tsr_tensor *tsr_weight_flip(tsr_scope *sc, tsr_tensor_id id, const tsr_tensor *t);
+
 /* Takes the stacks among `tensors` apart if `other` has its experts one by one, and transposes
  * those that it holds the other way round. Returns whether any stack was taken apart. */
 bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *other);

@@ -6,6 +6,7 @@
 
 #include "base/checked.h"
 #include "compress/quantize/padding.h"
+#include "model/in_memory.h"
 #include "quant/blocks.h"
 
 /* Only ratios between types are taken from the sample, and those vary little from row to row. */
@@ -13,18 +14,11 @@ enum { SAMPLED_ROWS = 32 };
 
 /* ---- Rounding ------------------------------------------------------------------------------- */
 
-/* Between a matrix as the model has it, and with a row for each output. */
-static const tsr_tensor *flip(tsr_scope *sc, const tsr_model *model, const char *name,
-                              const tsr_tensor *t)
-{
-    bool is_transposed = tsr_is_transposed(tsr_model_identify(model, name));
-    return is_transposed ? tsr_tensor_transpose(sc, t) : t;
-}
-
 static const tsr_tensor *rows_of(tsr_scope *sc, const tsr_model *model, const char *name)
 {
     const tsr_tensor *t = tsr_table_get(&model->tensors, name);
-    return flip(sc, model, name, tsr_tensor_dequantize(sc, t, TSR_F32, name));
+    return tsr_weight_flip(sc, tsr_model_identify(model, name),
+                           tsr_tensor_dequantize(sc, t, TSR_F32, name));
 }
 
 static const tsr_tensor *rounded(tsr_scope *sc, const tsr_tensor *rows,
@@ -44,7 +38,7 @@ const tsr_tensor *tsr_matrix_distorted(tsr_scope *sc, const tsr_model *model,
 {
     const tsr_tensor *rows = rounded(sc, rows_of(sc, model, name),
                                      tsr_type_plan_get(plan, name)->importance, dtype, name);
-    return tsr_tensor_cast(sc, flip(sc, model, name, rows),
+    return tsr_tensor_cast(sc, tsr_weight_flip(sc, tsr_model_identify(model, name), rows),
                            tsr_table_get(&model->tensors, name)->dtype, name);
 }
 

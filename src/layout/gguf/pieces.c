@@ -158,9 +158,7 @@ static const tsr_tensor *revalued(tsr_scope *sc, const tsr_model *model, tsr_ten
 
 static const tsr_tensor *turned(tsr_scope *sc, tsr_tensor_id id, const tsr_tensor *t)
 {
-    if (!tsr_is_transposed(id) || !tsr_equal(id.suffix, "weight"))
-        return t;
-    return t->shape.rank == 3 ? tsr_stack_transpose(sc, t) : tsr_tensor_transpose(sc, t);
+    return tsr_equal(id.suffix, "weight") ? tsr_weight_flip(sc, id, t) : t;
 }
 
 /* Takes out an axis that is always 1, or puts it back. */

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "model/in_memory.h"
 #include "quant/blocks.h"
 #include "quant/packed/grouped.h"
 #include "quant/retype.h"
@@ -178,14 +179,6 @@ tsr_codes tsr_codes_view(tsr_scope *sc, const tsr_codec *codec, size_t outputs,
 
 /* ---- As tensors ----------------------------------------------------------------------------- */
 
-/* Between a matrix as the model has it, and as [outputs, inputs]. */
-static const tsr_tensor *flip(tsr_scope *sc, const tsr_model *model, const char *name,
-                              const tsr_tensor *t)
-{
-    bool is_transposed = tsr_is_transposed(tsr_model_identify(model, name));
-    return is_transposed ? tsr_tensor_transpose(sc, t) : t;
-}
-
 const tsr_tensor *tsr_codes_weight(tsr_scope *sc, const tsr_quant_type *type,
                                    const tsr_model *model, const char *name, tsr_codes codes)
 {
@@ -195,7 +188,8 @@ const tsr_tensor *tsr_codes_weight(tsr_scope *sc, const tsr_quant_type *type,
                                (tsr_integers){arrays[CODES], arrays[SCALES], arrays[ZEROS]});
     if (!tsr_block_type_of(type->dtype))
         return tsr_fp8_pack(sc, name, arrays[CODES], arrays[SCALES]);
-    return flip(sc, model, name, tsr_blocks_decode(sc, arrays[CODES], name));
+    return tsr_weight_flip(sc, tsr_model_identify(model, name),
+                           tsr_blocks_decode(sc, arrays[CODES], name));
 }
 
 const tsr_tensor *tsr_weight_rounded(tsr_scope *sc, const tsr_quant_type *type,
@@ -204,8 +198,9 @@ const tsr_tensor *tsr_weight_rounded(tsr_scope *sc, const tsr_quant_type *type,
     const char *name = entry->name;
     if (type->dtype == TSR_U8)
         return tsr_scheme_round(sc, &type->scheme, model, entry);
-    return flip(sc, model, name,
-                tsr_tensor_retype(sc, flip(sc, model, name, entry->tensor), type->dtype, name));
+    tsr_tensor_id id = tsr_model_identify(model, name);
+    return tsr_weight_flip(
+        sc, id, tsr_tensor_retype(sc, tsr_weight_flip(sc, id, entry->tensor), type->dtype, name));
 }
 
 static tsr_codes codes_of(tsr_scope *sc, const tsr_quant_type *type, const tsr_model *model,
@@ -216,7 +211,8 @@ static tsr_codes codes_of(tsr_scope *sc, const tsr_quant_type *type, const tsr_m
         return (tsr_codes){{integers->codes, integers->scales, integers->zeros},
                            2 + !!integers->zeros};
     }
-    const tsr_packing *packing = tsr_tensor_packing(flip(sc, model, entry->name, entry->tensor));
+    const tsr_packing *packing = tsr_tensor_packing(
+        tsr_weight_flip(sc, tsr_model_identify(model, entry->name), entry->tensor));
     tsr_codes codes = {0};
     for (; codes.count < packing->part_count; codes.count++)
         codes.arrays[codes.count] = packing->parts[codes.count].tensor;
