@@ -9,10 +9,11 @@
 
 enum { MAX_STACKS = 16, MAX_MISSING = 1000 };
 
+/* Those that have tables come here when their tensors do not fit them (other_forms.c). */
 #define UNIFORM_TYPES                                                                              \
     "bert roberta xlm-roberta camembert distilbert electra mpnet deberta deberta-v2 t5 mt5 bart "  \
-    "mbart marian pegasus m2m_100 whisper vit deit dinov2 bloom gptj gpt_neo gpt_bigcode "         \
-    "codegen falcon mpt olmo stablelm starcoder2 cohere"
+    "mbart marian pegasus m2m_100 whisper vit deit dinov2 opt bloom gptj gpt_neo gpt_bigcode "     \
+    "codegen falcon mpt phi olmo olmo2 stablelm starcoder2 cohere"
 
 /* What comes before a layer's number. The second kind may follow a name, such as "bert.". */
 #define PLAIN_STACKS "layers. h. model.layers. transformer.h. transformer.blocks."

@@ -93,7 +93,8 @@ def test_an_unheard_of_family_may_have_unequal_layers(tonsor, tmp_path):
     healthy(tonsor, model.save(tmp_path / "c"))
 
 
-def test_an_untied_config_with_no_head_in_a_family_without_a_table(broken, llama, tmp_path):
-    llama.config["model_type"] = "olmo2"
+@pytest.mark.parametrize("model_type", ["olmo", "olmo2"])
+def test_an_untied_config_with_no_head_and_no_table_that_fits(broken, llama, tmp_path, model_type):
+    llama.config["model_type"] = model_type
     del llama.tensors["lm_head.weight"]
     broken(llama.save(tmp_path / "olmo"), "missing-tensor", "lm_head", "random")
