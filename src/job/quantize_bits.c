@@ -10,6 +10,7 @@
 #include "compress/quantize/imatrix.h"
 #include "compress/width/shape.h"
 #include "layout/gguf/gguf.h"
+#include "layout/gguf/mix.h"
 #include "model/dropped.h"
 
 enum { MOST_BITS = 64 };
@@ -141,12 +142,29 @@ static uint64_t added_bytes(tsr_scope *sc, const tsr_model *model)
     return (after - before) * sizeof(float);
 }
 
+/* Per-layer embeddings can be half of a model, and no probe measures their harm. So they get the
+ * largest of these types that is within the bits, or else the smallest. */
+static void plan_layer_embeddings(tsr_scope *sc, tsr_compress_job *c)
+{
+    static const tsr_dtype types[] = {TSR_Q2_K, TSR_Q3_K, TSR_Q4_K, TSR_Q5_K, TSR_Q6_K, TSR_Q8_0};
+    tsr_tensor_id id = tsr_model_role(c->model, TSR_PLE_EMBEDDING, 0);
+    for (size_t i = 0; id.spec && i < TSR_COUNT(types); i++) {
+        tsr_dtype dtype = tsr_mix_fall_back(types[i], tsr_gguf_row_length(c->model, id));
+        if (!i || bits_of(tsr_dtypes[dtype].bytes, tsr_dtypes[dtype].values) <= c->bits)
+            tsr_type_plan_set(
+                sc, &c->types,
+                (tsr_planned_type){.name = tsr_model_name(sc, c->model, id), .type.dtype = dtype});
+    }
+}
+
 /* Dropped sublayers are zeros in a GGUF file, and take as much room as any. */
 static bool open_budget(tsr_scope *sc, tsr_compress_job *c, uint64_t parameters, tsr_bits *bits)
 {
     tsr_model_omit_tied_head(sc, c->model);
-    if (!tsr_model_zero_dropped(sc, c->model) || !tsr_compress_job_plan_types(sc, c, c->model) ||
-        !tsr_type_budget_open(sc, c->model, &c->types, c->sparse.count > 0, &bits->budget))
+    if (!tsr_model_zero_dropped(sc, c->model) || !tsr_compress_job_plan_types(sc, c, c->model))
+        return false;
+    plan_layer_embeddings(sc, c);
+    if (!tsr_type_budget_open(sc, c->model, &c->types, c->sparse.count > 0, &bits->budget))
         return false;
     bits->plan = c->types;
     uint64_t added = added_bytes(sc, c->model);

@@ -240,9 +240,11 @@ def test_llama_cpp_has_the_reported_divergence(tonsor, llama_cpp, tmp_path, name
     """It decodes the blocks first, since it would round the activations too."""
     source, out, text = tmp_path / "in", tmp_path / "out.gguf", Text(tmp_path)
     wanted = logits_of(with_table(wide(source, name)), text)
-    report = tonsor.json("quantize", source, out, "--type", "q4_0", *text.flags, "--no-sync")
+    goal = ["--bits", 6] if name.startswith("gemma4") else ["--type", "q4_0"]
+    report = tonsor.json("quantize", source, out, *goal, *text.flags, "--no-sync")
     assert "quantized" not in codes(report, "warning")
-    assert all(kind == "q4_0" for n, kind in types_of(out).items() if n.endswith("_exps.weight"))
+    large = ("_exps.weight", "token_embd.weight", "ssm_out.weight")
+    assert all("q" in kind for n, kind in types_of(out).items() if n.endswith(large))
     floats = llama_cpp.quantize(out, tmp_path / "f32.gguf", "F32", "--allow-requantize")
     found = divergence(llama_cpp.logits(floats, list(text.held_out)), wanted)
     assert found == pytest.approx(report["kl_divergence"], rel=0.01)

@@ -51,9 +51,9 @@ tsr_model *tsr_type_plan_outline(tsr_scope *sc, const tsr_type_plan *plan, const
             continue;
         tsr_tensor_id id = tsr_model_identify(outline, entry->name);
         bool has_codes = tsr_quant_type_has_codes(type),
-             is_table =
-                 has_codes && (id.spec->role == TSR_POSITIONS ||
-                               (id.spec->role == TSR_EMBEDDING && !tsr_model_is_tied(model)));
+             is_table = has_codes &&
+                        (id.spec->role == TSR_POSITIONS || id.spec->role == TSR_PLE_EMBEDDING ||
+                         (id.spec->role == TSR_EMBEDDING && !tsr_model_is_tied(model)));
         entry->tensor = is_table
                             ? tsr_weight_rounded(sc, type, outline, entry)
                             : tsr_tensor_dequantize(sc, entry->tensor,
