@@ -28,6 +28,7 @@ SETTINGS = {name: {} for name in newer_families.DECODERS | newer_families.WRAPPE
     "deepseek_v2-lite": LATENT,
     "deepseek_v3": LATENT,
     "gpt_oss": OSS,
+    "gemma4": {"use_bidirectional_attention": "vision"},
     "olmo3": {"rope_theta": 5e5},
     "qwen2_moe": {"mlp_only_layers": [], "use_sliding_window": False},
     "gemma3": {"query_pre_attn_scalar": 16},
@@ -107,6 +108,14 @@ def test_the_scale_of_latent_attention(tonsor, llama_cpp, tmp_path, scaling):
     assert_computes(llama_cpp.logits(path), model)
     tonsor("convert", as_anothers(path, tmp_path / "anothers.gguf"), tmp_path / "back", "--no-sync")
     assert_computes(judge.logits(tmp_path / "back"), model)
+
+
+def test_gpt_oss_as_published_has_its_yarn_rounded(tonsor, llama_cpp, tmp_path):
+    yarn = YARN | {"rope_theta": 1e4, "truncate": False}
+    saved(tmp_path / "in", "gpt_oss", rope_parameters=yarn)
+    report = tonsor.json("convert", tmp_path / "in", tmp_path / "out.gguf", "--no-sync")
+    assert "cannot-express" in codes(report, "warning")
+    assert_computes(llama_cpp.logits(tmp_path / "out.gguf"), saved(tmp_path / "rounded", "gpt_oss"))
 
 
 # ---- Cuts ----
@@ -250,6 +259,14 @@ def test_llama_cpp_has_the_reported_divergence(tonsor, llama_cpp, tmp_path, name
     assert found == pytest.approx(report["kl_divergence"], rel=0.01)
     bits = 8 * sum(data.nbytes for _, data in tensors_of(out).values()) / report["parameters"]
     assert bits == pytest.approx(report["bits_per_weight"], rel=1e-3)
+
+
+def test_a_type_that_is_not_decoded_is_still_copied(tonsor, llama_cpp, tmp_path):
+    wide(tmp_path / "in", "gpt_oss")
+    tonsor("convert", tmp_path / "in", tmp_path / "f32.gguf", "--no-sync")
+    theirs = llama_cpp.quantize(tmp_path / "f32.gguf", tmp_path / "theirs.gguf", "TQ2_0")
+    assert "unsupported" in codes(tonsor.json("convert", theirs, tmp_path / "copy.gguf"), "note")
+    assert_same_tensors(tmp_path / "copy.gguf", theirs)
 
 
 def test_our_imatrix_has_the_heads_in_llama_cpps_order(tonsor, llama_cpp, tmp_path):

@@ -13,7 +13,7 @@
 #define SQUARE .square_attention = true
 #define HEADED .needs_head = true
 #define INTERLEAVED .interleaved = true
-#define OWN(name) .own_keys = &tsr_gguf_##name##_keys
+#define OWN(name) .own_keys = (&tsr_gguf_##name##_keys)
 #define LEADING_DENSE .has_leading_dense = true
 #define POST_ATTENTION .mlp_norm = "post_attention_norm"
 #define DELTA SILU, "", "", TENTATIVE, POST_ATTENTION, OWN(delta)

@@ -162,9 +162,14 @@ static bool import_one(tsr_scope *sc, tsr_model *model, tsr_tensor_id id, const 
                         "tensor output.bias should have shape [%" PRIu64 "], and has %s",
                         model->dims.vocab, tsr_shape_text(sc, first->shape));
     const tsr_tensor *t = joined(sc, model, id, pieces);
-    if (!t && tsr_architecture_of(model->family)->is_tentative)
+    bool is_tentative = tsr_architecture_of(model->family)->is_tentative;
+    if (!t && is_tentative)
         return tsr_fail(sc, "shape-mismatch", model->path, "the keys do not fit the shape of %s",
                         tsr_join(sc, &names, " or "));
+    for (size_t i = 0; is_tentative && i < pieces.count; i++)
+        if (!tsr_tensor_is_opaque(t) &&
+            !tsr_tensor_require_values(sc, pieces.at[i], "rearrange it"))
+            return false;
     if (!t)
         t = tsr_is_transposed(id) && first->shape.rank == 2 ? tsr_tensor_transpose(sc, first)
                                                             : first;
