@@ -100,10 +100,12 @@ static bool count_along_rows(tsr_scope *sc, tsr_chunk chunk, uint64_t columns, r
     return ok;
 }
 
-/* A chunk counts the bands of RUN rows that start in it. */
+/* A chunk counts the bands of RUN rows that start in it. The rows of a stack's matrices follow each
+ * other. */
 static bool count_along_columns(tsr_scope *sc, tsr_chunk chunk, run_counts *t)
 {
-    uint64_t rows = chunk.tensor->shape.dims[0], columns = chunk.tensor->shape.dims[1];
+    const tsr_shape *shape = &chunk.tensor->shape;
+    uint64_t columns = shape->dims[shape->rank - 1], rows = chunk.tensor->count / columns;
     uint8_t(*nonzero)[BAND_COLUMNS] = tsr_scratch(sc, RUN * sizeof *nonzero);
     bool ok = true;
     for (uint64_t row = tsr_ceil_div(chunk.first, RUN * columns) * RUN;
@@ -172,8 +174,9 @@ static void classify(const tsr_model *model, const tsr_entry *entry, counter *c)
         (id.spec ? !tsr_is_block_linear(id) || tsr_equal(id.suffix, "bias") || shape.rank < 2
                  : shape.rank != 2 || tsr_match_any(entry->name, "*.gate.weight *.router.*")))
         return;
-    bool transposed = tsr_is_transposed(id) && shape.rank == 2;
-    c->is_matrix = shape.dims[transposed ? 0 : shape.rank - 1] >= RUN;
+    bool transposed = tsr_is_transposed(id);
+    uint64_t inputs = shape.dims[shape.rank - 1 - transposed];
+    c->is_matrix = inputs >= RUN && !(transposed && shape.rank > 2 && inputs % RUN);
     c->transposed = c->is_matrix && transposed;
 }
 

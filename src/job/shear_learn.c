@@ -6,6 +6,7 @@
 
 #include "base/checked.h"
 #include "base/context.h"
+#include "compress/width/fold_gates.h"
 #include "compress/width/shape.h"
 #include "job/train_options.h"
 
@@ -112,6 +113,11 @@ bool tsr_learning_check(tsr_scope *sc, const tsr_compress_job *c, const tsr_mode
     bool is_open = o->keep || o->parameters;
     if (!c->learning)
         return true;
+    if (tsr_gates_obstacle(sc, model))
+        return tsr_fail(sc, "unsupported", model->path,
+                        "masks are not learned for this %s model, since it has %s" TSR_FIX
+                        "pass --recover in place of --learn-masks",
+                        tsr_model_type(model), tsr_gates_obstacle(sc, model));
     if (cuts(o->hidden, d.hidden) && tsr_rotation_obstacle(sc, model))
         return tsr_fail(sc, "cannot-express", model->path,
                         "a mask of the hidden size needs a language-model head, and plain RMS "

@@ -14,6 +14,7 @@
 #include "layout/gguf/mix.h"
 #include "layout/side_files/changes.h"
 #include "layout/side_files/inventory.h"
+#include "model/in_memory.h"
 #include "output/publish.h"
 #include "quant/scheme.h"
 
@@ -214,8 +215,11 @@ static bool conform(tsr_scope *sc, tsr_model *model, const tsr_layout *layout,
     }
     /* GGUF's tensors are made from the model's, and only then is --dtype applied to them. */
     tsr_dtype dtype = layout == &tsr_gguf_layout ? TSR_NO_DTYPE : wanted_dtype(options);
-    return tsr_model_retype(sc, model,
-                            &(tsr_request){dtype, options, layout->name, layout->choose});
+    if (!tsr_model_retype(sc, model, &(tsr_request){dtype, options, layout->name, layout->choose}))
+        return false;
+    if (model->family && model->family->stacks_floats && !tsr_model_encoding(model))
+        tsr_model_stack_experts(sc, model);
+    return true;
 }
 
 /* `stored` has the model's tensors as a GGUF file has them. With none, any blocks are decoded. */

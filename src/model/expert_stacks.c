@@ -163,3 +163,94 @@ void tsr_experts_restack(tsr_scope *sc, tsr_table *tensors, const tsr_table *bef
             tsr_table_add(sc, &stacked, entry->name, entry->tensor);
     *tensors = stacked;
 }
+
+/* ---- By a family's names -------------------------------------------------------------------- */
+
+/* The roles of the matrices that an expert has in a stack, from its first output on. */
+typedef struct {
+    size_t count;
+    tsr_role at[TSR_MAX_STACK_PARTS];
+} stack_roles;
+
+static stack_roles roles_in(tsr_role stack)
+{
+    return stack == TSR_STACKED_DOWN ? (stack_roles){1, {TSR_EXPERT_DOWN}}
+                                     : (stack_roles){2, {TSR_EXPERT_GATE, TSR_EXPERT_UP}};
+}
+
+static const char *expert_name(tsr_scope *sc, const tsr_model *model, tsr_role role, uint64_t layer,
+                               uint64_t expert)
+{
+    tsr_tensor_id id = tsr_model_role(model, role, layer);
+    id.expert = expert;
+    return tsr_model_name(sc, model, id);
+}
+
+static void add_apart(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id,
+                      const tsr_tensor *stack, tsr_table *apart)
+{
+    stack_roles roles = roles_in(id.spec->role);
+    for (uint64_t expert = 0; expert < stack->shape.dims[0]; expert++) {
+        const tsr_tensor *whole = tsr_stack_matrix(sc, stack, expert);
+        if (tsr_is_transposed(id))
+            whole = tsr_tensor_transpose(sc, whole);
+        uint64_t rows = whole->shape.dims[0] / roles.count;
+        for (size_t i = 0; i < roles.count; i++)
+            tsr_table_add(sc, apart, expert_name(sc, model, roles.at[i], id.layer, expert),
+                          tsr_tensor_slice(sc, whole, 0, i * rows, rows));
+    }
+}
+
+void tsr_model_unstack_experts(tsr_scope *sc, tsr_model *model)
+{
+    if (!model->family || !model->family->modules[TSR_GROUP_EXPERTS])
+        return;
+    tsr_table apart = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_tensor_id id = tsr_model_identify(model, entry->name);
+        if (!id.spec || id.group != TSR_GROUP_STACKED) {
+            tsr_table_add(sc, &apart, entry->name, entry->tensor);
+        } else if (id.spec->role == TSR_ROUTER) { /* which has another name beside a stack */
+            id = tsr_model_role(model, TSR_ROUTER, id.layer);
+            tsr_table_add(sc, &apart, tsr_model_name(sc, model, id), entry->tensor);
+        } else if (entry->tensor->shape.rank == 3 &&
+                   tsr_dtype_is_wide_float(entry->tensor->dtype)) {
+            add_apart(sc, model, id, entry->tensor, &apart);
+        } else {
+            return;
+        }
+    }
+    model->tensors = apart;
+}
+
+static const tsr_tensor *joined(tsr_scope *sc, const tsr_model *model, tsr_tensor_id stack)
+{
+    stack_roles roles = roles_in(stack.spec->role);
+    tsr_tensors matrices = {0};
+    for (uint64_t expert = 0; expert < model->dims.experts; expert++)
+        for (size_t i = 0; i < roles.count; i++)
+            TSR_PUSH(sc, &matrices,
+                     tsr_table_get(&model->tensors,
+                                   expert_name(sc, model, roles.at[i], stack.layer, expert)));
+    const uint64_t *dims = matrices.at[0]->shape.dims;
+    const tsr_tensor *whole = tsr_stack_join(
+        sc, &matrices, (tsr_shape){3, {model->dims.experts, roles.count * dims[0], dims[1]}});
+    return tsr_is_transposed(stack) ? transpose_stack(sc, whole) : whole;
+}
+
+void tsr_model_stack_experts(tsr_scope *sc, tsr_model *model)
+{
+    tsr_table stacked = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        tsr_tensor_id id = tsr_model_identify(model, entry->name);
+        if (!id.spec || id.group != TSR_GROUP_EXPERTS) {
+            tsr_table_add(sc, &stacked, entry->name, entry->tensor);
+        } else if (id.expert == 0 && id.spec->role != TSR_EXPERT_UP) {
+            tsr_role role =
+                id.spec->role == TSR_EXPERT_DOWN ? TSR_STACKED_DOWN : TSR_STACKED_GATE_UP;
+            id = tsr_model_role(model, role, id.layer);
+            tsr_table_add(sc, &stacked, tsr_model_name(sc, model, id), joined(sc, model, id));
+        }
+    }
+    model->tensors = stacked;
+}

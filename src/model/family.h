@@ -201,6 +201,7 @@ typedef struct {
     bool ungrouped;   /* has no num_key_value_heads, whatever a config says */
     bool fixed_head_size;     /* which is the hidden size over the heads; `ungrouped` implies it */
     tsr_layer_test *is_dense; /* where only some layers have experts */
+    bool stacks_floats;       /* transformers takes its experts one by one only if quantised */
     bool keeps_dense;         /* a layer with experts has its dense MLP as well */
     struct {
         bool used;

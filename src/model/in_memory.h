@@ -56,4 +56,11 @@ bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *oth
  * matrices have been renamed since. */
 void tsr_experts_restack(tsr_scope *sc, tsr_table *tensors, const tsr_table *before);
 
+/* Gives each expert matrices of its own, as loaders want them if they are quantised. Nothing
+ * changes in a family that has no names for those, or unless the stacks are in floats. */
+void tsr_model_unstack_experts(tsr_scope *sc, tsr_model *model);
+
+/* The reverse, for experts in floats. */
+void tsr_model_stack_experts(tsr_scope *sc, tsr_model *model);
+
 #endif

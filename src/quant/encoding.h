@@ -89,7 +89,7 @@ tsr_table tsr_weights_expand(tsr_scope *sc, const tsr_model *model);
 tsr_json *tsr_unconverted_modules(tsr_scope *sc, const tsr_model *model);
 
 /* Adds to such a list the names that loaders have for that weight's module. */
-void tsr_list_module(tsr_scope *sc, tsr_json *modules, const char *weight);
+void tsr_list_module(tsr_scope *sc, const tsr_model *model, tsr_json *modules, const char *weight);
 
 /* The name of a part of the weight of that name. */
 const char *tsr_part_name(tsr_scope *sc, const char *weight, const tsr_packing *packing,

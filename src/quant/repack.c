@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "kernel/kernel.h"
+#include "model/in_memory.h"
 #include "quant/packed/formats.h"
 #include "quant/retype.h"
 #include "quant/scheme.h"
@@ -223,6 +224,7 @@ static bool apply(tsr_scope *sc, tsr_model *model, const tsr_write_options *give
         return false;
     if (model->stubs.count && tsr_model_has_codes(model))
         return true; /* a check before a download, and the scheme depends on the data */
+    tsr_model_unstack_experts(sc, model);
     tsr_survey *surveys = TSR_ARRAY(sc, tsr_survey, model->tensors.count);
     for (size_t i = 0; i < model->tensors.count; i++)
         if (!tsr_survey_integers(sc, model, model->tensors.at[i].tensor, &surveys[i]))

@@ -220,9 +220,10 @@ static bool check_modules(tsr_scope *sc, const tsr_model *model, const tsr_schem
             return refuse(
                 sc, model, scheme,
                 tsr_format(sc,
-                           "%s stacks its experts, and loaders take them quantised only one by one",
+                           "%s stacks its experts, and transformers cannot load such a stack "
+                           "in integers",
                            entry->name),
-                "save it with transformers' save_original_format=True");
+                "write GGUF, whose types hold stacks");
     return true;
 }
 

@@ -228,12 +228,30 @@ tsr_table tsr_weights_expand(tsr_scope *sc, const tsr_model *model)
 
 /* ---- For configs ---------------------------------------------------------------------------- */
 
-/* transformers 5 calls GPT-NeoX's head by the usual name once it is loaded. */
-void tsr_list_module(tsr_scope *sc, tsr_json *modules, const char *weight)
+static void list_once(tsr_scope *sc, tsr_json *modules, const char *name, const char *stored)
 {
-    tsr_json_push(sc, modules, tsr_json_text(sc, with_ending(sc, weight, ".weight", "")));
-    if (tsr_equal(weight, "embed_out.weight"))
-        tsr_json_push(sc, modules, tsr_json_text(sc, "lm_head"));
+    if (!tsr_equal(name, stored))
+        tsr_json_push(sc, modules, tsr_json_text(sc, name));
+}
+
+/* transformers 5 matches such lists with the names that modules have once they are loaded. Every
+ * head is then an lm_head, and the other parts of a wrapper lie side by side under "model.". */
+void tsr_list_module(tsr_scope *sc, const tsr_model *model, tsr_json *modules, const char *weight)
+{
+    const char *stored = with_ending(sc, weight, ".weight", "");
+    tsr_json_push(sc, modules, tsr_json_text(sc, stored));
+    const tsr_module_spec *spec = tsr_model_identify(model, weight).spec;
+    if (spec && spec->role == TSR_HEAD) {
+        list_once(sc, modules, "lm_head", stored);
+    } else if (model->wrapper && spec) {
+        const char *rest = tsr_after(stored, model->prefix);
+        list_once(sc, modules, tsr_format(sc, "model.language_model.%s", rest), stored);
+    } else if (model->wrapper && !tsr_after(stored, "model.")) {
+        const char *rest = tsr_after(stored, "vision_tower.vision_model.");
+        list_once(sc, modules, tsr_format(sc, "model.%s", stored), stored);
+        if (rest)
+            list_once(sc, modules, tsr_format(sc, "model.vision_tower.%s", rest), stored);
+    }
 }
 
 /* Loaders take every linear module for quantised unless it is listed, even one unknown to the
@@ -246,10 +264,10 @@ tsr_json *tsr_unconverted_modules(tsr_scope *sc, const tsr_model *model)
         bool is_table = row && (row->role == TSR_EMBEDDING || row->role == TSR_POSITIONS);
         if (entry->tensor->shape.rank == 2 && tsr_ends_with(entry->name, ".weight") &&
             !tsr_is_codes(entry) && !is_table)
-            tsr_list_module(sc, modules, entry->name);
+            tsr_list_module(sc, model, modules, entry->name);
     }
     tsr_tensor_id head = tsr_model_role(model, TSR_HEAD, 0);
     if (!tsr_model_get(sc, model, head)) /* a tied one */
-        tsr_list_module(sc, modules, tsr_model_name(sc, model, head));
+        tsr_list_module(sc, model, modules, tsr_model_name(sc, model, head));
     return modules;
 }

@@ -34,6 +34,12 @@ class Mask:
         return (self.multipliers[0] * surplus + self.multipliers[1] * surplus**2).mean()
 
 
+OUTPUT_NORMS = [
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+    ("post_self_attn_layernorm", "post_mlp_layernorm"),
+]
+
+
 class Masked:
     """Hooks that multiply the model's activations by `factors`, which has a mask's by its name."""
 
@@ -42,10 +48,11 @@ class Masked:
         blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
         layers, self.heads = len(blocks), config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", self.heads)
+        inner = getattr(config, "n_inner", None) or getattr(config, "ffn_dim", None)
         shapes = {"layers": (1, layers), "hidden": (1, config.hidden_size)}
         shapes |= {"kv_heads": (layers, kv_heads)}
         shapes |= {"queries": (layers * kv_heads, self.heads // kv_heads)}
-        shapes |= {"ffn": (layers, getattr(config, "n_inner", None) or config.intermediate_size)}
+        shapes |= {"ffn": (layers, inner or config.intermediate_size)}
         if "heads" in target:
             target = target | {"queries": target["heads"] // target["kv_heads"]}
         self.masks = {
@@ -76,17 +83,20 @@ class Masked:
         def before(module, scaled):
             module.register_forward_pre_hook(lambda _, inputs: scaled(inputs[0]))
 
-        def output(_module, _inputs, x):
+        def output(module, inputs, x):
+            if isinstance(x, tuple):  # with a router's scores
+                return output(module, inputs, x[0]), *x[1:]
             return times("layers")(x) * self.factors.get("hidden", torch.ones(1)).flatten()
 
         attention = judge.child(block, ["self_attn", "attention", "attn"])
-        out_proj = judge.child(attention, ["o_proj", "dense", "c_proj"])
+        out_proj = judge.child(attention, ["o_proj", "dense", "c_proj", "out_proj"])
         before(out_proj, times("kv_heads", "queries"))
+        mlp = getattr(block, "fc2", None) or judge.child(block, ["mlp", "feed_forward"])
         if "ffn" in self.masks:
-            before(judge.child(block.mlp, ["down_proj", "dense_4h_to_h", "c_proj"]), times("ffn"))
-        is_normed = hasattr(block, "post_feedforward_layernorm")
-        normed = is_normed and (block.post_attention_layernorm, block.post_feedforward_layernorm)
-        for last in normed or (out_proj, block.mlp):
+            downs = ["down_proj", "dense_4h_to_h", "c_proj", "fc2"]
+            before(judge.child(block if hasattr(block, "fc2") else mlp, downs), times("ffn"))
+        norms = next((pair for pair in OUTPUT_NORMS if hasattr(block, pair[1])), None)
+        for last in [getattr(block, name) for name in norms] if norms else (out_proj, mlp):
             last.register_forward_hook(output)
 
     def norm(self, module, inputs, _output):

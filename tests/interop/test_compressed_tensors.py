@@ -11,10 +11,13 @@ import pytest
 import torch
 
 import judge
+import newer_families
 import packed_models as packed
 
 FORM = "compressed-tensors"
 FP8_JOBS = ["convert --dtype fp8", "quantize --type fp8"]
+NEWER = ["deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "gemma4_text", "opt-350m", "gpt_oss"]
+NEWER += ["gemma4_text-moe", "gemma3", "llava", "qwen2_5_vl", "qwen3_5_moe", "llama4"]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +30,10 @@ def loader(tmp_path_factory):
 @pytest.fixture
 def check(tonsor, loader):
     return lambda out: torch.testing.assert_close(
-        loader.logits(out), packed.decoded_logits(tonsor, out), atol=2e-4, rtol=1e-4
+        loader.logits(out, judge.kind_of(out)),
+        packed.decoded_logits(tonsor, out),
+        atol=2e-4,
+        rtol=1e-4,
     )
 
 
@@ -41,6 +47,19 @@ def test_families(tonsor, check, tmp_path, family):
     if family == "mixtral":
         for flags in (["w4a16_asym"], ["w4a16", "--format", "gptq"]):
             tonsor.refuses("convert", source, tmp_path / "no", "--dtype", *flags, says="experts")
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_newer_families(tonsor, check, tmp_path, name):
+    source, out = newer_families.saved(tmp_path / "in", name), tmp_path / "out"
+    flags = ["--dtype", "w8a16", "--group-size", -1]
+    if name in ("gpt_oss", "gemma4_text-moe"):
+        tonsor.refuses("convert", source, out, *flags, says="stacks its experts")
+        return
+    tonsor("convert", source, out, *flags)
+    check(out)
+    found, wanted = (judge.load(tmp_path / name).state_dict() for name in ("dense", "in"))
+    torch.testing.assert_close(found, wanted, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("job", [*packed.JOBS, *packed.OTHER_BITS, *FP8_JOBS])

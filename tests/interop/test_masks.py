@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import judge
+import newer_families
 import test_cuts as cuts
 from harness.program import Program
 from judge import FAMILIES
@@ -24,6 +25,17 @@ CANNOT_CUT = {
     "qwen3_moe": ["ffn"],
     "gpt_neox": ["hidden", "heads", "kv_heads"],
     "gpt2": ["hidden", "heads", "kv_heads"],
+}
+NEWER = {
+    "gpt_oss": "layers heads kv_heads",
+    "glm4": "layers heads kv_heads ffn",
+    "glm4_moe": "layers hidden heads kv_heads",
+    "qwen2_moe": "layers hidden heads kv_heads",
+    "olmo2": "layers ffn",
+    "phi": "layers ffn",
+    "opt": "layers ffn",
+    "cohere2": "layers heads kv_heads ffn",
+    "llama4_text": "layers heads kv_heads",
 }
 
 
@@ -91,6 +103,12 @@ def check_gradients(learn, tmp_path, source, target):
 def test_the_gradients_and_the_fold_of_each_family(learn, tmp_path, family):
     target = {k: v for k, v in EVERYTHING.items() if k not in CANNOT_CUT.get(family, [])}
     check_gradients(learn, tmp_path, saved(tmp_path / "in", family), target)
+
+
+@pytest.mark.parametrize(("name", "sizes"), NEWER.items())
+def test_those_of_the_newer_families(learn, tmp_path, name, sizes):
+    target = {size: EVERYTHING[size] for size in sizes.split()}
+    check_gradients(learn, tmp_path, newer_families.saved(tmp_path / "in", name), target)
 
 
 @pytest.mark.parametrize(

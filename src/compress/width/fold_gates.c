@@ -2,8 +2,20 @@
  * gated norm already averages over the open channels only, so its gain needs no correction. */
 #include "compress/width/fold_gates.h"
 
+#include "base/context.h"
 #include "compress/width/shape.h"
 #include "model/config.h"
+
+const char *tsr_gates_obstacle(tsr_scope *sc, const tsr_model *model)
+{
+    const tsr_arch *arch = tsr_arch_of(tsr_scope_muted(sc), model);
+    for (size_t i = 0; arch && i < arch->layer_count; i++)
+        if (arch->layers[i].kind != TSR_MULTI_HEAD)
+            return arch->layers[i].kind == TSR_LATENT ? "latent attention" : "linear attention";
+    if (model->family->resize_layer)
+        return "blocks of different widths";
+    return arch && arch->norms_sums ? "norms after its residual additions" : NULL;
+}
 
 static size_t sublayer_count(const tsr_dims *dims)
 {
@@ -96,6 +108,7 @@ static const tsr_tensor *multiply(tsr_scope *sc, const tsr_arch *arch, tsr_role 
     case TSR_ATTN_OUT:
     case TSR_DOWN:
     case TSR_EXPERT_DOWN:
+    case TSR_SHARED_DOWN:
     case TSR_STACKED_DOWN: return out_proj_times(sc, arch, t, axes, gates);
     default: return t;
     }

@@ -5,6 +5,9 @@
 #include "compress/width/prune_width.h"
 #include "engine/backward.h"
 
+/* What the model has that gates do not fit, to follow "it has"; NULL if they do. */
+const char *tsr_gates_obstacle(tsr_scope *sc, const tsr_model *model);
+
 /* `gates` are those of each sublayer and then the final norm's, as tsr_l0_settle leaves them. */
 
 /* A flag for each sublayer whose output they shut, or NULL if there is none. */

@@ -71,7 +71,7 @@ const tsr_family tsr_llama4_family = {
     .modules = {tsr_llama_outer, tsr_llama_attn, tsr_llama_norms, llama4_mlp, llama4_router,
                 llama4_experts, llama4_stacked, llama4_shared},
     .describe = describe, .is_dense = is_dense, .list_layers = list_layers,
-    .check = tsr_check_rotating_layers,
+    .stacks_floats = true, .check = tsr_check_rotating_layers,
     .rope = {.used = true, .adjacent = true, .rotates = tsr_rotates_as_listed},
     .window = {.used = true, .listed = true, .chunked = true, .slides = tsr_rotates_as_listed},
     DEFAULTS(202048, 5120, 8192, 48, 40, 131072,

@@ -75,7 +75,7 @@ void tsr_compressed_tensors_describe(tsr_scope *sc, const tsr_model *model,
                 tsr_json_push(sc, targets, tsr_json_text(sc, "Linear"));
             }
             if (targets != usual || !in_blocks)
-                tsr_list_module(sc, targets, entry->name);
+                tsr_list_module(sc, model, targets, entry->name);
         }
     }
 }
