@@ -20,10 +20,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from harness.llama import shapes
 from harness.text import write_random_text
 from measure import Words, ask, remove
-from models import SMOLLM2, TINYLLAMA, Model
+from models import QWEN3_30B_A3B, SMALL_DEEPSEEK_V3, SMOLLM2, TINYLLAMA, Model, shapes
 from run import describe_machine, print_table
 
 LENGTH = 512
@@ -39,14 +38,24 @@ class Case:
 
 
 CASES = {"135m": Case(SMOLLM2, 16), "1.1b": Case(TINYLLAMA, 4)}
+CASES |= {"qwen3_moe": Case(QWEN3_30B_A3B, 16), "deepseek_v3": Case(SMALL_DEEPSEEK_V3, 16)}
+
+
+def share_used(config: dict[str, Any], name: str) -> float:
+    """Of the tokens, those that pass through a matrix."""
+    if ".experts." not in name:
+        return "_proj" in name or name.endswith(".gate.weight")
+    experts = config.get("num_experts") or config["n_routed_experts"]
+    return float(config["num_experts_per_tok"] / experts)
 
 
 def flops_per_token(config: dict[str, Any], whole: bool) -> int:
     """Unless `whole`, without the last MLP and the head."""
-    hidden = config["hidden_size"]
-    weights = sum(math.prod(shape) for name, shape in shapes(config).items() if "_proj." in name)
+    hidden, sizes = config["hidden_size"], shapes(config)
+    weights = sum(share_used(config, name) * math.prod(sizes[name]) for name in sizes)
     weights += hidden * (config["vocab_size"] if whole else -3 * config["intermediate_size"])
-    return int(2 * weights + 2 * config["num_hidden_layers"] * hidden * LENGTH)
+    attended = sizes["model.layers.0.self_attn.o_proj.weight"][1]
+    return int(2 * weights + 2 * config["num_hidden_layers"] * attended * LENGTH)
 
 
 def write_gguf(path: Path, config: dict[str, Any]) -> None:
@@ -101,7 +110,7 @@ def race(model: Model, windows: int, blas: str, llama_bench: Path | None) -> Ite
         sys.exit(f"Tonsor's loss is {ours['loss']}, and transformers' {theirs['loss']}")
     yield row("transformers", theirs["tokens_per_second"], peak_mib)
     remove(folder)
-    if llama_bench:
+    if llama_bench and model.config["model_type"] == "llama":
         write_gguf(file := model.folder / "model.gguf", model.config)
         options = f"-p {LENGTH} -n 0 -r {windows // 2} -t {CORES} -fa 1 -o json"
         (theirs,), peak_mib = ask([llama_bench, "-m", file, *options.split()])

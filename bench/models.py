@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.llama import CONFIG, shapes
+from harness.families import FAMILIES, NEWER
+from harness.llama import CONFIG
 from harness.tensors import (
     Tensor,
     read_safetensors_header,
@@ -54,8 +55,44 @@ LLAMA_3_8B: dict[str, Any] = TINYLLAMA | {
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
 }
+# Two blocks of each, and a vocabulary that gives the head the share that it has in the whole.
+QWEN3_30B_A3B: dict[str, Any] = TINYLLAMA | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_hidden_layers": 2,
+    "vocab_size": 6144,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "decoder_sparse_step": 1,
+}
+SMALL_DEEPSEEK_V3: dict[str, Any] = TINYLLAMA | {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 0,
+    "vocab_size": 7680,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 64,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+}
 BF16_ONE = b"\x80\x3f"
 NOISE_VALUES = 1_000_003  # a prime, so that no two heads or tensors come out equal
+
+
+def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    layout_of, _ = (FAMILIES | NEWER)[config["model_type"]]
+    return dict(layout_of(config))
 
 
 def name_for(stem: str, layout: str) -> str:
@@ -87,7 +124,7 @@ def set_gains_to_one(path: Path) -> None:
 
 @dataclass
 class Model:
-    """A bf16 Llama. A sparse one is zeros that take no room on disk."""
+    """In bf16. A sparse one is zeros that take no room on disk."""
 
     tonsor: Path
     folder: Path

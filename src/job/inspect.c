@@ -33,7 +33,7 @@ static void describe_architecture(tsr_scope *sc, const tsr_model *model, tsr_jso
     tsr_json_set_count(sc, sizes, "hidden", d->hidden);
     tsr_json_set_count(sc, sizes, "heads", d->heads);
     tsr_json_set_count(sc, sizes, "kv_heads", d->kv_heads);
-    tsr_json_set_count(sc, sizes, "head_dim", d->head_dim);
+    tsr_json_set_count(sc, sizes, "head_dim", d->head_dim + d->mla.plain_dim);
     tsr_json_set_count(sc, sizes, "ffn", d->expert_ffn ? d->expert_ffn : d->ffn);
     tsr_json_set_count(sc, sizes, "experts", d->experts);
     tsr_json_set_count(sc, sizes, "vocabulary", d->vocab);

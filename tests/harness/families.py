@@ -78,10 +78,11 @@ def mixtral(config):
 
 
 def qwen3_moe(config):
-    """Block 1 has experts, and the others are dense."""
+    step = config["decoder_sparse_step"]
+    mixed = range(step - 1, config["num_hidden_layers"], step)
     sizes = config["num_experts"], config["moe_intermediate_size"]
-    mixture = experts(config, "mlp", ["gate_proj", "up_proj", "down_proj"], *sizes, layers=[1])
-    return without(qwen3(config), r"\.1\.mlp\.") | mixture
+    mixture = experts(config, "mlp", ["gate_proj", "up_proj", "down_proj"], *sizes, layers=mixed)
+    return without(qwen3(config), rf"\.({'|'.join(map(str, mixed))})\.mlp\.") | mixture
 
 
 def gpt_neox(config):

@@ -96,7 +96,7 @@ def check_gradients(learn, tmp_path, source, target):
     for name, gradient in read_gradients(tmp_path / "out"):
         error = (gradient - wanted[name].flatten()).abs().max()
         assert error <= TOLERANCE * wanted.pop(name).abs().max() + floor, name
-    assert not wanted
+    assert all(name.endswith("correction_bias") for name in wanted)  # which only chooses
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,6 +8,7 @@ import transformers
 
 import judge
 import lm_harness
+import newer_families
 from harness.tasks import MAKERS, items_of, read_lines, write_lines
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
@@ -105,3 +106,13 @@ def test_other_kinds_of_model(agrees, tokenizer, tmp_path, family, settings):
     model = saved(tmp_path / "model", tokenizer, family, **settings)
     report, _ = agrees(model, "hellaswag", items_of("hellaswag", 8), shots=1)
     assert ("lose their start" in str(report.get("findings"))) == (family == "gpt2")
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt_oss", "qwen3_5_text", "gemma4_text"]
+)
+def test_newer_kinds_of_attention(agrees, tokenizer, tmp_path, name):
+    sizes = {"vocab_size": 300, "vocab_size_per_layer_input": 300, "max_position_embeddings": 1024}
+    newer_families.random_model(name, **sizes).save_pretrained(folder := tmp_path / "model")
+    tokenizer.save_pretrained(folder)
+    agrees((folder, lm_harness.open_model(folder)), "arc_easy", items_of("arc_easy", 3), shots=0)

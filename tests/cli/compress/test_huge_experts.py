@@ -1,43 +1,63 @@
-"""A block of DeepSeek-V3's shapes is 23 GB in bf16, and twice that in f32. The engine holds one
-expert at a time, so it needs far less."""
+"""DeepSeek-V3 at its real size, in files that take no room. One of its blocks is 46 GB in f32. The
+engine holds one expert at a time, so it needs far less."""
 
 import json
+import math
 import re
 
 import pytest
 
-from harness.families import experts, qwen3, without
+from harness.families import deepseek_v3
 from harness.llama import CONFIG
 from harness.tensors import write_sparse_safetensors
 from harness.text import write_byte_tokenizer, write_random_text
 
 GB = 10**9
+SHARDS, FP8_BLOCK = 163, 128
 SHAPES = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "num_hidden_layers": 1,
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
     "vocab_size": 129_280,
     "hidden_size": 7168,
     "intermediate_size": 18_432,
     "num_attention_heads": 128,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "num_experts": 256,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 2048,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 163_840,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK] * 2},
 }
 
 
+def parts_of(name, shape):
+    if "_proj" not in name:
+        return {name: ("f32" if name.endswith("bias") else "bf16", shape)}
+    blocks = tuple(math.ceil(size / FP8_BLOCK) for size in shape)
+    return {name: ("f8_e4m3", shape), name + "_scale_inv": ("f32", blocks)}
+
+
 def save_huge(folder):
-    """All zeros, in a file that takes no room."""
     config = CONFIG | SHAPES
-    names = ["gate_proj", "up_proj", "down_proj"]
-    layout = without(qwen3(config), r"\.mlp\.")
-    layout |= experts(config, "mlp", names, config["num_experts"], config["moe_intermediate_size"])
+    weights = [parts_of(*each) for each in deepseek_v3(config).items()]
+    size, weight_map = math.ceil(len(weights) / SHARDS), {}
+    for shard in range(SHARDS):
+        name = f"model-{shard + 1:05}-of-{SHARDS:06}.safetensors"
+        layout = {k: v for parts in weights[shard * size :][:size] for k, v in parts.items()}
+        write_sparse_safetensors(folder / name, layout)
+        weight_map |= dict.fromkeys(layout, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(config))
-    layout = {name: ("bf16", shape) for name, shape in layout.items()}
-    write_sparse_safetensors(folder / "model.safetensors", layout)
     return write_byte_tokenizer(folder)
 
 
@@ -55,6 +75,10 @@ def data(new_folder):
 def least_bytes(tonsor, *args):
     error = tonsor.refuses(*args, "--memory", "1MB", code="too-little-memory")
     return int(re.search(r"--memory (\d+)MB", error["fix"])[1]) * 10**6
+
+
+def test_its_size(tonsor, model):
+    assert round(tonsor.json("inspect", model)["parameters"] / 10**9) == 671
 
 
 def test_eval_needs_little(tonsor, model, data):
