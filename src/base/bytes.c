@@ -78,7 +78,8 @@ static uint64_t mix(uint64_t x)
 uint64_t tsr_hash(uint64_t seed, const void *bytes, size_t size)
 {
     uint64_t hash = mix(mix(seed + 1) ^ size);
-    for (tsr_cursor in = {.rest = {bytes, size}}; in.rest.size;)
-        hash = mix(hash ^ tsr_take_uint(&in, tsr_min(in.rest.size, 8)));
-    return hash;
+    tsr_cursor in = {.rest = {bytes, size}};
+    while (in.rest.size >= 8) /* a constant width is one load */
+        hash = mix(hash ^ tsr_take_uint(&in, 8));
+    return in.rest.size ? mix(hash ^ tsr_take_uint(&in, in.rest.size)) : hash;
 }

@@ -10,6 +10,7 @@
 typedef struct {
     struct tsr_map_slot *slots;
     size_t count, capacity;
+    uint64_t seed;
 } tsr_map;
 
 /* The key's value, or TSR_ABSENT. */

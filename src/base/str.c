@@ -9,10 +9,13 @@ enum { MAX_DIGITS = 18, LISTED = 4 };
 
 char *tsr_format(tsr_scope *sc, const char *format, ...)
 {
+    char small[256];
     va_list args;
     va_start(args, format);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
+    size_t size = (size_t)vsnprintf(small, sizeof small, format, args) + 1;
     va_end(args);
+    if (size <= sizeof small)
+        return tsr_substring(sc, small, size - 1);
     char *text = tsr_alloc(sc, size, 1);
     va_start(args, format);
     vsnprintf(text, size, format, args);
@@ -92,19 +95,35 @@ bool tsr_is_one_of(const char *word, const char *words)
     return false;
 }
 
+static const char *match(const char *text, const char *pattern, const char *end, uint64_t *numbers,
+                         bool whole);
+
+/* What follows a '*'. A name of a large model meets dozens of these, so few places are tried. */
+static const char *match_anywhere(const char *text, const char *pattern, const char *end,
+                                  uint64_t *numbers, bool whole)
+{
+    size_t literal = 0, length = strlen(text);
+    while (pattern + literal < end && pattern[literal] != '*' && pattern[literal] != '#')
+        literal++;
+    if (whole && pattern + literal == end)
+        return literal <= length && !memcmp(text + length - literal, pattern, literal)
+                   ? text + length
+                   : NULL;
+    for (; !literal || (text = strchr(text, *pattern)); text++) {
+        const char *rest = match(text, pattern, end, numbers, whole);
+        if (rest || !*text)
+            return rest;
+    }
+    return NULL;
+}
+
 /* Matches the pattern up to `end`; `whole` demands that no text is left. Returns what is. */
 static const char *match(const char *text, const char *pattern, const char *end, uint64_t *numbers,
                          bool whole)
 {
     for (; pattern < end; pattern++) {
-        if (*pattern == '*') {
-            for (;; text++) {
-                const char *rest = match(text, pattern + 1, end, numbers, whole);
-                /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `text` is never NULL */
-                if (rest || !*text)
-                    return rest;
-            }
-        }
+        if (*pattern == '*')
+            return match_anywhere(text, pattern + 1, end, numbers, whole);
         if (*pattern == '#') {
             size_t digits = strspn(text, "0123456789");
             if (digits == 0 || digits > MAX_DIGITS)

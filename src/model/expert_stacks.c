@@ -235,7 +235,7 @@ static const tsr_tensor *joined(tsr_scope *sc, const tsr_model *model, tsr_tenso
     const uint64_t *dims = matrices.at[0]->shape.dims;
     const tsr_tensor *whole = tsr_stack_join(
         sc, &matrices, (tsr_shape){3, {model->dims.experts, roles.count * dims[0], dims[1]}});
-    return tsr_is_transposed(stack) ? transpose_stack(sc, whole) : whole;
+    return tsr_is_transposed(stack) ? tsr_stack_transpose(sc, whole) : whole;
 }
 
 void tsr_model_stack_experts(tsr_scope *sc, tsr_model *model)

@@ -140,7 +140,7 @@ static bool resolve_heads(tsr_scope *sc, const tsr_model *model, const tsr_dims 
             wanted->kv_heads ? tsr_format(sc, "%" PRIu64, t->kv_heads) : "any number", group);
     return t->heads == d->heads || !tsr_heads_obstacle(model) ||
            tsr_fail(sc, "cannot-express", model->path,
-                    "a %s %s, so it cannot have fewer heads" TSR_FIX
+                    "this %s %s, so it cannot have fewer heads" TSR_FIX
                     "cut --layers or --ffn instead",
                     tsr_model_type(model), tsr_heads_obstacle(model));
 }

@@ -83,6 +83,7 @@ typedef struct {
     const tsr_router_spec *router; /* or NULL */
     tsr_param_count params;
     double budget;
+    uint64_t grain;
     tsr_shape_budget rules;
     double sensitivities[KINDS]; /* the damage of cutting all of a kind; infinite if it is not to be
                                     cut */
@@ -113,7 +114,7 @@ static uint64_t group_size_for(const shape_search *m, uint64_t width)
 /* Widths stay multiples of what kernels and quantisers like, as far as the model's own are. */
 static uint64_t step_for(const shape_search *m, uint64_t width)
 {
-    uint64_t grain = tsr_width_grain(m->model), step = width % grain ? 1 : grain;
+    uint64_t step = width % m->grain ? 1 : m->grain;
     while (step < 256 && width % (2 * step) == 0 && 2 * step * 16 <= width)
         step *= 2;
     uint64_t whole_groups = step;
@@ -304,8 +305,8 @@ bool tsr_shape_choose(tsr_scope *sc, const tsr_model *model, tsr_shape_budget bu
                       tsr_arch_router(tsr_arch_of(sc, model)),
                       tsr_param_count_of(sc, model, NULL),
                       (double)budget.parameters,
-                      budget,
-                      {0}};
+                      tsr_width_grain(model),
+                      .rules = budget};
     *trials = 0;
     for (size_t kind = 0; kind < KINDS; kind++) {
         tsr_dims shape;
