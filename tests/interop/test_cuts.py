@@ -34,11 +34,11 @@ def load(folder):
 
 
 class Text:
-    def __init__(self, folder):
-        path = write_random_text(folder / "text.txt", LENGTH * (SAMPLES + VALIDATION + HELD_OUT))
+    def __init__(self, folder, samples=SAMPLES):
+        path = write_random_text(folder / "text.txt", LENGTH * (samples + VALIDATION + HELD_OUT))
         windows = torch.tensor(list(path.read_bytes())).view(-1, LENGTH)
-        self.calibration, self.held_out = windows[:SAMPLES], windows[-HELD_OUT:]
-        self.flags = ["--data", path, "--seq-len", LENGTH, "--samples", SAMPLES]
+        self.calibration, self.held_out = windows[:samples], windows[-HELD_OUT:]
+        self.flags = ["--data", path, "--seq-len", LENGTH, "--samples", samples]
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
-"""Tries every yes and no in the tables of docs/formats.md. Other tests check the results."""
+"""Tries every yes and no in the tables of docs/formats.md and docs/families.md. Other tests
+check the results."""
 
 import pytest
 
 import judge
+import newer_families
+import test_gguf_families as released
 from harness.gguf import small_llama
 from harness.llama import Llama
 from harness.manual import SPAN, table
@@ -23,13 +26,14 @@ RUN = ["generate {source} --prompt a --max-tokens 2", "score {source} " + WINDOW
 RUN += ["eval {source} " + WINDOWS, "drop {source} {out} --count 1 " + WINDOWS]
 
 
-def rows_by_name(heading, column):
-    rows = table("docs/formats.md", heading)
+def rows_by_name(heading, column, page="docs/formats.md"):
+    rows = table(page, heading)
     return {name: row for row in rows for name in SPAN.findall(row[column])}
 
 
 LAYOUTS = rows_by_name("Layouts", "Layout")
-FAMILIES = rows_by_name("Families", "`model_type`")
+CUTTING = rows_by_name("Running and cutting", "`model_type`", "docs/families.md")
+WRITING = rows_by_name("Converting and quantising", "`model_type`", "docs/families.md")
 WEIGHTS = rows_by_name("Weights", "Such as")
 
 
@@ -111,39 +115,61 @@ AS_RELEASED = {
     "gemma2": {"tie_word_embeddings": True},
     "gemma3_text": {"num_hidden_layers": 6},
     "phi3": {"pad_token_id": 0},
-    "mixtral": {"num_local_experts": 2},
-    "qwen3_moe": judge.EXPERTS | {"num_experts": 2, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": judge.EXPERTS | {"num_experts": 3, "norm_topk_prob": True},
     "gpt_neox": {"hidden_act": "gelu"},
     "gpt2": {"n_inner": 56},
     "smollm3": {"pad_token_id": 0},
-    "opt": {"ffn_dim": 56},
 }
+STAND_INS = {"baichuan": "baichuan2-7b", "deepseek_v2": "deepseek_v2-lite"}
 
 
 def test_every_family_has_a_row():
-    assert set(FAMILIES) == {*judge.known_types(), "opt"}
+    only_wrapped = {"qwen2_5_vl_text", "qwen3_vl_text"}
+    wanted = {*judge.known_types(), *newer_families.WRAPPERS, "bloom"} - only_wrapped
+    assert set(CUTTING) == set(WRITING) == wanted
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_families(check, tmp_path, family):
-    settings = {"vocab_size": 256, "head_dim": 8} | AS_RELEASED.get(family, {})
-    judge.random_model(family, **settings).save_pretrained(tmp_path / "source")
-    write_byte_tokenizer(tmp_path / "source")
-    shear = "shear source {out} " + WINDOWS
+def trials_for(family, source):
+    """Saves a model of the family there."""
+    name = STAND_INS.get(family, family)
+    if name in newer_families.DECODERS | newer_families.WRAPPERS:
+        released.saved(source, name)
+        block, heads, experts = 3, 4, "75%"
+    else:
+        settings = {"vocab_size": 256, "head_dim": 8} | AS_RELEASED.get(family, {})
+        judge.random_model(family, **settings).save_pretrained(source)
+        block, heads, experts = 2, 3, 2
+    write_byte_tokenizer(source)
+    mixture = source
+    if family.startswith("gemma4"):  # which has experts in only one of its sizes
+        mixture = source.with_name("mixture")
+        newer_families.saved(mixture, name, **newer_families.GEMMA4_LARGE)
+    shear, drop = "shear source {out} " + WINDOWS, f"drop source {{out}} --blocks {block}"
     trials = {
         f"To {layout}": "convert source {out} --to " + layout.lower()
         for layout in ("Composer", "Meta", "Mistral", "GGUF")
     }
-    trials |= {
+    return trials | {
+        "W4A16": "quantize source {out} --type w4a16 --group-size -1 --method rtn " + WINDOWS,
         "Run": RUN,
-        "Drop blocks": "drop source {out} --blocks 2",
-        "Drop sublayers": "drop source {out} --attn 1 --mlp 2",
-        "Prune": "prune source {out} --sparsity 50% " + WINDOWS,
-        "Shear MLPs": shear + " --ffn 16",
-        "Shear heads": shear + " --heads 3",
-        "Shear hidden": shear + " --hidden 24",
+        "Drop blocks": drop,
+        "Drop sublayers": f"drop source {{out}} --attn {block} --mlp 2",
+        "Heal": f"{drop} --heal {WINDOWS}",
+        "Distil": f"{drop} --recover 16 {WINDOWS}",
+        "Prune": "prune source {out} --sparsity 50% --method wanda " + WINDOWS,
+        "Shear MLPs": shear + " --ffn 16 --no-heal",
+        "Shear heads": shear + f" --heads {heads} --no-heal",
+        "Shear hidden": shear + " --hidden 24 --no-heal",
+        "Shear experts": f"shear {mixture.name} {{out}} {WINDOWS} --experts {experts} --no-heal",
+        "Learn masks": shear + " --layers 2 --learn-masks --tokens 32 --no-heal",
     }
-    check(FAMILIES[family], trials, source="source")
+
+
+@pytest.mark.parametrize("family", CUTTING)
+def test_families(check, tmp_path, family):
+    row = CUTTING[family] | WRITING[family]
+    check(row, trials_for(family, tmp_path / "source"), source="source")
 
 
 # ---- Weights ------------------------------------------------------------------------------------

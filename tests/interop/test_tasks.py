@@ -108,9 +108,7 @@ def test_other_kinds_of_model(agrees, tokenizer, tmp_path, family, settings):
     assert ("lose their start" in str(report.get("findings"))) == (family == "gpt2")
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt_oss", "qwen3_5_text", "gemma4_text"]
-)
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text", "gemma4_text"])
 def test_newer_kinds_of_attention(agrees, tokenizer, tmp_path, name):
     sizes = {"vocab_size": 300, "vocab_size_per_layer_input": 300, "max_position_embeddings": 1024}
     newer_families.random_model(name, **sizes).save_pretrained(folder := tmp_path / "model")

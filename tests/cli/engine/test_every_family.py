@@ -1,5 +1,5 @@
-"""Each family is run and cut here, so that `make sanitize` sees its code. tests/interop judges the
-numbers."""
+"""A family of each kind of arithmetic is run and cut here, so that `make sanitize` sees its code.
+tests/interop judges the numbers."""
 
 import math
 
@@ -7,19 +7,18 @@ import pytest
 
 from harness.cuts import data_flags
 from harness.doctor import finding
-from harness.families import FAMILIES, save_family
+from harness.families import FAMILIES, NEWER, save_family
 from harness.manual import SPAN, table
 
 SAMPLES = 24
-RUNNABLE = {
+SUPPORT = {
     model_type: row
-    for row in table("docs/formats.md", "Families")
+    for row in table("docs/families.md", "Running and cutting")
     for model_type in SPAN.findall(row["`model_type`"])
-    if row["Run"] == "yes"
 }
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=FAMILIES | NEWER)
 def family(request):
     return request.param
 
@@ -32,11 +31,6 @@ def model(family, new_folder):
 @pytest.fixture(scope="module")
 def data(new_folder):
     return data_flags(new_folder("data") / "text.txt", SAMPLES)
-
-
-def test_no_family_is_left_out():
-    """tests/interop holds the manual's table to the source. Add to harness/families.py."""
-    assert FAMILIES.keys() == RUNNABLE.keys()
 
 
 def test_the_forward_pass(tonsor, model, data):
@@ -55,7 +49,7 @@ def test_a_healed_cut(tonsor, family, model, data, tmp_path, command):
     """On random text healing may not help, but it must run to its end."""
     flags = {"drop": ["--blocks", 2], "prune": ["--sparsity", "2:4"], "shear": ["--ffn", 24]}
     for column, more in ("Shear heads", ["--heads", 4]), ("Shear hidden", ["--hidden", 40]):
-        flags["shear"] += more if RUNNABLE[family][column] == "yes" else []
+        flags["shear"] += more if SUPPORT[family][column] == "yes" else []
     out = tmp_path / "out"
     report = tonsor.json(command, model, out, *flags[command], "--heal", *data)
     if not report["healed"]:
