@@ -156,13 +156,22 @@ const char *tsr_match_start(const char *text, const char *pattern, uint64_t *num
     return match(text, pattern, strchr(pattern, '\0'), numbers, false);
 }
 
+void tsr_put_filled(tsr_scope *sc, tsr_buffer *text, const char *pattern, const uint64_t *numbers)
+{
+    for (const char *mark; (mark = strchr(pattern, '#')); pattern = mark + 1) {
+        tsr_put(sc, text, pattern, (size_t)(mark - pattern));
+        tsr_put_decimal(sc, text, *numbers++);
+    }
+    tsr_put_text(sc, text, pattern);
+}
+
 const char *tsr_fill(tsr_scope *sc, const char *pattern, const uint64_t *numbers)
 {
-    const char *mark = strchr(pattern, '#');
-    if (!mark)
+    if (!strchr(pattern, '#'))
         return pattern;
-    return tsr_format(sc, "%.*s%" PRIu64 "%s", (int)(mark - pattern), pattern, numbers[0],
-                      tsr_fill(sc, mark + 1, numbers + 1));
+    tsr_buffer text = {0};
+    tsr_put_filled(sc, &text, pattern, numbers);
+    return text.at;
 }
 
 static int compare_naturally(const void *a, const void *b)

@@ -43,6 +43,7 @@ const char *tsr_match_start(const char *text, const char *pattern, uint64_t *num
 
 /* The pattern with each '#' replaced by the next of `numbers`. */
 const char *tsr_fill(tsr_scope *sc, const char *pattern, const uint64_t *numbers);
+void tsr_put_filled(tsr_scope *sc, tsr_buffer *text, const char *pattern, const uint64_t *numbers);
 
 /* Sorts as people would: "rank2" comes before "rank10". */
 void tsr_sort(tsr_strings *items);

@@ -60,8 +60,8 @@ static void check_packing(tsr_scope *sc, const tsr_model *stored)
     }
     check_described(sc, model);
     tsr_scope *quiet = tsr_scope_muted(sc);
-    if (tsr_weights_check(quiet, stored) &&
-        !tsr_model_require_values(quiet, model, "cast, cut or run this model"))
+    if (!tsr_model_require_values(quiet, model, "cast, cut or run this model") &&
+        tsr_weights_check(tsr_scope_muted(sc), stored))
         tsr_note(sc, "quantized", model->path, "%s",
                  tsr_context_error(tsr_scope_context(quiet))->message);
 }

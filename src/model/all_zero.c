@@ -16,6 +16,7 @@
 #define ZERO_CENTRED_NORMS "*gemma* nemotron* qwen3_next* qwen3_5*"
 
 enum { SAMPLES = 8, SAMPLE_BYTES = 512, CHUNK_BYTES = 256 << 10 };
+enum { MOST_MATRICES = 8192 }; /* since each costs a seek */
 
 bool tsr_is_mask(const char *name)
 {
@@ -95,6 +96,16 @@ static void add_matrix(tsr_scope *sc, matrices *all, matrix m)
     }
 }
 
+/* Evenly spread, so that a lost stretch of a file still shows. */
+static matrices thinned(matrices all)
+{
+    size_t step = tsr_ceil_div(all.count, MOST_MATRICES), kept = 0;
+    for (size_t i = 0; i < all.count; i += step)
+        all.at[kept++] = all.at[i];
+    all.count = kept;
+    return all;
+}
+
 static matrices matrices_of(tsr_scope *sc, const tsr_model *model)
 {
     matrices all = {0};
@@ -103,7 +114,7 @@ static matrices matrices_of(tsr_scope *sc, const tsr_model *model)
         if (t->shape.rank >= 2)
             add_matrix(sc, &all, (matrix){.name = entry->name, .stored = t});
     }
-    return all;
+    return thinned(all);
 }
 
 static matrix *smallest_suspect(const matrices *all, size_t *count)

@@ -134,15 +134,18 @@ tsr_tensor_id tsr_model_identify(const tsr_model *model, const char *name)
 
 const char *tsr_model_name(tsr_scope *sc, const tsr_model *model, tsr_tensor_id id)
 {
-    bool is_whole = id.spec->is_bare && tsr_equal(id.suffix, "weight");
-    return tsr_format(
-        sc, "%s%s%s%s%s", id.spec->role == TSR_HEAD ? head_prefix(model) : model->prefix,
-        id.group == TSR_GROUP_OUTER ? "" : tsr_fill(sc, model->family->block, &id.layer),
-        tsr_fill(sc, id.spec->name, &id.expert),
-        is_whole           ? ""
-        : id.spec->is_bare ? "_"
-                           : ".",
-        is_whole ? "" : id.suffix);
+    enum { USUAL_BYTES = 64 };
+    tsr_buffer name = {0};
+    name.at = tsr_reserve(sc, NULL, 0, &name.capacity, USUAL_BYTES, 1);
+    tsr_put_text(sc, &name, id.spec->role == TSR_HEAD ? head_prefix(model) : model->prefix);
+    if (id.group != TSR_GROUP_OUTER)
+        tsr_put_filled(sc, &name, model->family->block, &id.layer);
+    tsr_put_filled(sc, &name, id.spec->name, &id.expert);
+    if (!id.spec->is_bare || !tsr_equal(id.suffix, "weight")) {
+        tsr_put_text(sc, &name, id.spec->is_bare ? "_" : ".");
+        tsr_put_text(sc, &name, id.suffix);
+    }
+    return name.at;
 }
 
 tsr_tensor_id tsr_model_role(const tsr_model *model, tsr_role role, uint64_t layer)
