@@ -257,7 +257,8 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
     bool masks_choose_alone = job->learning && job->learning->is_published;
     tsr_expert_method method = tsr_expert_method_named(o->method);
     job->heals = job->may_guard_cheaply = !masks_choose_alone && !method;
-    bool changes_weights = !o->experts || o->heads || o->kv_heads || o->ffn || o->hidden;
+    bool changes_weights = !o->experts || o->heads || o->kv_heads || o->ffn || o->hidden ||
+                           !tsr_experts_keep_codes(sc, original);
     if (!tsr_compress_job_open(sc, job, changes_weights) ||
         (changes_weights && !tsr_compress_job_find_zeros(sc, job)) ||
         !read_target(sc, job, original, o, &budget, &target, &trials))

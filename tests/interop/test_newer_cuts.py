@@ -134,11 +134,13 @@ def in_mxfp4(folder):
     return folder
 
 
-@pytest.mark.parametrize("words", ["drop --count 2 --no-heal", "shear --ffn 64"])
+@pytest.mark.parametrize(
+    "words", ["drop --count 2 --no-heal", "shear --experts 4 --no-heal", "shear --ffn 64"]
+)
 def test_gpt_oss_in_mxfp4(tonsor, text, tmp_path, out, words):
     source, (command, *flags) = in_mxfp4(tmp_path / "in"), words.split()
     report = tonsor.json(command, source, out, *flags, *text.flags)
     for folder, key in (source, "perplexity_before"), (out, "perplexity_after"):
         wanted = perplexity(judge.load(folder).float(), text.held_out)
         assert report[key] == pytest.approx(wanted, rel=1e-3)
-    assert any(name.endswith("_blocks") for name in judge.weights(out)) == (command == "drop")
+    assert any(name.endswith("_blocks") for name in judge.weights(out)) == ("--no-heal" in flags)

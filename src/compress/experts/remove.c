@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "compress/width/shape.h"
+#include "tensor/recipe.h"
 
 /* ---- How many can stay ---------------------------------------------------------------------- */
 
@@ -87,16 +88,57 @@ static bool renumber(tsr_kept_experts kept, tsr_tensor_id *id)
     return false;
 }
 
-/* Every module that has an axis of experts has it first, and so do its bias and its scales. */
+static const tsr_tensor *rows_of(tsr_scope *sc, const tsr_tensor *t, tsr_kept_experts kept,
+                                 uint64_t layer)
+{
+    return kept.numbers ? tsr_tensor_gather(sc, t, 0, kept.numbers + layer * kept.count, kept.count)
+                        : tsr_tensor_slice(sc, t, 0, 0, kept.count);
+}
+
+/* Whether it is an encoded stack, each of whose parts is a stack too. */
+static bool is_packed_by_expert(const tsr_tensor *t)
+{
+    const tsr_packing *packing = tsr_tensor_packing(t);
+    bool is = packing && t->shape.rank == 3;
+    for (size_t i = 0; is && i < packing->part_count; i++) {
+        tsr_shape shape = packing->parts[i].tensor->shape;
+        is = shape.rank >= 3 && shape.dims[0] == t->shape.dims[0];
+    }
+    return is;
+}
+
+/* Every module that has an axis of experts has it first, and so has its bias. */
 static const tsr_tensor *keep_rows(tsr_scope *sc, const tsr_model *model, tsr_kept_experts kept,
                                    tsr_tensor_id id, const tsr_tensor *t)
 {
     if (!id.spec || id.spec->axes[0] != TSR_AXIS_EXPERTS || !t->shape.rank ||
         t->shape.dims[0] != model->dims.experts)
         return t;
-    return kept.numbers
-               ? tsr_tensor_gather(sc, t, 0, kept.numbers + id.layer * kept.count, kept.count)
-               : tsr_tensor_slice(sc, t, 0, 0, kept.count);
+    if (!is_packed_by_expert(t))
+        return rows_of(sc, t, kept, id.layer);
+    tsr_packing packing = *tsr_tensor_packing(t);
+    const tsr_tensor *parts[TSR_MAX_PARTS];
+    for (size_t i = 0; i < packing.part_count; i++)
+        parts[i] = rows_of(sc, packing.parts[i].tensor, kept, id.layer);
+    if (packing.values)
+        packing.values = rows_of(sc, packing.values, kept, id.layer);
+    tsr_shape shape = t->shape;
+    shape.dims[0] = kept.count;
+    return tsr_encoded_with(sc, shape, &packing, parts);
+}
+
+bool tsr_experts_keep_codes(tsr_scope *sc, const tsr_model *model)
+{
+    tsr_scope *tmp = tsr_scope_child(sc);
+    bool keep = true;
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        if (tsr_tensor_packing(entry->tensor))
+            keep &= tsr_tensor_packing(keep_rows(tmp, model, (tsr_kept_experts){.count = 1},
+                                                 tsr_model_identify(model, entry->name),
+                                                 entry->tensor)) != NULL;
+    }
+    tsr_scope_free(tmp);
+    return keep;
 }
 
 tsr_model *tsr_model_keep_experts(tsr_scope *sc, const tsr_model *model, tsr_kept_experts kept)

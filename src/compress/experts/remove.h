@@ -24,8 +24,11 @@ const tsr_router_spec *tsr_arch_router(const tsr_arch *arch);
 bool tsr_experts_fit(const tsr_router_spec *router, uint64_t count);
 bool tsr_experts_check(tsr_scope *sc, const tsr_model *model, uint64_t count);
 
-/* A copy with only those, numbered anew, and with their rows of the routers. No value changes, and
- * codes stay codes. NULL on failure. */
+/* Whether all that is quantised can lose experts and keep the codes of the others. */
+bool tsr_experts_keep_codes(tsr_scope *sc, const tsr_model *model);
+
+/* A copy with only those that stay, numbered anew, and with their rows of the routers. No value
+ * changes. NULL on failure. */
 tsr_model *tsr_model_keep_experts(tsr_scope *sc, const tsr_model *model, tsr_kept_experts kept);
 
 #endif
