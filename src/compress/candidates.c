@@ -156,10 +156,12 @@ static bool interpolate(const chooser *c, size_t *best)
 {
     static const float shares[] = {0.75F, 0.5F};
     const tsr_candidate whole = c->outcome->tried.at[*best];
+    const tsr_model *start = tsr_model_keep_experts(c->sc, c->of->original, c->of->spec->experts);
+    if (!start)
+        return false;
     for (size_t i = 0; i < TSR_COUNT(shares); i++) {
         tsr_candidate milder = whole;
-        milder.model =
-            tsr_model_interpolate(c->sc, c->of->original, whole.model, c->of->spec, shares[i]);
+        milder.model = tsr_model_interpolate(c->sc, start, whole.model, c->of->spec, shares[i]);
         milder.healing_share = shares[i];
         const char *name = tsr_format(c->sc, "validating-interpolated-%zu", i + 1);
         if (!measure_divergence(c, name, &milder))

@@ -42,8 +42,7 @@ bool tsr_compress_only_drops(const tsr_compress_spec *spec)
     bool is_fine = spec->dropped || !spec->quantizer;
     TSR_EACH(const tsr_planned_type, planned, &spec->types.all)
         is_fine &= tsr_quant_type_is_fine(&planned->type);
-    return is_fine && !spec->solver && !spec->heads && !spec->ffn && !spec->hidden &&
-           !spec->experts.count;
+    return is_fine && !spec->solver && !spec->heads && !spec->ffn && !spec->hidden;
 }
 
 bool tsr_is_block_matrix(tsr_tensor_id id)

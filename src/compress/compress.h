@@ -77,8 +77,8 @@ bool tsr_compress_needs_gram(const tsr_compress_spec *spec);
 /* Whether, unhealed, it rounds each linear layer on what those before it give once rounded. */
 bool tsr_compress_is_sequential(const tsr_compress_spec *spec);
 
-/* Whether it takes whole sublayers and nothing else, so that all other tensors keep their form, but
- * for being rounded finely. */
+/* Whether it takes whole sublayers or experts and nothing else, so that all other tensors keep
+ * their form, but for being rounded finely. */
 bool tsr_compress_only_drops(const tsr_compress_spec *spec);
 
 /* Whether a tensor is a matrix inside a block, other than a router. */
@@ -89,7 +89,7 @@ bool tsr_is_block_matrix(tsr_tensor_id id);
 bool tsr_was_pruned(tsr_tensor_id id, const tsr_tensor *matrix, uint64_t zeros, uint64_t elements);
 
 /* For a cut that only drops: the model whose weights go only a share of the way from the original's
- * to the healed ones. */
+ * to the healed ones. The original has only the experts that stay. */
 tsr_model *tsr_model_interpolate(tsr_scope *sc, const tsr_model *original, const tsr_model *healed,
                                  const tsr_compress_spec *spec, float share);
 

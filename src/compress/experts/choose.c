@@ -47,9 +47,10 @@ tsr_kept_experts tsr_experts_choose(tsr_scope *sc, const tsr_model *model,
             stays[first + ranking[i]] = true;
     }
     uint64_t *numbers = TSR_ARRAY(sc, uint64_t, model->dims.layers * count), *next = numbers;
-    for (size_t i = 0; i < all; i++)
-        if (stays[i])
-            *next++ = i % experts;
+    for (size_t layer = 0; layer < model->dims.layers; layer++)
+        for (size_t expert = 0; expert < experts; expert++)
+            if (stays[layer * experts + expert])
+                *next++ = expert;
     tsr_scope_free(tmp);
     return (tsr_kept_experts){count, numbers};
 }

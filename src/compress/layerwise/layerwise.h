@@ -50,9 +50,8 @@ typedef struct {
 /* ---- One linear layer (job.c) --------------------------------------------------------------- */
 
 typedef struct {
-    const tsr_sublayer
-        *sublayer; /* this and the next two are NULL for the head; those two for a router */
-    const tsr_branch *branch;
+    const tsr_sublayer *sublayer; /* NULL for the head */
+    const tsr_branch *branch;     /* this and the next are NULL for the head and for a router */
     const tsr_linear *linear;
     tsr_weight_ref parts[TSR_MOST_PARTS]; /* those that may change */
     size_t part_count;

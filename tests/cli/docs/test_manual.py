@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.families import save_family
 from harness.gguf import small_llama
 from harness.hub import PROXY_VARIABLES, Hub, files_in
 from harness.llama import CONFIG, Llama, shapes
@@ -124,6 +125,7 @@ INPUTS = {
     "llama base original padded pruned": hugging_face,
     "instruct": instruct,
     "llava": multimodal,
+    "mixture": functools.partial(save_family, "mixtral", num_local_experts=8),
     "llama-GPTQ": lambda path: write_byte_tokenizer(llama_with("gptq-4").save(path)),
     "llama-2-7b": without_weights,
     "Llama3.1-8B Llama3.1-8B-Instruct Llama-3.1-70B/original": meta,
