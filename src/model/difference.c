@@ -71,6 +71,15 @@ static void match_kv_heads(tsr_scope *sc, tsr_model *fewer, const tsr_model *mor
     tsr_model_set_kv_heads(sc, fewer, m->kv_heads);
 }
 
+/* Llama 4's stacks are transposed, which only its family's table shows. */
+static void match_experts(tsr_scope *sc, tsr_model *model, const tsr_model *other)
+{
+    if (model->family && model->family->stacks_floats && other->family == model->family &&
+        tsr_has_single_experts(&other->tensors))
+        tsr_model_unstack_experts(sc, model);
+    tsr_experts_conform(sc, &model->tensors, other);
+}
+
 static bool stores_head(tsr_scope *sc, const tsr_model *model)
 {
     TSR_EACH(const tsr_entry, entry, &model->tensors)
@@ -254,8 +263,8 @@ bool tsr_models_compare(tsr_scope *sc, tsr_model *a, tsr_model *b, double atol, 
     match_head(sc, b, a);
     match_unknown_head(sc, a, b);
     match_unknown_head(sc, b, a);
-    tsr_experts_conform(sc, &b->tensors, a);
-    tsr_experts_conform(sc, &a->tensors, b);
+    match_experts(sc, b, a);
+    match_experts(sc, a, b);
 
     side first = side_of(sc, a), second = side_of(sc, b);
     pair_names(sc, &first, &second, NULL);

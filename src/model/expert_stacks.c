@@ -66,7 +66,7 @@ static tsr_table take_apart(tsr_scope *sc, const tsr_entry *stack)
     return matrices;
 }
 
-static bool has_single_experts(const tsr_table *tensors)
+bool tsr_has_single_experts(const tsr_table *tensors)
 {
     TSR_EACH(const tsr_entry, entry, tensors)
         if (tsr_match(entry->name, "*.experts.#.*", NULL))
@@ -127,7 +127,7 @@ const tsr_tensor *tsr_weight_flip(tsr_scope *sc, tsr_tensor_id id, const tsr_ten
 
 bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *other)
 {
-    if (has_single_experts(&other->tensors))
+    if (tsr_has_single_experts(&other->tensors))
         return unstack(sc, tensors);
     if (!tsr_is_one_of(tsr_model_type(other), TRANSPOSED_TYPES))
         return false;
@@ -223,7 +223,8 @@ void tsr_model_unstack_experts(tsr_scope *sc, tsr_model *model)
     model->tensors = apart;
 }
 
-static const tsr_tensor *joined(tsr_scope *sc, const tsr_model *model, tsr_tensor_id stack)
+static const tsr_tensor *joined(tsr_scope *sc, const tsr_model *model, tsr_tensor_id stack,
+                                tsr_shape matrix)
 {
     stack_roles roles = roles_in(stack.spec->role);
     tsr_tensors matrices = {0};
@@ -232,7 +233,7 @@ static const tsr_tensor *joined(tsr_scope *sc, const tsr_model *model, tsr_tenso
             TSR_PUSH(sc, &matrices,
                      tsr_table_get(&model->tensors,
                                    expert_name(sc, model, roles.at[i], stack.layer, expert)));
-    const uint64_t *dims = matrices.at[0]->shape.dims;
+    const uint64_t *dims = matrix.dims;
     const tsr_tensor *whole = tsr_stack_join(
         sc, &matrices, (tsr_shape){3, {model->dims.experts, roles.count * dims[0], dims[1]}});
     return tsr_is_transposed(stack) ? tsr_stack_transpose(sc, whole) : whole;
@@ -249,7 +250,8 @@ void tsr_model_stack_experts(tsr_scope *sc, tsr_model *model)
             tsr_role role =
                 id.spec->role == TSR_EXPERT_DOWN ? TSR_STACKED_DOWN : TSR_STACKED_GATE_UP;
             id = tsr_model_role(model, role, id.layer);
-            tsr_table_add(sc, &stacked, tsr_model_name(sc, model, id), joined(sc, model, id));
+            tsr_table_add(sc, &stacked, tsr_model_name(sc, model, id),
+                          joined(sc, model, id, entry->tensor->shape));
         }
     }
     model->tensors = stacked;

@@ -48,6 +48,8 @@ const tsr_tensor *tsr_stack_transpose(tsr_scope *sc, const tsr_tensor *stack);
 /* Between a weight as the model has it, and with a row for each output. It may be a stack. */
 const tsr_tensor *tsr_weight_flip(tsr_scope *sc, tsr_tensor_id id, const tsr_tensor *t);
 
+bool tsr_has_single_experts(const tsr_table *tensors);
+
 /* Takes the stacks among `tensors` apart if `other` has its experts one by one, and transposes
  * those that it holds the other way round. Returns whether any stack was taken apart. */
 bool tsr_experts_conform(tsr_scope *sc, tsr_table *tensors, const tsr_model *other);

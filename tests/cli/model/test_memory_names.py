@@ -6,7 +6,8 @@ import random
 import pytest
 
 from harness.adapter import TOLERANCE, Adapter
-from harness.llama import Llama, read_config, read_weights
+from harness.families import save_family
+from harness.llama import Llama, read_config, read_weights, write_weights
 from harness.program import codes
 from harness.tensors import Tensor, write_safetensors
 
@@ -146,6 +147,25 @@ def test_the_model_keeps_the_form_of_its_experts(tonsor, tmp_path, stored, given
     tonsor("diff", base, update, "--save-update", tmp_path / "saved.pt", status=1)
     tonsor("patch", base, tmp_path / "again", "--update", tmp_path / "saved.pt")
     assert read_weights(tmp_path / "again") == stored(single(1))
+
+
+def test_llama_4s_transposed_stacks_equal_their_experts(tonsor, tmp_path):
+    stacks, apart = (save_family("llama4_text", tmp_path / name) for name in ("stacks", "apart"))
+    tensors = read_weights(stacks)
+    for name in [name for name in tensors if ".experts." in name]:
+        stack, (experts, _, kind) = tensors.pop(name), name.rpartition(".")
+        (count, inputs, outputs), values = stack.shape, stack.values
+        parts = kind.split("_")[:-1]
+        width = outputs // len(parts)
+        for expert in range(count):
+            matrix = values[expert * inputs * outputs :][: inputs * outputs]
+            for i, part in enumerate(parts):
+                rows = [x for row in range(width) for x in matrix[i * width + row :: outputs]]
+                single = Tensor.of(rows, shape=(width, inputs))
+                tensors[f"{experts}.{expert}.{part}_proj.weight"] = single
+    write_weights(apart, tensors)
+    tonsor("diff", stacks, apart)
+    tonsor("diff", apart, stacks)
 
 
 def test_stacks_that_loading_transposes(tonsor, tmp_path):
