@@ -81,6 +81,14 @@ static void route(const tsr_model *model, tsr_router_spec *router, size_t ranked
     router->top_groups = tsr_config_count(model, "topk_group", 0);
 }
 
+/* transformers passes over the key, but a model that sets it was trained as it says. */
+static void require_scoring(const tsr_model *model, tsr_arch *arch, const char *usual)
+{
+    const char *function = tsr_json_as_text(tsr_config_get(model, "scoring_func"));
+    if (function && !tsr_equal(function, usual))
+        arch->unsupported = "a scoring_func other than its family's";
+}
+
 void tsr_deepseek_v3_route(const tsr_model *model, tsr_arch *arch)
 {
     EACH_LAYER(layer, arch) {
@@ -92,6 +100,7 @@ void tsr_deepseek_v3_route(const tsr_model *model, tsr_arch *arch)
 static void describe_first(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 {
     tsr_llama_describe(sc, model, arch);
+    require_scoring(model, arch, "softmax");
     EACH_LAYER(layer, arch)
         layer->mlp.router.normalizes &= layer->mlp.router.top_k > 1;
 }
@@ -117,10 +126,14 @@ static void describe_latent(tsr_scope *sc, const tsr_model *model, tsr_arch *arc
         arch->unsupported = "attention_bias and no q_lora_rank";
 }
 
-/* transformers passes over norm_topk_prob, which no published V2 has set. */
+/* transformers passes over norm_topk_prob, and the publishers' code obeys it. */
 static void describe_v2(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 {
     describe_latent(sc, model, arch, true);
+    require_scoring(model, arch, "softmax");
+    if (tsr_config_flag(model, "norm_topk_prob") && tsr_json_get(model->config, "auto_map"))
+        arch->unsupported = "norm_topk_prob and an auto_map, whose code obeys that key although "
+                            "transformers does not";
     const char *method = tsr_json_as_text(tsr_config_get(model, "topk_method"));
     if (!tsr_is_one_of(method, "greedy group_limited_greedy"))
         arch->unsupported = "a topk_method other than greedy or group_limited_greedy";
@@ -133,6 +146,7 @@ static void describe_v2(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 static void describe_v3(tsr_scope *sc, const tsr_model *model, tsr_arch *arch)
 {
     describe_latent(sc, model, arch, tsr_config_flag(model, "rope_interleave"));
+    require_scoring(model, arch, "sigmoid");
     tsr_deepseek_v3_route(model, arch);
 }
 

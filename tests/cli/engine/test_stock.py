@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from harness.doctor import finding
-from harness.llama import Llama
+from harness.families import save_family
+from harness.llama import Llama, read_weights, write_weights
 from harness.tensors import Tensor
 from harness.text import write_byte_tokenizer, write_random_text
 
@@ -46,6 +47,20 @@ def test_another_head_is_harmless(tonsor, llama, tmp_path):
     llama.tensors["v_head.summary.weight"] = Tensor.of(range(48))
     report = tonsor.json("diff", saved(llama, tmp_path / "ppo"), plain, "--logits", "--seq-len", 8)
     finding(report, "warning", "skipped", "v_head.summary.weight")
+
+
+def test_routing_that_only_deepseeks_own_code_obeys(tonsor, tmp_path):
+    source = save_family("deepseek_v3", tmp_path / "in")
+    tonsor("generate", source, "--max-tokens", 1, "scoring_func=sigmoid")
+    tonsor.refuses("generate", source, "scoring_func=softmax", says=["scoring_func"])
+
+    weights = {name: t for name, t in read_weights(source).items() if "correction" not in name}
+    write_weights(source, weights)
+    v2 = ["generate", source, "--max-tokens", 1, "model_type=deepseek_v2", "n_shared_experts=1"]
+    code = "auto_map=" + json.dumps({"AutoModel": "modeling_deepseek.DeepseekV2Model"})
+    tonsor(*v2, "norm_topk_prob=true")
+    tonsor(*v2, "norm_topk_prob=false", code)
+    tonsor.refuses(*v2, "norm_topk_prob=true", code, code="unsupported", says=["norm_topk_prob"])
 
 
 def test_code_of_its_own(tonsor, llama, tmp_path):
