@@ -71,9 +71,14 @@ bool tsr_model_is_runnable(tsr_scope *sc, const tsr_model *model)
 {
     if (!tsr_model_require_config(sc, model, TSR_ERROR))
         return false;
+    const char *type = tsr_model_type(model);
     if (!model->family)
         return tsr_fail(sc, "unsupported", model->path,
-                        "Tonsor has no forward pass for a model that is %s", tsr_model_type(model));
+                        tsr_wrapper_named(type)
+                            ? "Tonsor has no forward pass for this %s model, whose decoder is of "
+                              "no known family, or is stored in another form"
+                            : "Tonsor has no forward pass for a model that is %s",
+                        type);
     return tsr_model_require_values(sc, model, "run the model");
 }
 

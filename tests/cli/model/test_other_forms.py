@@ -1,5 +1,7 @@
 """A family's tensors in a form that its table lacks are taken as of no known family."""
 
+import json
+
 import pytest
 
 from harness.families import save_family
@@ -30,6 +32,13 @@ def test_it_still_loses_blocks(tonsor, tmp_path, family, old, new):
     tonsor("drop", source, tmp_path / "out", "--blocks", 2)
     assert read_config(tmp_path / "out")["num_hidden_layers"] == 2
     tonsor.refuses("generate", source, code="unsupported")
+
+
+def test_a_wrapper_of_an_unknown_decoder_says_so(tonsor, tmp_path):
+    source = save_family("llama", tmp_path / "in")
+    config = {"model_type": "llava", "text_config": read_config(source) | {"model_type": "other"}}
+    (source / "config.json").write_text(json.dumps(config))
+    tonsor.refuses("generate", source, code="unsupported", says=["whose decoder"])
 
 
 def test_a_damaged_model_is_no_such_form(tonsor, tmp_path):
