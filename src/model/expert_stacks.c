@@ -246,6 +246,8 @@ void tsr_model_stack_experts(tsr_scope *sc, tsr_model *model)
         tsr_tensor_id id = tsr_model_identify(model, entry->name);
         if (!id.spec || id.group != TSR_GROUP_EXPERTS) {
             tsr_table_add(sc, &stacked, entry->name, entry->tensor);
+        } else if (!tsr_dtype_is_wide_float(entry->tensor->dtype)) {
+            return;
         } else if (id.expert == 0 && id.spec->role != TSR_EXPERT_UP) {
             tsr_role role =
                 id.spec->role == TSR_EXPERT_DOWN ? TSR_STACKED_DOWN : TSR_STACKED_GATE_UP;

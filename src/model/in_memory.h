@@ -62,7 +62,7 @@ void tsr_experts_restack(tsr_scope *sc, tsr_table *tensors, const tsr_table *bef
  * changes in a family that has no names for those, or unless the stacks are in floats. */
 void tsr_model_unstack_experts(tsr_scope *sc, tsr_model *model);
 
-/* The reverse, for experts in floats. */
+/* The reverse. Nothing changes unless the experts are in floats. */
 void tsr_model_stack_experts(tsr_scope *sc, tsr_model *model);
 
 #endif

@@ -11,6 +11,7 @@
 #include "base/float_bits.h"
 #include "kernel/kernel.h"
 #include "model/config.h"
+#include "model/in_memory.h"
 #include "tensor/compare.h"
 #include "tensor/recipe.h"
 
@@ -312,6 +313,24 @@ static const tsr_tensor *encode(tsr_scope *sc, const tsr_tensor *values, tsr_dty
 
 /* ---- The config ----------------------------------------------------------------------------- */
 
+/* In this format, transformers holds Llama 4's experts as stacks, and takes those for codes unless
+ * their module is listed. */
+static tsr_json *unconverted_modules(tsr_scope *sc, tsr_model *model)
+{
+    if (!model->family || !model->family->stacks_floats)
+        return tsr_unconverted_modules(sc, model);
+    tsr_model_stack_experts(sc, model);
+    tsr_json *modules = tsr_unconverted_modules(sc, model);
+    TSR_EACH(const tsr_entry, entry, &model->tensors) {
+        const tsr_module_spec *spec = tsr_model_identify(model, entry->name).spec;
+        if (!spec || spec->role != TSR_STACKED_DOWN || tsr_is_codes(entry))
+            continue;
+        size_t length = (size_t)(strrchr(entry->name, '.') - entry->name);
+        tsr_json_push(sc, modules, tsr_json_text(sc, tsr_substring(sc, entry->name, length)));
+    }
+    return modules;
+}
+
 static void write_config(tsr_scope *sc, tsr_model *model)
 {
     tsr_json *config = tsr_json_object(sc);
@@ -319,7 +338,7 @@ static void write_config(tsr_scope *sc, tsr_model *model)
     tsr_json_set_real(
         sc, config, "activation_scale_ub",
         tsr_json_get_real(quantization_config(model), "activation_scale_ub", ACTIVATION_BOUND));
-    tsr_json_set(sc, config, "modules_to_not_convert", tsr_unconverted_modules(sc, model));
+    tsr_json_set(sc, config, "modules_to_not_convert", unconverted_modules(sc, model));
     tsr_config_set(sc, model, "quantization_config", config);
 }
 

@@ -62,6 +62,12 @@ def test_newer_families(tonsor, check, tmp_path, name):
     torch.testing.assert_close(found, wanted, atol=0.01, rtol=0)
 
 
+def test_llama_4_in_fp8(tonsor, check, tmp_path):
+    source = newer_families.saved(tmp_path / "in", "llama4_text")
+    tonsor("convert", source, tmp_path / "out", "--dtype", "fp8", "--format", FORM)
+    check(tmp_path / "out")
+
+
 @pytest.mark.parametrize("job", [*packed.JOBS, *packed.OTHER_BITS, *FP8_JOBS])
 def test_jobs(tonsor, check, tmp_path, job):
     source = packed.save("llama", tmp_path / "in", torch.float32)

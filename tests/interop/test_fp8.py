@@ -10,6 +10,7 @@ from transformers.integrations import fbgemm_fp8
 
 import judge
 import meta_judge
+import newer_families
 from harness.llama import read_config
 from harness.program import codes
 
@@ -242,6 +243,19 @@ def test_a_classifiers_head_is_left_alone(tonsor, model, tmp_path, monkeypatch):
     kind.from_config(model.config, dtype=torch.bfloat16).save_pretrained(tmp_path / "source")
     tonsor("convert", tmp_path / "source", tmp_path / "out", "--dtype", "fp8")
     assert_fits_fbgemm(tmp_path / "out", monkeypatch, kind)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_llama_4s_experts_stay_a_stack_of_floats(tonsor, tmp_path, monkeypatch, apart):
+    newer_families.random_model("llama4_text", torch.bfloat16).save_pretrained(
+        source := tmp_path / "in"
+    )
+    if apart:
+        tonsor(
+            "convert", source, source := tmp_path / "apart", "--dtype", "w8a16", "--group-size", -1
+        )
+    tonsor("convert", source, tmp_path / "out", "--dtype", "fp8")
+    assert_fits_fbgemm(tmp_path / "out", monkeypatch)
 
 
 def test_experts_are_left_alone(tonsor, tmp_path):

@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "model/config.h"
+#include "model/in_memory.h"
 
 void tsr_compressed_tensors_store(tsr_parts *p, const tsr_scheme *scheme, const tsr_grouped *g)
 {
@@ -89,6 +90,8 @@ bool tsr_fp8_as_compressed_tensors(tsr_scope *sc, tsr_model *model, bool kept)
                         "Tonsor writes FP8 as compressed-tensors only with a scale for each row, "
                         "and this model is FP8 already, with others" TSR_FIX
                         "leave out --format, or convert it to bf16 first");
+    if (model->family && model->family->stacks_floats) /* transformers then takes no stack at all */
+        tsr_model_unstack_experts(sc, model);
     tsr_json *config = tsr_json_object(sc), *weights = tsr_json_object(sc);
     tsr_json_set_text(sc, weights, "type", "float");
     tsr_json_set_count(sc, weights, "num_bits", 8);
