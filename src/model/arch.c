@@ -131,7 +131,7 @@ const tsr_arch *tsr_arch_of(tsr_scope *sc, const tsr_model *model)
         return NULL;
     const tsr_arch *arch = tsr_arch_outline(sc, model, activation);
     if (arch->unsupported) {
-        tsr_fail(sc, "unsupported", model->path, "Tonsor cannot run a %s model with %s",
+        tsr_fail(sc, "unsupported", model->path, "Tonsor cannot run this %s model with %s",
                  tsr_model_type(model), arch->unsupported);
         return NULL;
     }

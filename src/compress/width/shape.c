@@ -158,7 +158,7 @@ bool tsr_shape_resolve(tsr_scope *sc, const tsr_model *model, const tsr_dims *wa
         return false;
     if (t->hidden != model->dims.hidden && tsr_rotation_obstacle(sc, model))
         return tsr_fail(sc, "cannot-express", model->path,
-                        "the hidden size of a %s model cannot be cut: %s" TSR_FIX
+                        "the hidden size of this %s model cannot be cut: %s" TSR_FIX
                         "leave out --hidden",
                         tsr_model_type(model), tsr_rotation_obstacle(sc, model));
     if (t->heads * t->head_dim != t->hidden && tsr_heads_must_fill(sc, model))
