@@ -102,6 +102,17 @@ def test_use_and_the_published_choices(tonsor, text, tmp_path, name):
     assert_only_rows_are_gone(model, original, kept)
 
 
+def test_a_contribution_is_relative_to_the_stream(tonsor, text, tmp_path):
+    model, streams = load(source := saved(tmp_path / "in", "deepseek_v3")), []
+    norm = model.model.layers[-1].post_attention_layernorm
+    norm.register_forward_pre_hook(lambda _, given: streams.append(given[0].flatten(0, 1)))
+    *_, (layer, _, weights, lengths) = watched(model, text.calibration)
+    squares = (weights * lengths / streams[0].norm(dim=-1, keepdim=True)).square()
+    wanted = squares.sum(0) / (weights != 0).sum(0).clamp(min=1)
+    contributions = tonsor.json("score", source, *text.flags)["experts"]["contribution"]
+    assert contributions[layer] == pytest.approx(wanted.tolist(), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "more"),
     [

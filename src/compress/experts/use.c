@@ -92,7 +92,7 @@ static bool measure(tsr_scope *sc, const tsr_use_meter *meter, const tsr_sublaye
     bool by_weights = s->router->sigmoid || tsr_after(tsr_model_type(meter->model), "deepseek");
     for (size_t i = 0; i < experts; i++)
         use[i] = (tsr_expert_use){
-            own[i].tokens / tokens, own[i].squares / tokens,
+            own[i].tokens / tokens, own[i].squares / fmax(own[i].tokens, 1),
             meter->wants_saliency ? plain[i].lengths / fmax(plain[i].tokens, 1) : NAN,
             (by_weights ? own[i].weights : scores[i]) / tokens};
     for (size_t i = experts; i < s->branches.count; i++) /* the shared one */

@@ -7,7 +7,8 @@
 typedef struct {
     double share; /* of the tokens, that are routed to it */
 
-    /* Over all tokens, the mean square of what it adds, relative to the stream's. */
+    /* Over its own tokens, the mean square of what it adds, relative to the stream's. How many
+     * those are says more of the text than of the expert. */
     double contribution;
 
     /* REAP's (Lasby et al., 2025): over its own tokens, the mean of its weight times the length of
