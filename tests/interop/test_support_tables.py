@@ -1,4 +1,4 @@
-"""Tries every yes and no in the tables of docs/formats.md and docs/families.md. Other tests
+"""Tries every yes and no in the tables of docs/convert.md and docs/families.md. Other tests
 check the results."""
 
 import pytest
@@ -26,7 +26,7 @@ RUN = ["generate {source} --prompt a --max-tokens 2", "score {source} " + WINDOW
 RUN += ["eval {source} " + WINDOWS, "drop {source} {out} --count 1 " + WINDOWS]
 
 
-def rows_by_name(heading, column, page="docs/formats.md"):
+def rows_by_name(heading, column, page="docs/convert.md"):
     rows = table(page, heading)
     return {name: row for row in rows for name in SPAN.findall(row[column])}
 

@@ -1,4 +1,4 @@
-/* The two recipes for learning masks, and what is made of the result. docs/shearing.md has the
+/* The two recipes for learning masks, and what is made of the result. docs/learning-masks.md has the
  * evidence for Tonsor's own. */
 #include "compress/width/learn_masks.h"
 
