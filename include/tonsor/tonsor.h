@@ -50,7 +50,7 @@ typedef enum { TSR_NOTE, TSR_WARNING, TSR_ERROR } tsr_severity;
  * strings are never NULL, and are UTF-8 without control characters. */
 typedef struct {
     tsr_severity severity;
-    const char *code;    /* stable; listed in docs/doctor.md */
+    const char *code;    /* stable; listed in docs/messages.md */
     const char *path;    /* the file concerned, or "" */
     const char *message; /* what was expected and what was found */
     const char *fix;     /* the command or step that mends it, or "" */

@@ -14,7 +14,7 @@ from ._keywords import in_keywords
 
 class Finding(NamedTuple):
     severity: str  # "note", "warning" or "error"
-    code: str  # stable; listed in docs/doctor.md
+    code: str  # stable; listed in docs/messages.md
     path: str  # the file concerned, or ""
     message: str
     fix: str  # the step that mends it, or ""

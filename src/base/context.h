@@ -13,7 +13,7 @@
  */
 #define TSR_FIX "\n"
 
-/* `code` is a string literal that docs/doctor.md lists; `path` may be NULL. Control characters in
+/* `code` is a string literal that docs/messages.md lists; `path` may be NULL. Control characters in
  * the arguments are escaped, so names from a file can be passed as they are. */
 void tsr_say(tsr_scope *sc, tsr_severity severity, const char *code, const char *path,
              const char *format, ...) TSR_PRINTF(5, 6);

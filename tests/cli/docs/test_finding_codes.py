@@ -1,4 +1,4 @@
-"""docs/doctor.md lists every finding code in the source, and no other."""
+"""docs/messages.md lists every finding code in the source, and no other."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ def sources():
 
 
 def documented():
-    table = (ROOT / "docs/doctor.md").read_text().split("\n## Codes\n")[1]
+    table = (ROOT / "docs/messages.md").read_text().split("\n## Codes\n")[1]
     return re.findall(r"^\| `([a-z0-9-]+)` \|", table, re.MULTILINE)
 
 
@@ -37,13 +37,13 @@ def test_every_code_is_documented():
     assert {"checksum", "hub-gated", "archive", "out-of-memory", "truncated"} <= set(used)
     missing = {code: used[code] for code in used.keys() - documented()}
     assert not missing, (
-        f"add a row under 'Codes' in docs/doctor.md for each of {missing}, "
+        f"add a row under 'Codes' in docs/messages.md for each of {missing}, "
         "or use a code that is listed there"
     )
 
 
 def test_every_documented_code_is_used_and_listed_once():
     codes, literals = documented(), set(re.findall(CODE, "".join(sources().values())))
-    assert len(codes) == len(set(codes)), "docs/doctor.md lists a code twice"
+    assert len(codes) == len(set(codes)), "docs/messages.md lists a code twice"
     stale = set(codes) - literals
-    assert not stale, f"the source no longer has {stale}: remove those rows from docs/doctor.md"
+    assert not stale, f"the source no longer has {stale}: remove those rows from docs/messages.md"
