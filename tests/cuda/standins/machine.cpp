@@ -1,4 +1,4 @@
-/* Cards and errors. docs/gpu.md lists the variables that describe the machine. */
+/* Cards and errors. docs/testing.md lists the variables that describe the machine. */
 #include "machine.h"
 
 #include <cstdarg>
