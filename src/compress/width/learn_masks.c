@@ -1,5 +1,5 @@
-/* The two recipes for learning masks, and what is made of the result. docs/learning-masks.md has the
- * evidence for Tonsor's own. */
+/* The two recipes for learning masks, and what is made of the result. docs/learning-masks.md has
+ * the evidence for Tonsor's own. */
 #include "compress/width/learn_masks.h"
 
 #include <math.h>
