@@ -91,7 +91,8 @@ NOISE_VALUES = 1_000_003  # a prime, so that no two heads or tensors come out eq
 
 
 def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    layout_of, _ = (FAMILIES | NEWER)[config["model_type"]]
+    families: dict[str, Any] = FAMILIES | NEWER
+    layout_of, _ = families[config["model_type"]]
     return dict(layout_of(config))
 
 

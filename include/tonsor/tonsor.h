@@ -158,8 +158,9 @@ typedef struct {
     uint64_t device_memory_bytes;          /* default: what is free on the card */
     const tsr_data_source *const *sources; /* mixed with `data`, if any; NULL ends the list */
     const char *text_field; /* the field or column to read; default: the evident one */
-    bool shuffle,
-        no_shuffle; /* draw windows at random, or take the first; only tsr_quantize draws unasked */
+
+    /* Draw windows at random, or take the first. tsr_quantize and tsr_shrink draw unasked. */
+    bool shuffle, no_shuffle;
 } tsr_engine_options;
 
 typedef struct {
@@ -296,6 +297,19 @@ typedef struct {
     const tsr_calibration_options *calibration;
 } tsr_quantize_options;
 
+/* Give `max_bytes` or `share`. The format is in tsr_write_options, whose dtype must be NULL. */
+typedef struct {
+    size_t size;
+    uint64_t max_bytes; /* of all the output's files together */
+    double share;       /* the same, as a share of the bytes of the source's weights */
+    const char *time;   /* for the whole job, "1h"; what is left of it goes to distilling */
+    const tsr_calibration_options *calibration;
+
+    /* To score the result and the original on, as in tsr_eval_options. */
+    const char *const *tasks, *const *shot_files;
+    int64_t shots, limit;
+} tsr_shrink_options;
+
 /* Give `tokens` or `time`, and `engine->data` or a teacher. Each source of data is a domain. What
  * is text here is read as the command reads it, so that "0" is not taken for the default. */
 typedef struct {
@@ -378,6 +392,12 @@ TSR_API tsr_status tsr_shear(tsr_context *context, const char *source, const cha
 TSR_API tsr_status tsr_quantize(tsr_context *context, const char *source, const char *destination,
                                 const tsr_read_options *read, const tsr_write_options *write,
                                 const tsr_quantize_options *options);
+
+/* Chooses the cuts and the types that leave the least KL divergence within a size, and makes them.
+ */
+TSR_API tsr_status tsr_shrink(tsr_context *context, const char *source, const char *destination,
+                              const tsr_read_options *read, const tsr_write_options *write,
+                              const tsr_shrink_options *options);
 
 /* If the loss stops being finite it fails, and its error says where the last good weights are. */
 TSR_API tsr_status tsr_train(tsr_context *context, const char *source, const char *destination,

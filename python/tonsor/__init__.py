@@ -25,6 +25,7 @@ from ._jobs import (
     save_update,
     score,
     shear,
+    shrink,
     train,
 )
 from ._library import lib as _lib
@@ -52,5 +53,6 @@ __all__ = [
     "save_update",
     "score",
     "shear",
+    "shrink",
     "train",
 ]

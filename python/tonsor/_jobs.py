@@ -33,6 +33,7 @@ from ._options import (
     named_numbers,
     other_source,
     required,
+    size_or_share,
     text,
     texts,
     whole,
@@ -284,6 +285,35 @@ def quantize(
         calibration=given.calibration(),
     )
     return _run(lib.tsr_quantize, given, [source, destination], given.write(), own)
+
+
+def shrink(
+    source: Source,
+    destination: Path,
+    size: float | str,
+    *,
+    time: float | str | timedelta | None = None,
+    task: Mapping[str, Path] | str | Iterable[str] = (),
+    shots: int = 0,
+    shots_from: Mapping[str, Path] | str | Iterable[str] = (),
+    limit: int | None = None,
+    **options: Unpack[CutOptions],
+) -> Report:
+    """Makes the best model that fits a `size`: "4GB", or a share of the source such as "25%".
+    With a `time` for the whole job, what is left of it goes to distilling."""
+    given = Options(options, CutOptions)
+    max_bytes, share = size_or_share(size)
+    own = c.Shrink(
+        max_bytes=max_bytes,
+        share=share,
+        time=duration(time),
+        calibration=given.calibration(),
+        tasks=named_files(task),
+        shot_files=named_files(shots_from),
+        shots=whole(shots, "shots", range(2**31)),
+        limit=whole(limit, "limit"),
+    )
+    return _run(lib.tsr_shrink, given, [source, destination], given.write(), own)
 
 
 def _rate(lr: float | None) -> float:

@@ -198,6 +198,17 @@ Quantize = sized(
     save_imatrix=c_char_p,
     calibration=POINTER(Calibration),
 )
+Shrink = sized(
+    "tsr_shrink_options",
+    max_bytes=c_uint64,
+    share=c_double,
+    time=c_char_p,
+    calibration=POINTER(Calibration),
+    tasks=Strings,
+    shot_files=Strings,
+    shots=c_int64,
+    limit=c_int64,
+)
 Train = sized(
     "tsr_train_options",
     tokens=c_char_p,
@@ -256,6 +267,7 @@ declare("tsr_score", status, context, text, Read, Engine)
 declare("tsr_drop", status, context, text, text, Read, Write, Drop)
 declare("tsr_prune", status, context, text, text, Read, Write, Prune)
 declare("tsr_quantize", status, context, text, text, Read, Write, Quantize)
+declare("tsr_shrink", status, context, text, text, Read, Write, Shrink)
 declare("tsr_shear", status, context, text, text, Read, Write, Shear)
 declare("tsr_train", status, context, text, text, Read, Write, Train)
 declare("tsr_devices", status, context, Devices)

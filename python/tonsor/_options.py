@@ -267,6 +267,18 @@ def size(value: int | str | None, name: str) -> int | None:
     return whole(value, name, range(1, 2**63))
 
 
+def size_or_share(value: float | str) -> tuple[int | None, float]:
+    """Bytes, as in "4GB" or 4e9; or else a share, as in "25%" or 0.25."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(%?)", value)
+        if match and match[2]:
+            return None, float(match[1]) / 100
+        if not match:
+            return size(value, "size"), 0
+        value = float(value)
+    return (None, value) if 0 < value < 1 else (size(int(value), "size"), 0)
+
+
 def layer_list(value: Layers | None) -> bytes | None:
     if value is None or isinstance(value, str):
         return text(value)

@@ -44,6 +44,7 @@ typedef struct {
     tsr_prune_options prune;
     tsr_shear_options shear;
     tsr_quantize_options quantize;
+    tsr_shrink_options shrink;
     tsr_train_options train;
     tsr_devices_options devices;
 } request;
@@ -71,6 +72,8 @@ typedef enum {
     FOR_HELP = 1 << 18, /* and the rest too */
     FOR_TRAIN = 1 << 19,
     FOR_CONVERT = 1 << 20,
+    FOR_SHRINK = 1 << 21,
+    FOR_CUTS = 1 << 22, /* that the user has chosen */
 } option_group;
 
 typedef struct {
@@ -105,6 +108,7 @@ typedef enum {
     POSITIVE,
     NATURAL,
     SIZE,
+    SIZE_OR_SHARE, /* into tsr_shrink_options */
     REAL,
     LIST,   /* this and the rest accumulate */
     PATHS,  /* a LIST that a shell can complete */
@@ -156,6 +160,7 @@ void show_drop(json_object *report); /* show_cut.c */
 void show_prune(json_object *report);
 void show_shear(json_object *report);
 void show_quantize(json_object *report);
+void show_shrink(json_object *report);
 void show_replies(json_object *report);
 void show_train(json_object *report);   /* show_train.c */
 void show_devices(json_object *report); /* show_devices.c */
@@ -198,6 +203,7 @@ void show_score(json_object *report);
 void draw_scores(FILE *out, json_object *report);
 void draw_curve(FILE *out, json_object *report);
 void draw_curves_of_cut(FILE *out, json_object *report);
+void draw_candidates(FILE *out, json_object *report);
 
 /* Both report what is wrong through complain. */
 bool check_plot(const command *c, const request *r);
@@ -206,6 +212,7 @@ bool write_plot(const command *c, const request *r, const char *report);
 /* ---- show_run.c ----------------------------------------------------------------------------- */
 
 void show_eval(json_object *report);
+void show_tasks(json_object *tasks);
 void show_logits(json_object *report);
 
 /* Prints the prompt that `user` points to, the first time, and then each piece of text. */

@@ -71,6 +71,11 @@ static tsr_status run_quantize(tsr_context *context, const request *r)
     return tsr_quantize(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->quantize);
 }
 
+static tsr_status run_shrink(tsr_context *context, const request *r)
+{
+    return tsr_shrink(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->shrink);
+}
+
 static tsr_status run_train(tsr_context *context, const request *r)
 {
     return tsr_train(context, r->operands[0], r->operands[1], &r->read, &r->write, &r->train);
@@ -99,9 +104,27 @@ static void show_nothing(json_object *report)
     (void)report;
 }
 
-enum { FOR_CUTTERS = FOR_HEALERS | FOR_WINDOWS | FOR_ENGINE | FOR_WRITERS };
+enum { FOR_CALIBRATORS = FOR_HEALERS | FOR_WINDOWS | FOR_ENGINE | FOR_WRITERS };
+enum { FOR_CUTTERS = FOR_CUTS | FOR_CALIBRATORS };
 
 static const command commands[] = {
+    {
+        .name = "shrink",
+        .operands = {"SRC", "DST"},
+        .summary = "make the best model that fits a size",
+        .description =
+            "Measures what quantising each matrix and each kind of cut would cost, chooses the "
+            "mix\n"
+            "with the least KL divergence, and heals it. DST is a .gguf file for llama.cpp, or a\n"
+            "folder for vLLM and transformers. Without --data, the model writes its own text.",
+        .examples = "tonsor shrink HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --size 90MB\n"
+                    "tonsor shrink llama/ out/ --size 30% --data c4.json --task piqa=piqa.jsonl\n"
+                    "tonsor shrink llama/ llama.gguf --size 4GB --time 2h --plot sizes.svg",
+        .groups = FOR_SHRINK | FOR_CALIBRATORS,
+        .run = run_shrink,
+        .show = show_shrink,
+        .draw = draw_candidates,
+    },
     {
         .name = "inspect",
         .operands = {"SRC"},
@@ -177,7 +200,7 @@ static const command commands[] = {
         .operands = {"SRC"},
         .summary = "measure perplexity, task accuracy, and distance from a base",
         .description =
-            "Runs in f32 on the CPU, one block at a time, so the model need not fit in memory.\n"
+            "Runs one block at a time, so the model need not fit in memory.\n"
             "Tasks are scored as in lm-evaluation-harness: hellaswag, piqa, arc_easy,\n"
             "arc_challenge, openbookqa, winogrande, boolq, lambada_openai and mmlu. Any other\n"
             "name is for your own items, each with a question, choices and an answer.",

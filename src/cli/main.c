@@ -200,8 +200,8 @@ static bool allocate_lists(request *r, size_t room)
     r->prune.include = r->include;
     r->prune.exclude = r->exclude;
     r->engine.sources = r->source_list;
-    r->eval.tasks = r->tasks;
-    r->eval.shot_files = r->shot_files;
+    r->eval.tasks = r->shrink.tasks = r->tasks;
+    r->eval.shot_files = r->shrink.shot_files = r->shot_files;
     r->train.reference_losses = r->shear.reference_losses = r->reference_losses;
     return true;
 }
@@ -232,6 +232,7 @@ int main(int argc, char **argv)
                  .prune = {.size = sizeof r.prune, .calibration = &r.calibration},
                  .shear = {.size = sizeof r.shear, .calibration = &r.calibration},
                  .quantize = {.size = sizeof r.quantize, .calibration = &r.calibration},
+                 .shrink = {.size = sizeof r.shrink, .calibration = &r.calibration},
                  .train = {.size = sizeof r.train, .engine = &r.engine},
                  .devices = {.size = sizeof r.devices}};
     /* Found early, so that even a usage error is JSON. */

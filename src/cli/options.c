@@ -82,6 +82,14 @@ static const option_row options[] = {
     {FOR_QUANTIZE, "method", "NAME", CHOICE, AT(quantize.method), "rtn, imatrix, gptq, awq or gptq-search (default)"},
     {FOR_QUANTIZE, "save-imatrix", "FILE", PATH, AT(quantize.save_imatrix), "also write llama.cpp's importance matrix"},
 
+    {FOR_SHRINK, "size", "SIZE|SHARE", SIZE_OR_SHARE, AT(shrink), "the most that DST may take: 4GB, or 25% of SRC's weights"},
+    {FOR_SHRINK, "time", "TIME", TEXT, AT(shrink.time), "for the whole job, such as 1h; what is left goes to distilling"},
+    {FOR_SHRINK, "task", "NAME=FILE", LIST, AT(tasks), "score the result and the original, as eval does; repeatable"},
+    {FOR_SHRINK, "shots", "N", NATURAL, AT(shrink.shots), "examples before each item (default: 0)"},
+    {FOR_SHRINK, "shots-from", "NAME=FILE", LIST, AT(shot_files), "a task's examples (default: its other items); repeatable"},
+    {FOR_SHRINK, "limit", "N", POSITIVE, AT(shrink.limit), "take the first N items of each task"},
+    {FOR_SHRINK, "plot", "FILE.svg", PATH, AT(plot), "also draw the candidates' KL divergence against their size"},
+
     {FOR_TRAIN, "tokens", "N", TEXT, AT(train.tokens), "train on so many: 128k, 10M"},
     {FOR_TRAIN, "time", "TIME", TEXT, AT(train.time), "or for so long: 90s, 30min, 2h"},
     {FOR_TRAIN, "teacher", "MODEL", PATH, AT(train.teacher), "distil from this model"},
@@ -106,12 +114,12 @@ static const option_row options[] = {
     {FOR_HEALERS, "heal", NULL, FLAG, AT(calibration.heal), "refit what is left (default without --method or a list)"},
     {FOR_HEALERS, "no-heal", NULL, FLAG, AT(calibration.no_heal), "do not"},
     {FOR_HEALERS, "recover", "LENGTH", TEXT, AT(calibration.recover), "then distil from the original: 2M tokens, or 30min"},
-    {FOR_HEALERS, "plot", "FILE.svg", PATH, AT(plot), "also draw the loss of any training"},
+    {FOR_CUTS, "plot", "FILE.svg", PATH, AT(plot), "also draw the loss of any training"},
 
     {FOR_WINDOWS, "data", "FILE[:WEIGHT]", PATHS, AT(data), "texts, chats or tokens: a file, a folder or -; repeat to mix"},
     {FOR_WINDOWS, "text-field", "NAME", TEXT, AT(engine.text_field), "the field or column to read (default: the evident one)"},
     {FOR_WINDOWS, "shuffle", NULL, FLAG, AT(engine.shuffle), "draw windows at random, across documents"},
-    {FOR_WINDOWS, "no-shuffle", NULL, FLAG, AT(engine.no_shuffle), "take the first windows (default, but for quantize and train)"},
+    {FOR_WINDOWS, "no-shuffle", NULL, FLAG, AT(engine.no_shuffle), "take the first windows (not the default to quantise or train)"},
     {FOR_WINDOWS, "seq-len", "N", POSITIVE, AT(engine.window_tokens), "tokens in a window (default: 512)"},
     {FOR_WINDOWS, "samples", "N", POSITIVE, AT(engine.samples), "how many windows (default: all, or enough to calibrate)"},
     {FOR_ENGINE, "seed", "N", NATURAL, AT(engine.seed), "for whatever is random (default: 0)"},
@@ -208,6 +216,18 @@ static bool parse_size(const char *text, uint64_t *bytes)
     return ok;
 }
 
+/* A number below 1 is a share too. */
+static bool parse_size_or_share(const char *text, tsr_shrink_options *shrink)
+{
+    char *unit;
+    double number = strtod(text, &unit);
+    unit += strspn(unit, " ");
+    bool is_percentage = strcmp(unit, "%") == 0, is_share = is_percentage || (!*unit && number < 1);
+    shrink->max_bytes = 0;
+    shrink->share = !is_share ? 0 : is_percentage ? number / 100 : number;
+    return is_share ? number > 0 : parse_size(text, &shrink->max_bytes);
+}
+
 static void append(const char **list, const char *item)
 {
     while (*list)
@@ -240,6 +260,10 @@ static bool take_value(const option_row *option, const char *text, request *r)
     case PATHS: append(*(const char ***)field, text); break;
     case LAYERS: return join(field, text) || complain(r, "", "out of memory");
     case SIZE: expected = parse_size(text, field) ? NULL : "a size such as 500MB or 2GiB"; break;
+    case SIZE_OR_SHARE:
+        expected =
+            parse_size_or_share(text, field) ? NULL : "a size such as 4GB, or a share such as 25%";
+        break;
     case POSITIVE:
         *(int64_t *)field = strtoll(text, &end, 10);
         if (option->offset == AT(write.group_size) && strcmp(text, "-1") == 0)
@@ -279,6 +303,9 @@ static bool disagree(const option_row *option, const request *before, const requ
                *b = (const char *)after + option->offset;
     if (option->kind == FLAG || option->kind >= LIST)
         return false;
+    if (option->kind == SIZE_OR_SHARE)
+        return before->shrink.max_bytes != after->shrink.max_bytes ||
+               before->shrink.share != after->shrink.share;
     if (option->kind >= POSITIVE)
         return memcmp(a, b, sizeof(uint64_t)) != 0;
     return strcmp(*(const char *const *)a, *(const char *const *)b) != 0;

@@ -76,6 +76,13 @@ size_t tick_step(size_t count)
     return step;
 }
 
+double tick_spacing(double range)
+{
+    enum { TICKS = 6 };
+    double least = range / TICKS, power = pow(10, floor(log10(least)));
+    return power * (least <= power ? 1 : least <= 2 * power ? 2 : least <= 5 * power ? 5 : 10);
+}
+
 void draw_layer_ticks(FILE *out, size_t layers)
 {
     for (size_t layer = 0; layer < layers; layer += tick_step(layers))

@@ -20,6 +20,9 @@ void draw_frame(FILE *out, const char *x_title, const char *y_title);
 size_t tick_step(size_t count);
 void draw_layer_ticks(FILE *out, size_t layers);
 
+/* Of ticks along a range of numbers: 1, 2 or 5 times a power of ten. */
+double tick_spacing(double range);
+
 /* For one of use_kinds, under the scores and the kinds before it. */
 void draw_expert_use(FILE *out, json_object *report, size_t kind);
 

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { TICKS = 6, KEY_ROWS = 12 };
+enum { KEY_ROWS = 12 };
 
 typedef struct {
     const char *name;
@@ -68,13 +68,6 @@ static void fit_axes(figure *f)
     double margin = fmax((f->high - f->low) / 20, fmax(f->high / 1000, 1e-6));
     f->low -= margin;
     f->high += margin;
-}
-
-/* 1, 2 or 5 times a power of ten. */
-static double tick_spacing(double range)
-{
-    double least = range / TICKS, power = pow(10, floor(log10(least)));
-    return power * (least <= power ? 1 : least <= 2 * power ? 2 : least <= 5 * power ? 5 : 10);
 }
 
 static void draw_ticks(const figure *f)

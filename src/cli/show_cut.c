@@ -1,4 +1,4 @@
-/* The reports of drop, prune, shear and quantize, for people. */
+/* The reports of drop, prune, shear, quantize and shrink, for people. */
 #include "cli.h"
 
 #include <ctype.h>
@@ -126,14 +126,19 @@ static void show_shares(json_object *report)
     putchar('\n');
 }
 
-static void show_outcome(json_object *report)
+static void show_parameters(json_object *report)
 {
-    show_types(report);
-    show_shares(report);
     uint64_t before = count_of(report, "parameters_before"), after = count_of(report, "parameters");
     if (after != before)
         printf("parameters: %s -> %s (%.1f%%)\n", count_text(before).text, count_text(after).text,
                100 * (double)after / (double)before);
+}
+
+static void show_outcome(json_object *report)
+{
+    show_types(report);
+    show_shares(report);
+    show_parameters(report);
     if (member(report, "weight_bytes"))
         printf("size: %s -> %s\n", size_text(count_of(report, "weight_bytes_before")).text,
                size_text(count_of(report, "weight_bytes")).text);
@@ -217,4 +222,75 @@ void show_shear(json_object *report)
     show_learning(member(report, "learning"));
     show_dropped(report);
     show_outcome(report);
+}
+
+/* ---- shrink --------------------------------------------------------------------------------- */
+
+static void show_mix(json_object *report, json_object *shape)
+{
+    static const char *const sizes[][2] = {
+        {"layers", "blocks"}, {"ffn", "MLP channels"}, {"experts", "experts"}};
+    const char *before = "quantising with ";
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        uint64_t whole = count_of(member(report, "shape_before"), sizes[i][0]),
+                 kept = count_of(shape, sizes[i][0]);
+        if (kept == whole)
+            continue;
+        printf("%s%" PRIu64 " of %" PRIu64 " %s", before, kept, whole, sizes[i][1]);
+        before = " and ";
+    }
+    if (*before != ' ')
+        fputs("quantising alone", stdout);
+}
+
+static bool is_alike(json_object *a, json_object *b)
+{
+    return strcmp(text_of(a, "basis"), text_of(b, "basis")) == 0 &&
+           json_object_equal(member(a, "cuts"), member(b, "cuts"));
+}
+
+/* Of each curve of estimates, that is the last which fits. */
+static void show_rivals(json_object *report, const char *basis, const char *heading)
+{
+    json_object *list = member(report, "candidates");
+    uint64_t limit = count_of(report, "max_bytes");
+    for (size_t i = 0; i < length_of(list); i++) {
+        json_object *each = json_object_array_get_idx(list, i),
+                    *next = json_object_array_get_idx(list, i + 1);
+        bool is_outdone = strcmp(basis, "estimate") == 0 && next && is_alike(each, next) &&
+                          count_of(next, "bytes") <= limit;
+        if (strcmp(text_of(each, "basis"), basis) != 0 || count_of(each, "bytes") > limit ||
+            is_outdone)
+            continue;
+        printf("%s  %-9.3g ", heading, real_of(each, "kl_divergence"));
+        show_mix(report, member(each, "shape"));
+        putchar('\n');
+        heading = "";
+    }
+}
+
+void show_shrink(json_object *report)
+{
+    json_object *steps = member(report, "steps");
+    show_rivals(report, "estimate", "KL divergence at this size, estimated before healing:\n");
+    show_rivals(report, "trial", "KL divergence in trials:\n");
+    if (member(report, "quantizer") && member(report, "candidates")) {
+        fputs("chose ", stdout);
+        show_mix(report, member(report, "shape"));
+        putchar('\n');
+    }
+    puts("as plain commands:");
+    for (size_t i = 0; i < length_of(steps); i++) {
+        fputs("  ", stdout);
+        print_safely(stdout, json_object_get_string(json_object_array_get_idx(steps, i)));
+        putchar('\n');
+    }
+    show_types(report);
+    if (count_of(report, "parameters") < count_of(report, "parameters_before"))
+        show_parameters(report);
+    show_quality(report);
+    if (member(report, "tasks"))
+        show_tasks(member(report, "tasks"));
+    show_replies(report);
+    show_written(report);
 }

@@ -65,7 +65,7 @@ static void show_task(const char *name, json_object *task, int width)
     putchar('\n');
 }
 
-static void show_tasks(json_object *tasks)
+void show_tasks(json_object *tasks)
 {
     size_t width = strlen("task");
     bool has_base = false;

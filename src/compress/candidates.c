@@ -6,13 +6,15 @@
 #include "base/checked.h"
 #include "base/clock.h"
 #include "base/context.h"
+#include "base/team.h"
 #include "compress/splits.h"
 #include "compress/trial.h"
 #include "compress/width/rotate.h"
 
 enum { GUARD_TOKENS = 2048, SAFE_TOKENS_PER_INPUT = 8 };
-#define LITTLE_WORK 2e10 /* parameters times tokens: a few seconds' worth */
-#define ROUNDING 1e-7    /* nats: a gain that small is no reason to change weights */
+#define LITTLE_WORK 2e10   /* parameters times tokens: a few seconds' worth */
+#define ROUNDING 1e-7      /* nats: a gain that small is no reason to change weights */
+#define JUDGING_AHEAD 1.25 /* of a recovered model, over that of the healed one */
 #define NONE SIZE_MAX
 
 typedef struct {
@@ -274,14 +276,41 @@ static bool try_learned(const chooser *c)
     return true;
 }
 
+/* What is left until the deadline, less about what the judging that follows will take. It is a
+ * step, so that a run that resumes trains for as long. */
+static bool fit_to_deadline(const chooser *c, tsr_recovery *r)
+{
+    double left = 0;
+    if (tsr_team_leads(c->sc))
+        left = r->deadline - tsr_seconds() - JUDGING_AHEAD * c->outcome->evaluation_seconds;
+    tsr_step *step = tsr_step_new(c->sc, c->work, "timing", 1, NULL);
+    tsr_step_add_result(step, &left, sizeof left);
+    if (!tsr_team_sum(c->sc, &left, 1) || !tsr_step_resume(step) ||
+        (!step->done && !tsr_step_save(step, 1)))
+        return false;
+    left = fmax(left, 0);
+    r->likely_tokens = (uint64_t)ceil((double)r->likely_tokens * left / r->seconds);
+    r->seconds = left;
+    if (!tsr_recovers(r))
+        tsr_warn(c->sc, "not-recovered", NULL,
+                 "no time was left for distilling" TSR_FIX "raise --time");
+    return true;
+}
+
 static bool try_recovered(const chooser *c)
 {
     tsr_outcome *outcome = c->outcome;
+    tsr_recovery recovery = *c->of->recovery;
+    if (recovery.deadline > 0 && !fit_to_deadline(c, &recovery))
+        return false;
+    outcome->has_distilled = tsr_recovers(&recovery);
+    if (!outcome->has_distilled)
+        return true;
     const tsr_candidate before = outcome->tried.at[outcome->chosen];
     tsr_candidate after = before;
     after.is_recovered = true;
     tsr_recovery_start start = {before.model, c->of->source, before.spec, before.divergence};
-    after.model = tsr_recover(c->sc, c->of->recovery, start, c->of->calibration, &outcome->history);
+    after.model = tsr_recover(c->sc, &recovery, start, c->of->calibration, &outcome->history);
     if (!after.model || !measure_divergence(c, "validating-recovered", &after) ||
         !measure_loss(c, "judging-unrecovered", &before, &outcome->unrecovered_loss))
         return false;

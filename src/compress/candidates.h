@@ -51,6 +51,7 @@ typedef struct {
 
     /* Of a recovery, whether or not it was chosen; and the loss of the model that it started from.
      */
+    bool has_distilled;
     tsr_history history;
     double unrecovered_loss;
 

@@ -12,6 +12,7 @@ typedef struct {
     uint64_t likely_tokens; /* those, or as many as the time is expected to allow */
     bool only_cut_matrices; /* those in the spec's `only`; no other tensor may change */
     tsr_domains text;
+    double deadline; /* by tsr_seconds, if those seconds are for the whole job; or 0 */
 } tsr_recovery;
 
 static inline bool tsr_recovers(const tsr_recovery *r)

@@ -231,10 +231,11 @@ static bool list_stages(tsr_scope *sc, const tsr_network *net, const tsr_calibra
         TSR_PUSH(sc, stages, tsr_pca_footprint(sc, net, calibration));
         TSR_PUSH(sc, stages, tsr_rotation_footprint(sc, model, spec->hidden, resources));
     }
-    if (spec)
-        TSR_PUSH(sc, stages, tsr_compress_footprint(sc, net, cut, spec, calibration, false));
-    if (workload->healings > 0)
-        TSR_PUSH(sc, stages, tsr_compress_footprint(sc, net, cut, spec, calibration, true));
+    const tsr_compress_spec *specs[] = {spec, workload->tried};
+    for (size_t i = 0; i < TSR_COUNT(specs) && specs[i]; i++)
+        for (int heals = 0; heals <= (workload->healings > 0); heals++)
+            TSR_PUSH(sc, stages,
+                     tsr_compress_footprint(sc, net, cut, specs[i], calibration, heals));
     if (workload->evaluations > 0 &&
         !add_evaluation(sc, stages,
                         (tsr_evaluation){model, NULL, NULL, calibration->windows, resources}))
@@ -364,10 +365,19 @@ static bool forecast(tsr_scope *sc, tsr_scope *tmp, tsr_calibration_setup *setup
         return false;
     *seconds =
         seconds_for(tmp, setup->calibration.resources, operations(tmp, net, setup, workload));
+    double untrained = *seconds;
     for (size_t i = 0; i < TSR_COUNT(workload->trainings); i++)
         if (workload->trainings[i] &&
             !forecast_training(tmp, setup, *workload->trainings[i], seconds))
             return false;
+    if (workload->allowed_seconds > 0)
+        *seconds = fmax(untrained, workload->allowed_seconds);
+    if (workload->allowed_seconds > 0 && untrained > workload->allowed_seconds)
+        tsr_warn(
+            sc, "not-recovered", NULL,
+            "even without distilling, the work should take %s, which is more than --time" TSR_FIX
+            "allow more, or lower --samples",
+            duration_text(sc, untrained));
     return tsr_backend_ok(setup->calibration.resources.backend);
 }
 

@@ -21,6 +21,8 @@ typedef struct {
     bool gathers_imatrix;
     const tsr_model *judged;         /* in the cut's place, or NULL */
     const tsr_matrix_groups *probed; /* whose harms are measured, or NULL */
+    const tsr_compress_spec *tried;  /* another cut that may be made, for its memory; or NULL */
+    double allowed_seconds;          /* if training takes only what the rest leaves of them; or 0 */
     const tsr_training
         *trainings[TSR_TRAININGS]; /* or NULL; their resources and domains are not read */
 } tsr_workload;

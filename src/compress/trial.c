@@ -1,6 +1,8 @@
 /* A trial is one step of the work, with a part of its own for the steps inside it. */
 #include "compress/trial.h"
 
+#include "eval/evaluate.h"
+
 bool tsr_trial_run(tsr_scope *sc, const tsr_calibration *calibration, tsr_trial trial,
                    double *figures, size_t count)
 {
@@ -21,4 +23,31 @@ bool tsr_trial_run(tsr_scope *sc, const tsr_calibration *calibration, tsr_trial 
     if (ok)
         tsr_work_discard(own.work);
     return ok;
+}
+
+bool tsr_cut_trial_measure(tsr_scope *sc, const tsr_cut_trial *trial,
+                           const tsr_calibration *calibration, double *divergence)
+{
+    tsr_model *cut = NULL;
+    if (trial->heals && !tsr_compress_healed(sc, trial->model, trial->spec, calibration, &cut))
+        return false;
+    cut = cut ? cut : tsr_compress(sc, trial->model, trial->spec, calibration);
+    tsr_evaluation job = {cut, trial->base, trial->spec->dropped, trial->judged,
+                          calibration->resources};
+    tsr_eval_result result = {0};
+    bool ok = cut && tsr_evaluate_as_step(sc, &job, calibration->work, "judging", &result);
+    *divergence = result.divergence;
+    return ok;
+}
+
+static bool run_cut(tsr_scope *sc, void *trial, const tsr_calibration *calibration, double *figures)
+{
+    return tsr_cut_trial_measure(sc, trial, calibration, figures);
+}
+
+bool tsr_cut_trial_run(tsr_scope *sc, const tsr_calibration *calibration, tsr_cut_trial trial,
+                       double *divergence)
+{
+    return tsr_trial_run(sc, calibration, (tsr_trial){trial.name, trial.windows, run_cut, &trial},
+                         divergence, 1);
 }

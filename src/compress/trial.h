@@ -19,4 +19,21 @@ typedef struct {
 bool tsr_trial_run(tsr_scope *sc, const tsr_calibration *calibration, tsr_trial trial,
                    double *figures, size_t count);
 
+/* The usual kind, whose one figure is a KL divergence. */
+typedef struct {
+    const char *name;
+    size_t windows;
+    const tsr_model *model, *base; /* to cut, and to judge against */
+    const tsr_compress_spec *spec;
+    bool heals; /* unless that breaks down */
+    tsr_sequences judged;
+} tsr_cut_trial;
+
+bool tsr_cut_trial_run(tsr_scope *sc, const tsr_calibration *calibration, tsr_cut_trial trial,
+                       double *divergence);
+
+/* Its inside, for a trial that must first choose its cut. The name and windows are not read. */
+bool tsr_cut_trial_measure(tsr_scope *sc, const tsr_cut_trial *trial,
+                           const tsr_calibration *calibration, double *divergence);
+
 #endif

@@ -69,6 +69,17 @@ static bool check_headers(tsr_scope *sc, void *arg, tsr_model *model)
     return model->least_kv_heads || model->maybe_tied || p->check(sc, p->c, model, p->options);
 }
 
+tsr_compress_job tsr_compress_job_for_headers(tsr_scope *sc, const tsr_compress_job *c,
+                                              const tsr_model *model)
+{
+    tsr_compress_job trial = *c;
+    trial.model = tsr_model_copy(sc, model);
+    trial.result = tsr_json_object(sc);
+    trial.imatrix_path = NULL;
+    trial.write.dry_run = true;
+    return trial;
+}
+
 bool tsr_compress_job_fetch(tsr_scope *sc, tsr_compress_job *c, tsr_header_check_fn *check,
                             const void *options)
 {
@@ -138,7 +149,8 @@ bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weig
 {
     c->heals = (c->heals || c->options.heal) && !c->options.no_heal;
     c->setup.model = c->model;
-    if (!tsr_resources_open(sc, &c->setup.engine, &c->setup.calibration.resources))
+    tsr_resources *resources = &c->setup.calibration.resources;
+    if (!resources->backend && !tsr_resources_open(sc, &c->setup.engine, resources))
         return false;
     if (!tsr_model_is_runnable(sc, c->model) ||
         !tsr_model_dedup_weights(sc, c->model, c->write.dry_run))
@@ -242,6 +254,7 @@ void tsr_compress_job_note_count(tsr_scope *sc, tsr_compress_job *c, const char 
 static void note_settings(tsr_scope *sc, tsr_compress_job *c)
 {
     const tsr_engine_options *engine = &c->setup.engine;
+    const tsr_write_options *write = c->asked ? c->asked : &c->write;
     tsr_compress_job_note(sc, c, c->heals ? "--heal" : "--no-heal", c->only_trains ? NULL : "");
     tsr_compress_job_note(sc, c, "--recover", c->options.recover);
     tsr_resources resources = c->setup.calibration.resources;
@@ -260,18 +273,17 @@ static void note_settings(tsr_scope *sc, tsr_compress_job *c)
     for (const char *const *setting = c->read.settings; setting && *setting; setting++)
         tsr_compress_job_note(sc, c, "--set", *setting);
     tsr_compress_job_note(sc, c, "--to", c->layout->name);
-    tsr_compress_job_note(sc, c, c->type_option ? c->type_option : "--dtype", c->write.dtype);
-    tsr_compress_job_note(sc, c, "--format", c->write.format);
-    if (c->write.group_size)
-        tsr_compress_job_note(sc, c, "--group-size",
-                              tsr_format(sc, "%" PRId64, c->write.group_size));
-    tsr_compress_job_note(sc, c, "--pure", c->write.pure ? "" : NULL);
+    tsr_compress_job_note(sc, c, c->type_option ? c->type_option : "--dtype", write->dtype);
+    tsr_compress_job_note(sc, c, "--format", write->format);
+    if (write->group_size)
+        tsr_compress_job_note(sc, c, "--group-size", tsr_format(sc, "%" PRId64, write->group_size));
+    tsr_compress_job_note(sc, c, "--pure", write->pure ? "" : NULL);
     tsr_compress_job_note(sc, c, "--imatrix", c->imatrix_path);
-    tsr_compress_job_note_count(sc, c, "--max-shard-size", c->write.max_shard_bytes);
-    tsr_compress_job_note_count(sc, c, "--mp", (uint64_t)c->write.ranks);
-    tsr_compress_job_note(sc, c, "--checklist", c->write.checklist ? "" : NULL);
-    tsr_compress_job_note(sc, c, "--instruct", c->write.instruct ? "" : NULL);
-    tsr_compress_job_note(sc, c, "--chat-template", c->write.chat_template);
+    tsr_compress_job_note_count(sc, c, "--max-shard-size", write->max_shard_bytes);
+    tsr_compress_job_note_count(sc, c, "--mp", (uint64_t)write->ranks);
+    tsr_compress_job_note(sc, c, "--checklist", write->checklist ? "" : NULL);
+    tsr_compress_job_note(sc, c, "--instruct", write->instruct ? "" : NULL);
+    tsr_compress_job_note(sc, c, "--chat-template", write->chat_template);
     tsr_json_set_text(sc, c->result, "command", tsr_join(sc, &c->command, " "));
 }
 
@@ -341,6 +353,7 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
     workload.spec = c->only_trains ? NULL : &c->spec;
     workload.may_guard_cheaply = c->may_guard_cheaply;
     workload.judged = c->foreseen.model;
+    workload.allowed_seconds = c->recovery.deadline > 0 ? c->recovery.seconds : 0;
     workload.cuts += 1;
     workload.healings += c->heals;
     workload.sampling_steps = tsr_replies_steps(sc, c->model);
@@ -424,11 +437,30 @@ static bool add_replies(tsr_scope *sc, tsr_compress_job *c, const tsr_model *mod
     return ok;
 }
 
+static bool add_tasks(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model, tsr_json *report)
+{
+    tsr_evaluation models = {model, c->setup.source, .resources = c->setup.calibration.resources};
+    if (!c->tasks)
+        return true;
+    if (!c->setup.engine.precision)
+        models.resources.precision = TSR_PRECISION_F32;
+    c->tasks->memory.resources = models.resources;
+    double start = tsr_seconds();
+    bool ok = tsr_task_job_run(sc, c->tasks, &models, &(uint64_t){0}, report);
+    c->judging_seconds += tsr_seconds() - start;
+    return ok;
+}
+
 static bool write_outputs(tsr_scope *sc, tsr_compress_job *c, tsr_model *model, tsr_model *update,
                           tsr_json *report)
 {
     if (!tsr_save_stage(sc, &c->output, model, report))
         return false;
+    if (c->most_bytes && c->output.bytes > c->most_bytes)
+        return tsr_fail(sc, "impossible", c->destination,
+                        "the result has %" PRIu64 " bytes, and was to have at most %" PRIu64 TSR_FIX
+                        "ask for a little less",
+                        c->output.bytes, c->most_bytes);
     if (update) {
         tsr_json *plan = tsr_json_set(sc, report, "update", tsr_json_object(sc));
         tsr_json_set_count(sc, plan, "tensors", update->tensors.count);
@@ -454,7 +486,7 @@ bool tsr_compress_job_save(tsr_scope *sc, tsr_compress_job *c, tsr_model *model,
         tsr_compress_job_describe_types(sc, c, model);
     tsr_compress_job_describe_size(sc, c, model, saved.weight_bytes);
     merge(sc, report, c->result);
-    if (!add_replies(sc, c, saved.model, report))
+    if (!add_replies(sc, c, saved.model, report) || !add_tasks(sc, c, saved.model, report))
         return false;
 
     /* The record has no times, so that the same command gives the same bytes. */

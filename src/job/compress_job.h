@@ -1,4 +1,4 @@
-/* The course of every cut that runs the model: drop, prune, shear and quantize. In order:
+/* The course of every cut that runs the model: drop, prune, shear, quantize and shrink. In order:
  *
  *     take          the options, and all that can be checked without the model
  *     fetch, open   the model; one on the hub is first checked by its headers
@@ -15,6 +15,7 @@
 #include "compress/setup.h"
 #include "compress/width/learn_masks.h"
 #include "container/gguf/imatrix.h"
+#include "job/eval_tasks.h"
 #include "layout/save.h"
 
 typedef struct {
@@ -25,6 +26,9 @@ typedef struct {
     const char *source, *destination;
     tsr_read_options read;
     tsr_write_options write;
+    const tsr_write_options *asked; /* for the command, if the job changes `write`; or NULL */
+    uint64_t most_bytes;            /* that the output may have; or 0 */
+    tsr_task_job *tasks;            /* to score the result on; or NULL */
     tsr_calibration_options options;
     tsr_calibration_setup setup;
     const tsr_layout *layout;  /* the output's */
@@ -70,6 +74,10 @@ bool tsr_compress_job_take(tsr_scope *sc, tsr_compress_job *c, const tsr_read_op
 /* Whatever a job can tell from a model's headers and its own options. */
 typedef bool tsr_header_check_fn(tsr_scope *sc, const tsr_compress_job *c, tsr_model *model,
                                  const void *options);
+
+/* A copy of the job for such a check, with that model. Planning with it reads no file. */
+tsr_compress_job tsr_compress_job_for_headers(tsr_scope *sc, const tsr_compress_job *c,
+                                              const tsr_model *model);
 
 /* Sets c->model. Weights are not downloaded for one that fails the check. */
 bool tsr_compress_job_fetch(tsr_scope *sc, tsr_compress_job *c, tsr_header_check_fn *check,

@@ -4,6 +4,7 @@
 
 #include <limits.h>
 
+#include "base/checked.h"
 #include "base/context.h"
 #include "layout/gguf/gguf.h"
 #include "layout/gguf/importance.h"
@@ -113,12 +114,10 @@ static void plan_blocks(tsr_scope *sc, tsr_compress_job *c, const tsr_model *mod
 
 static bool plan_integers(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model)
 {
-    tsr_quant_type type = {.dtype = TSR_U8};
-    if (!tsr_scheme_choose(sc, model, &c->write, &type.scheme))
+    tsr_scheme scheme;
+    if (!tsr_scheme_choose(sc, model, &c->write, &scheme))
         return false;
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (tsr_scheme_takes(&type.scheme, model, entry))
-            plan_type(sc, &c->types, entry->name, type);
+    tsr_type_plan_integers(sc, &c->types, model, &scheme);
     return true;
 }
 
@@ -249,7 +248,8 @@ void tsr_compress_job_describe_size(tsr_scope *sc, tsr_compress_job *c, const ts
     if (!c->quantizer)
         return;
     /* Padding takes room, and is no weight. */
-    uint64_t weights = c->bits > 0 ? tsr_json_get_count(result, "parameters_before", 0)
-                                   : tsr_model_parameters(sc, model);
+    uint64_t weights = tsr_model_parameters(sc, model);
+    if (c->bits > 0)
+        weights = tsr_min(weights, tsr_json_get_count(result, "parameters_before", 0));
     tsr_json_set_real(sc, result, "bits_per_weight", CHAR_BIT * (double)bytes / (double)weights);
 }

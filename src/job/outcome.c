@@ -93,8 +93,9 @@ bool tsr_outcome_describe(tsr_scope *sc, const tsr_candidates *candidates,
         describe_experts(sc, chosen->experts, json);
     if (!candidates->held_out.count || outcome->has_diverged)
         return true;
-    if (tsr_recovers(candidates->recovery)) {
+    if (tsr_recovers(candidates->recovery))
         tsr_json_set_bool(sc, json, "recovered", chosen->is_recovered);
+    if (outcome->has_distilled) {
         tsr_figure_set(sc, json, "perplexity_unrecovered", exp(outcome->unrecovered_loss));
         tsr_history_describe(sc, &outcome->history,
                              tsr_json_set(sc, json, "recovery", tsr_json_object(sc)));

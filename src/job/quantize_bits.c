@@ -8,12 +8,19 @@
 #include "base/context.h"
 #include "compress/quantize/harm.h"
 #include "compress/quantize/imatrix.h"
+#include "compress/quantize/schemes.h"
 #include "compress/width/shape.h"
+#include "job/train_options.h"
 #include "layout/gguf/gguf.h"
 #include "layout/gguf/mix.h"
 #include "model/dropped.h"
 
 enum { MOST_BITS = 64 };
+
+const char *tsr_stand_in_type(const tsr_layout *layout)
+{
+    return layout == &tsr_gguf_layout ? "q4_0" : tsr_layout_is_hf(layout) ? "w4a16" : NULL;
+}
 
 bool tsr_bits_take(tsr_scope *sc, tsr_compress_job *c, double bits, tsr_write_options *write)
 {
@@ -23,18 +30,17 @@ bool tsr_bits_take(tsr_scope *sc, tsr_compress_job *c, double bits, tsr_write_op
     const tsr_layout *layout = tsr_save_layout(sc, c->destination, write);
     if (!layout)
         return false;
-    bool is_gguf = layout == &tsr_gguf_layout;
-    if (!is_gguf && !tsr_layout_is_hf(layout))
+    if (!tsr_stand_in_type(layout))
         return tsr_fail(sc, "usage", NULL,
                         "--bits does not apply to the %s layout" TSR_FIX
                         "write a .gguf file, or a folder for transformers",
                         layout->name);
-    if (is_gguf && write->pure)
+    if (layout == &tsr_gguf_layout && write->pure)
         return tsr_fail(sc, "usage", NULL,
                         "--pure gives all matrices one type, and --bits gives each its own" TSR_FIX
                         "leave out --pure, or pass --type");
     c->bits = bits;
-    write->dtype = is_gguf ? "q4_0" : "w4a16";
+    write->dtype = tsr_stand_in_type(layout);
     return true;
 }
 
@@ -77,53 +83,29 @@ static uint64_t parameters_of(const tsr_compress_job *c)
     return tsr_json_get_count(c->result, "parameters_before", 0);
 }
 
-/* A copy of the job that plans types without reading any file. */
-static tsr_compress_job trial_of(tsr_scope *sc, const tsr_compress_job *c)
-{
-    tsr_compress_job trial = *c;
-    trial.result = tsr_json_object(sc);
-    trial.imatrix_path = NULL;
-    return trial;
-}
-
 /* ---- One scheme for a folder ---------------------------------------------------------------- */
 
-/* compressed-tensors can name a scheme for each module, but many versions of vLLM then take the
- * usual one for any that they fuse. More bits are better than smaller groups. */
 bool tsr_bits_choose_scheme(tsr_scope *sc, tsr_compress_job *c)
 {
-    static const char *const schemes[] = {"w8a16", "w4a16", "w3a16", "w2a16"};
-    static const int64_t group_sizes[] = {32, 64, 128, -1};
-    double least = INFINITY, most = 0, chosen = 0;
-    tsr_write_options best = c->write;
-    for (size_t i = 0; i < TSR_COUNT(schemes) * TSR_COUNT(group_sizes); i++) {
-        tsr_scope *muted = tsr_scope_muted(sc);
-        tsr_compress_job trial = trial_of(muted, c);
-        trial.write.dtype = schemes[i / TSR_COUNT(group_sizes)];
-        if (!c->write.group_size)
-            trial.write.group_size = group_sizes[i % TSR_COUNT(group_sizes)];
-        if (tsr_compress_job_plan_types(muted, &trial, c->model)) {
-            double bits =
-                bits_of(tsr_json_get_count(trial.result, "weight_bytes", 0), parameters_of(c));
-            least = fmin(least, bits);
-            most = fmax(most, bits);
-            if (chosen == 0 && bits <= c->bits) {
-                chosen = bits;
-                best = trial.write;
-            }
-        }
-        tsr_scope_free(muted);
+    tsr_scheme_choices choices;
+    if (!tsr_scheme_choices_of(sc, c->model, &c->write, &choices))
+        return false;
+    uint64_t parameters = parameters_of(c), least = UINT64_MAX, most = 0;
+    TSR_EACH(const tsr_scheme_choice, choice, &choices) {
+        least = tsr_min(least, choice->bytes);
+        most = tsr_max(most, choice->bytes);
     }
-    if (isinf(least) && !tsr_compress_job_plan_types(sc, c, c->model)) /* which says why */
+    if (!check_range(sc, c, bits_of(least, parameters), bits_of(most, parameters)))
         return false;
-    if (!check_range(sc, c, least, most))
-        return false;
+    const tsr_scheme_choice *best =
+        tsr_scheme_choice_within(&choices, bytes_of(c->bits, parameters));
     tsr_note(sc, "assumed", NULL,
              "in a folder all matrices have one type, and the best within %g bits per weight is "
              "--type %s --group-size %" PRId64 ", with %.2f" TSR_FIX
              "write a .gguf file for each to have its own",
-             c->bits, best.dtype, best.group_size, chosen);
-    c->write = c->output.options = best;
+             c->bits, best->options.dtype, best->options.group_size,
+             bits_of(best->bytes, parameters));
+    c->write = c->output.options = best->options;
     c->bits = 0;
     return true;
 }
@@ -144,34 +126,48 @@ static uint64_t added_bytes(tsr_scope *sc, const tsr_model *model)
 
 /* Per-layer embeddings can be half of a model, and no probe measures their harm. So they get the
  * largest of these types that is within the bits, or else the smallest. */
-static void plan_layer_embeddings(tsr_scope *sc, tsr_compress_job *c)
+static void plan_layer_embeddings(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model)
 {
     static const tsr_dtype types[] = {TSR_Q2_K, TSR_Q3_K, TSR_Q4_K, TSR_Q5_K, TSR_Q6_K, TSR_Q8_0};
-    tsr_tensor_id id = tsr_model_role(c->model, TSR_PLE_EMBEDDING, 0);
+    tsr_tensor_id id = tsr_model_role(model, TSR_PLE_EMBEDDING, 0);
     for (size_t i = 0; id.spec && i < TSR_COUNT(types); i++) {
-        tsr_dtype dtype = tsr_mix_fall_back(types[i], tsr_gguf_row_length(c->model, id));
+        tsr_dtype dtype = tsr_mix_fall_back(types[i], tsr_gguf_row_length(model, id));
         if (!i || bits_of(tsr_dtypes[dtype].bytes, tsr_dtypes[dtype].values) <= c->bits)
             tsr_type_plan_set(
                 sc, &c->types,
-                (tsr_planned_type){.name = tsr_model_name(sc, c->model, id), .type.dtype = dtype});
+                (tsr_planned_type){.name = tsr_model_name(sc, model, id), .type.dtype = dtype});
     }
 }
 
 /* Dropped sublayers are zeros in a GGUF file, and take as much room as any. */
+bool tsr_bits_ready_model(tsr_scope *sc, tsr_compress_job *c)
+{
+    if (!tsr_compress_job_find_zeros(sc, c) || !tsr_gguf_fold_scales(sc, c->model, &c->model->dims))
+        return false;
+    tsr_model_omit_tied_head(sc, c->model);
+    return tsr_model_zero_dropped(sc, c->model);
+}
+
+/* The save is given no dtype, and so keeps every block. */
+bool tsr_bits_open(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model, tsr_bits *bits)
+{
+    c->write.dtype = tsr_stand_in_type(c->layout);
+    if (!tsr_compress_job_plan_types(sc, c, model))
+        return false;
+    c->write.dtype = c->write.imatrix = NULL;
+    c->output.options = c->write;
+    plan_layer_embeddings(sc, c, model);
+    *bits = (tsr_bits){.plan = c->types, .added_bytes = added_bytes(sc, model)};
+    return tsr_type_budget_open(sc, model, &c->types, c->sparse.count > 0, &bits->budget);
+}
+
 static bool open_budget(tsr_scope *sc, tsr_compress_job *c, uint64_t parameters, tsr_bits *bits)
 {
-    tsr_model_omit_tied_head(sc, c->model);
-    if (!tsr_model_zero_dropped(sc, c->model) || !tsr_compress_job_plan_types(sc, c, c->model))
+    if (!tsr_bits_ready_model(sc, c) || !tsr_bits_open(sc, c, c->model, bits) ||
+        !check_range(sc, c, bits_of(bits->budget.least_bytes + bits->added_bytes, parameters),
+                     bits_of(bits->budget.most_bytes + bits->added_bytes, parameters)))
         return false;
-    plan_layer_embeddings(sc, c);
-    if (!tsr_type_budget_open(sc, c->model, &c->types, c->sparse.count > 0, &bits->budget))
-        return false;
-    bits->plan = c->types;
-    uint64_t added = added_bytes(sc, c->model);
-    if (!check_range(sc, c, bits_of(bits->budget.least_bytes + added, parameters),
-                     bits_of(bits->budget.most_bytes + added, parameters)))
-        return false;
-    bits->bytes = bytes_of(c->bits, parameters) - added;
+    bits->bytes = bytes_of(c->bits, parameters) - bits->added_bytes;
     return true;
 }
 
@@ -179,8 +175,7 @@ bool tsr_bits_check_headers(tsr_scope *sc, const tsr_compress_job *c, const tsr_
 {
     if (c->layout != &tsr_gguf_layout)
         return true;
-    tsr_compress_job trial = trial_of(sc, c);
-    trial.model = tsr_model_copy(sc, model);
+    tsr_compress_job trial = tsr_compress_job_for_headers(sc, c, model);
     if (!tsr_gguf_keep_decoder(tsr_scope_muted(sc), trial.model))
         return true; /* the job will say why */
     return open_budget(sc, &trial, tsr_model_parameters(sc, trial.model), &(tsr_bits){0});
@@ -199,8 +194,8 @@ static tsr_type_plan copy_of(tsr_scope *sc, const tsr_type_plan *plan)
     return copy;
 }
 
-static tsr_allocation allocate(tsr_scope *sc, tsr_compress_job *c, const tsr_bits *bits,
-                               const tsr_by_type *harms)
+tsr_allocation tsr_bits_allocate(tsr_scope *sc, tsr_compress_job *c, const tsr_bits *bits,
+                                 const tsr_by_type *harms)
 {
     tsr_allocation allocation = tsr_type_budget_spend(sc, &bits->budget, harms, bits->bytes);
     c->types = copy_of(sc, &bits->plan);
@@ -222,45 +217,32 @@ static void round_as_planned(tsr_scope *sc, const tsr_compress_job *c, tsr_model
     }
 }
 
-/* In the fewest digits that give the same number. */
-static const char *number_text(tsr_scope *sc, double value)
+tsr_model *tsr_bits_outline(tsr_scope *sc, tsr_compress_job *c, const tsr_allocation *allocation)
 {
-    return tsr_json_dump(sc, tsr_json_real(sc, value), 0);
-}
-
-/* Types that are guessed at give the size. The save is given no dtype, and so keeps every block. */
-bool tsr_bits_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits, tsr_workload *workload,
-                        tsr_json *report)
-{
-    if (!tsr_compress_job_find_zeros(sc, c) ||
-        !tsr_gguf_fold_scales(sc, c->model, &c->model->dims) ||
-        !open_budget(sc, c, parameters_of(c), bits))
-        return false;
-    c->write.dtype = c->write.imatrix = NULL;
-    c->output.options = c->write;
-    tsr_compress_job_note(sc, c, "--bits", number_text(sc, c->bits));
-
-    const tsr_matrix_groups *groups = &bits->budget.groups;
-    tsr_model *shape_only =
-        tsr_model_copy(sc, allocate(sc, c, bits, tsr_harms_guess(sc, c->model, groups)).model);
+    tsr_model *shape_only = tsr_model_copy(sc, allocation->model);
     tsr_compress_job_describe_types(sc, c, shape_only);
     tsr_json_remove(c->result, "quantized");
     round_as_planned(sc, c, shape_only, false);
+    return shape_only;
+}
+
+/* Types that are guessed at give the size. */
+bool tsr_bits_preflight(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits, tsr_workload *workload,
+                        tsr_json *report)
+{
+    if (!open_budget(sc, c, parameters_of(c), bits))
+        return false;
+    tsr_compress_job_note(sc, c, "--bits", tsr_real_text(sc, c->bits));
+    const tsr_matrix_groups *groups = &bits->budget.groups;
+    tsr_allocation guess = tsr_bits_allocate(sc, c, bits, tsr_harms_guess(sc, c->model, groups));
     c->setup.model = tsr_type_budget_widest(&bits->budget, bits->bytes);
     workload->probed = has_choice(bits) ? groups : NULL;
-    return tsr_compress_job_preflight(sc, c, shape_only, report);
+    return tsr_compress_job_preflight(sc, c, tsr_bits_outline(sc, c, &guess), report);
 }
 
 /* ---- GGUF: telling of the choice ------------------------------------------------------------ */
 
-static uint64_t mlp_width(const tsr_model *model)
-{
-    tsr_dims dims = model->dims;
-    return *tsr_ffn_of(&dims);
-}
-
-static void explain(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *bits,
-                    const tsr_allocation *a)
+static void explain(tsr_scope *sc, const tsr_bits *bits, const tsr_allocation *a)
 {
     tsr_strings small_blocks = {0}, floats = {0};
     for (size_t i = 0; i < bits->budget.groups.count; i++) {
@@ -269,11 +251,7 @@ static void explain(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *bi
         if (tsr_gguf_block_run(a->model, group->id) % tsr_q4_k.values)
             TSR_PUSH(sc, names, group->names.at[0]);
     }
-    if (!has_choice(bits))
-        tsr_note(sc, "assumed", NULL,
-                 "%g bits per weight are enough for the largest types, so nothing is measured",
-                 c->bits);
-    else if (small_blocks.count)
+    if (has_choice(bits) && small_blocks.count)
         tsr_note(sc, "no-smaller", NULL,
                  "the K types and iq4_xs need rows that are a multiple of 256 long, so these have "
                  "the best of the types with blocks of 32: %s",
@@ -282,20 +260,21 @@ static void explain(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *bi
         tsr_warn(sc, "no-smaller", NULL,
                  "blocks need rows that are a multiple of 32 long, so these stay in 16 bits: %s",
                  tsr_join_some(sc, &floats));
-    if (a->model != c->model)
+    if (a->model != bits->budget.models[0])
         tsr_note(sc, "recast", NULL,
                  "the MLPs are padded with zeros from %" PRIu64 " channels to %" PRIu64
                  ", which computes the same and allows better types",
-                 mlp_width(c->model), mlp_width(a->model));
+                 tsr_ffn_width(bits->budget.models[0]->dims), tsr_ffn_width(a->model->dims));
 }
 
-static void describe(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *bits,
-                     const tsr_allocation *a, const tsr_by_type *harms)
+void tsr_bits_describe(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *bits,
+                       const tsr_allocation *a, const tsr_by_type *harms)
 {
+    explain(sc, bits, a);
     tsr_json *json = tsr_json_set(sc, c->result, "budget", tsr_json_object(sc));
     tsr_json_set_real(sc, json, "bits", c->bits);
-    if (a->model != c->model)
-        tsr_json_set_count(sc, json, "padded_ffn", mlp_width(a->model));
+    if (a->model != bits->budget.models[0])
+        tsr_json_set_count(sc, json, "padded_ffn", tsr_ffn_width(a->model->dims));
     tsr_json *shares = tsr_json_set(sc, json, "shares", tsr_json_object(sc)),
              *tensors = tsr_json_set(sc, json, "tensors", tsr_json_array(sc));
     uint64_t weights[TSR_DTYPE_COUNT] = {0}, all = 0;
@@ -306,8 +285,8 @@ static void describe(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *b
         tsr_json_set_text(sc, tensor, "type", tsr_dtypes[a->dtypes[i]].name);
         if (has_choice(bits))
             tsr_json_set_real(sc, tensor, "harm", harms[i].of[a->dtypes[i]]);
-        weights[a->dtypes[i]] += tsr_matrix_group_weights(c->model, group);
-        all += tsr_matrix_group_weights(c->model, group);
+        weights[a->dtypes[i]] += tsr_matrix_group_weights(bits->budget.models[0], group);
+        all += tsr_matrix_group_weights(bits->budget.models[0], group);
     }
     for (tsr_dtype dtype = 0; dtype < TSR_DTYPE_COUNT; dtype++)
         if (weights[dtype])
@@ -319,17 +298,18 @@ static void describe(tsr_scope *sc, const tsr_compress_job *c, const tsr_bits *b
 
 /* Every method but plain rounding spares the inputs that matter, so it is measured as if it had an
  * imatrix. */
-static bool add_importances(tsr_scope *sc, tsr_compress_job *c, const tsr_bits *bits,
-                            const tsr_imatrix *imatrix)
+const tsr_by_type *tsr_bits_measure(tsr_scope *sc, tsr_compress_job *c,
+                                    const tsr_matrix_groups *groups, const tsr_imatrix *imatrix)
 {
-    if (c->quantizer == &tsr_quantizer_rtn || c->imatrix_path || !(imatrix || has_choice(bits)))
-        return true;
     tsr_calibration few = c->setup.calibration;
     few.windows = tsr_harm_imatrix_windows(few.windows);
-    imatrix = imatrix ? imatrix : tsr_imatrix_gather(sc, c->model, &few);
-    if (imatrix)
+    if (c->quantizer != &tsr_quantizer_rtn && !c->imatrix_path) {
+        imatrix = imatrix ? imatrix : tsr_imatrix_gather(sc, c->model, &few);
+        if (!imatrix)
+            return NULL;
         tsr_compress_job_use_imatrix(sc, c, imatrix, c->model);
-    return imatrix;
+    }
+    return tsr_harms_measure(sc, c->model, &c->types, groups, &c->setup.calibration);
 }
 
 bool tsr_bits_choose_types(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits,
@@ -337,18 +317,20 @@ bool tsr_bits_choose_types(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits,
 {
     const tsr_matrix_groups *groups = &bits->budget.groups;
     c->types = copy_of(sc, &bits->plan);
-    if (!add_importances(sc, c, bits, imatrix))
-        return false;
-    const tsr_by_type *harms =
-        has_choice(bits) ? tsr_harms_measure(sc, c->model, &c->types, groups, &c->setup.calibration)
-                         : tsr_harms_guess(sc, c->model, groups);
+    if (c->quantizer == &tsr_quantizer_imatrix && !c->imatrix_path) {
+        tsr_compress_job_use_imatrix(sc, c, imatrix, c->model);
+        bits->plan = c->types;
+    }
+    const tsr_by_type *harms = has_choice(bits) ? tsr_bits_measure(sc, c, groups, imatrix)
+                                                : tsr_harms_guess(sc, c->model, groups);
     if (!harms)
         return false;
-    if (c->quantizer == &tsr_quantizer_imatrix)
-        bits->plan = c->types;
-    tsr_allocation allocation = allocate(sc, c, bits, harms);
-    explain(sc, c, bits, &allocation);
-    describe(sc, c, bits, &allocation, harms);
+    if (!has_choice(bits))
+        tsr_note(sc, "assumed", NULL,
+                 "%g bits per weight are enough for the largest types, so nothing is measured",
+                 c->bits);
+    tsr_allocation allocation = tsr_bits_allocate(sc, c, bits, harms);
+    tsr_bits_describe(sc, c, bits, &allocation, harms);
     c->setup.model = c->model = tsr_model_copy(sc, allocation.model);
     return true;
 }

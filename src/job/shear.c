@@ -2,15 +2,14 @@
  * ones. */
 #include "base/context.h"
 #include "compress/width/shape.h"
-#include "edit/drop/drop.h"
 #include "edit/masks/masks.h"
 #include "job/compress_job.h"
 #include "job/job.h"
+#include "job/shapes.h"
 #include "job/shear_experts.h"
 #include "job/shear_learn.h"
 #include "layout/composer/composer.h"
 #include "layout/side_files/changes.h"
-#include "model/dropped.h"
 
 typedef struct {
     const char *source, *destination;
@@ -86,28 +85,6 @@ static tsr_dims sizes_of(const tsr_shear_options *o)
                       .hidden = (uint64_t)o->hidden};
 }
 
-static void describe(tsr_scope *sc, tsr_json *report, const char *key, tsr_dims d)
-{
-    tsr_json *shape = tsr_json_set(sc, report, key, tsr_json_object(sc));
-    tsr_json_set_count(sc, shape, "layers", d.layers);
-    tsr_json_set_count(sc, shape, "hidden", d.hidden);
-    tsr_json_set_count(sc, shape, "heads", d.heads);
-    tsr_json_set_count(sc, shape, "kv_heads", d.kv_heads);
-    tsr_json_set_count(sc, shape, "ffn", *tsr_ffn_of(&d));
-    if (d.experts)
-        tsr_json_set_count(sc, shape, "experts", d.experts);
-}
-
-static void describe_trials(tsr_scope *sc, tsr_json *report, const tsr_importance_cache *cache)
-{
-    tsr_json *list = tsr_json_set(sc, report, "trials", tsr_json_array(sc));
-    TSR_EACH(const tsr_shape_trial, trial, &cache->trials) {
-        tsr_json *entry = tsr_json_push(sc, list, tsr_json_object(sc));
-        describe(sc, entry, "shape", trial->shape);
-        tsr_json_set(sc, entry, "kl_divergence", tsr_json_finite(sc, trial->divergence));
-    }
-}
-
 /* ---- By masks ------------------------------------------------------------------------------- */
 
 static bool check_source(tsr_scope *sc, const tsr_model *model)
@@ -142,8 +119,8 @@ static bool shear_by_masks(tsr_scope *sc, tsr_compress_job *job, const tsr_dims 
         tsr_warn(sc, "lossy", NULL,
                  "like LLM-Shearing's export, this scales the embedding and the head by the hidden "
                  "mask, so it does not compute what the trained model did");
-    describe(sc, report, "shape_before", before);
-    describe(sc, report, "shape", model->dims);
+    tsr_shape_describe(sc, report, "shape_before", before);
+    tsr_shape_describe(sc, report, "shape", model->dims);
     return tsr_model_note_change(sc, model, job->name, report) &&
            tsr_model_save(sc, model, job->destination, &job->write, report);
 }
@@ -194,31 +171,11 @@ static void note_options(tsr_scope *sc, tsr_compress_job *job, const tsr_shear_o
     tsr_compress_job_note(sc, job, "--parameters", o->parameters);
 }
 
-/* `sublayers` flags whole blocks, or is NULL. */
-static bool remove_blocks(tsr_scope *sc, tsr_model *model, const bool *sublayers, tsr_json *report)
-{
-    uint64_t layers = model->dims.layers;
-    bool *blocks = TSR_ARRAY(sc, bool, layers);
-    for (uint64_t i = 0; sublayers && i < layers; i++)
-        blocks[i] = sublayers[tsr_sublayer_index(i, TSR_ATTENTION)];
-    tsr_json_set(sc, tsr_json_set(sc, report, "dropped", tsr_json_object(sc)), "blocks",
-                 tsr_layer_list_json(sc, blocks, layers, true));
-    tsr_stack stack;
-    if (sublayers &&
-        !(tsr_stack_find(sc, model, &stack) && tsr_drop_blocks(sc, model, &stack, blocks)))
-        return false;
-    if (!tsr_model_has_dropped(model))
-        tsr_dropped_loader_remove(sc, model);
-    return true;
-}
-
 static bool preflight(tsr_scope *sc, tsr_compress_job *job, const tsr_dims *target,
                       tsr_json *report)
 {
-    const tsr_model *fewer = tsr_model_keep_experts(sc, job->model, job->spec.experts);
-    tsr_model *shape_only = fewer ? tsr_shape_only_model(sc, fewer, target) : NULL;
-    return shape_only && remove_blocks(sc, shape_only, job->spec.dropped, tsr_json_object(sc)) &&
-           tsr_compress_job_preflight(sc, job, shape_only, report);
+    tsr_model *shape_only = tsr_shape_after_cut(sc, job->model, &job->spec, target);
+    return shape_only && tsr_compress_job_preflight(sc, job, shape_only, report);
 }
 
 /* Until the cut is chosen, one of the right kinds stands in for it. */
@@ -265,8 +222,8 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
         return false;
     note_options(sc, job, o);
     tsr_experts_options_note(sc, job, o, target.experts);
-    describe(sc, job->result, "shape_before", original->dims);
-    describe(sc, job->result, "shape", target);
+    tsr_shape_describe(sc, job->result, "shape_before", original->dims);
+    tsr_shape_describe(sc, job->result, "shape", target);
     if (!prepare(sc, job, o, &target, trials, budget.periodic, report))
         return false;
     if (job->write.dry_run && budget.parameters)
@@ -284,7 +241,7 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
         !tsr_shape_choose(sc, original, budget, &cache, job->heals, &target, &trials))
         return false;
     if (budget.parameters)
-        describe_trials(sc, job->result, &cache);
+        tsr_shape_trials_describe(sc, job->result, &cache);
     if (job->learning)
         job->learning->target = target;
     if (masks_choose_alone)
@@ -296,9 +253,9 @@ static bool shear_from_data(tsr_scope *sc, tsr_compress_job *job, const tsr_shea
     tsr_model *model = tsr_compress_job_make(sc, job);
     if (!model)
         return false;
-    describe(sc, job->result, "shape", target);
+    tsr_shape_describe(sc, job->result, "shape", target);
     tsr_experts_describe(sc, job);
-    if (!remove_blocks(sc, model, job->spec.dropped, job->result))
+    if (!tsr_remove_blocks(sc, model, job->spec.dropped, job->result))
         return false;
     return job->has_diverged ? tsr_compress_job_keep_last_good(sc, job, model, &job->history,
                                                                job->learning->rate, report)

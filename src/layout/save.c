@@ -344,6 +344,15 @@ bool tsr_save_preflight(tsr_scope *sc, tsr_saving *saving, tsr_model *shape_only
     return true;
 }
 
+uint64_t tsr_save_bytes(tsr_scope *sc, const tsr_saving *saving, tsr_model *shape_only)
+{
+    tsr_scope *muted = tsr_scope_muted(sc);
+    tsr_saving trial = {saving->destination, saving->options, .stage = saving->stage};
+    plan_output(muted, &trial, shape_only, true, &(tsr_plan){0}, tsr_json_object(muted));
+    tsr_scope_free(muted);
+    return trial.bytes;
+}
+
 static bool fill_stage(tsr_scope *sc, tsr_saving *saving, const tsr_model *model,
                        const tsr_plan *plan)
 {

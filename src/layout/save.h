@@ -48,6 +48,10 @@ typedef struct {
  * Writes nothing. */
 bool tsr_save_preflight(tsr_scope *sc, tsr_saving *saving, tsr_model *shape_only, tsr_json *report);
 
+/* The bytes of all the files that the model would be, or 0 if it cannot be saved so. It is used up,
+ * and nothing is reported. */
+uint64_t tsr_save_bytes(tsr_scope *sc, const tsr_saving *saving, tsr_model *shape_only);
+
 /* What one who opened the output would find, which may have been cast, rounded or repacked. */
 typedef struct {
     const tsr_model *model;

@@ -10,6 +10,9 @@
 #include "layout/gguf/gguf.h"
 #include "quant/blocks.h"
 
+/* A wider model is also a slower one, so it must do better by more than the harms are sure of. */
+#define WORTH_PADDING 0.98
+
 /* ---- What a group may have ------------------------------------------------------------------ */
 
 typedef struct {
@@ -28,21 +31,26 @@ static void add_option(menu *m, tsr_dtype dtype, uint64_t weights, double harm)
     m->most_bytes = tsr_max(m->most_bytes, bytes);
 }
 
-/* `harms` may be NULL. */
-static menu menu_of(const tsr_type_budget *b, const tsr_model *model, size_t index,
-                    const tsr_by_type *harms)
+/* For so many weights, whose blocks must divide `inputs`. `harms` may be NULL. */
+static menu menu_for(const tsr_type_budget *b, uint64_t weights, uint64_t inputs,
+                     const tsr_by_type *harms)
 {
-    const tsr_matrix_group *group = &b->groups.at[index];
-    uint64_t weights = tsr_matrix_group_weights(model, group),
-             inputs = tsr_gguf_block_run(model, group->id);
     menu m = {.least_bytes = UINT64_MAX};
     for (tsr_dtype dtype = 0; dtype < TSR_DTYPE_COUNT; dtype++)
         if (tsr_block_type_of(dtype) && inputs % tsr_dtypes[dtype].values == 0 &&
             (!b->keeps_zeros || tsr_quant_type_holds_zero(&(tsr_quant_type){.dtype = dtype})))
-            add_option(&m, dtype, weights, harms ? harms[index].of[dtype] : 0);
+            add_option(&m, dtype, weights, harms ? harms->of[dtype] : 0);
     if (!m.count)
         add_option(&m, TSR_F16, weights, 0);
     return m;
+}
+
+static menu menu_of(const tsr_type_budget *b, const tsr_model *model, size_t index,
+                    const tsr_by_type *harms)
+{
+    const tsr_matrix_group *group = &b->groups.at[index];
+    return menu_for(b, tsr_matrix_group_weights(model, group), tsr_gguf_block_run(model, group->id),
+                    harms ? &harms[index] : NULL);
 }
 
 static uint64_t extreme_bytes(const tsr_type_budget *b, size_t width, bool most)
@@ -83,8 +91,7 @@ bool tsr_type_budget_open(tsr_scope *sc, const tsr_model *model, const tsr_type_
     budget->most_bytes = extreme_bytes(budget, 0, true);
 
     const uint64_t blocks[TSR_MOST_MLP_WIDTHS - 1] = {tsr_q4_0.values, tsr_q4_k.values};
-    tsr_dims dims = model->dims;
-    uint64_t width = *tsr_ffn_of(&dims);
+    uint64_t width = tsr_ffn_width(model->dims);
     for (size_t i = 0; i < TSR_COUNT(blocks); i++) {
         if (width % blocks[i] == 0)
             continue;
@@ -131,15 +138,13 @@ static tsr_allocation spend_at(tsr_scope *sc, const tsr_type_budget *b, size_t w
     return a;
 }
 
-/* A wider model is also a slower one, so it must do better by more than the harms are sure of. */
 tsr_allocation tsr_type_budget_spend(tsr_scope *sc, const tsr_type_budget *budget,
                                      const tsr_by_type *harms, uint64_t bytes)
 {
-    const double worth_padding = 0.98;
     tsr_allocation best = spend_at(sc, budget, 0, harms, bytes);
     for (size_t width = 1; width < budget->model_count; width++) {
         tsr_allocation padded = spend_at(sc, budget, width, harms, bytes);
-        best = padded.harm < worth_padding * best.harm ? padded : best;
+        best = padded.harm < WORTH_PADDING * best.harm ? padded : best;
     }
     return best;
 }
@@ -159,4 +164,53 @@ void tsr_allocation_plan(tsr_scope *sc, const tsr_type_budget *budget,
                                    importance ? tsr_tensor_pad(sc, importance, 1, inputs) : NULL});
         }
     }
+}
+
+/* ---- After a cut ---------------------------------------------------------------------------- */
+
+/* The tensors that are in no group are taken to stay as they are, so the size is never too small.
+ */
+static tsr_quantizing_cost estimate_at(tsr_scope *sc, const tsr_type_budget *b, size_t width,
+                                       const tsr_by_type *harms, const tsr_cut_shape *cut,
+                                       uint64_t bytes)
+{
+    tsr_scope *tmp = tsr_scope_child(sc);
+    menu *menus = TSR_ARRAY(tmp, menu, b->groups.count);
+    tsr_knapsack_item *items = TSR_ARRAY(tmp, tsr_knapsack_item, b->groups.count);
+    tsr_model resized = *b->models[0];
+    resized.dims = cut->dims;
+    uint64_t other = b->other_bytes[width], least = other, most = other;
+    for (size_t i = 0; i < b->groups.count; i++) {
+        const tsr_matrix_group *group = &b->groups.at[i];
+        uint64_t weights = tsr_matrix_group_weights_after(b->models[0], group, cut);
+        menus[i] = menu_for(b, weights, tsr_gguf_block_run(&resized, group->id),
+                            weights ? &harms[i] : NULL);
+        items[i] = (tsr_knapsack_item){menus[i].options, .count = menus[i].count};
+        least += menus[i].least_bytes;
+        most += menus[i].most_bytes;
+    }
+    tsr_quantizing_cost cost = {least, INFINITY};
+    if (bytes >= least)
+        cost = (tsr_quantizing_cost){
+            tsr_min(bytes, most),
+            fmax(0, tsr_knapsack_bound(tmp, items, b->groups.count, bytes - other))};
+    tsr_scope_free(tmp);
+    return cost;
+}
+
+tsr_quantizing_cost tsr_type_budget_estimate(tsr_scope *sc, const tsr_type_budget *budget,
+                                             const tsr_by_type *harms, const tsr_cut_shape *cut,
+                                             uint64_t bytes)
+{
+    tsr_quantizing_cost best = estimate_at(sc, budget, 0, harms, cut, bytes);
+    bool may_pad = tsr_ffn_width(cut->dims) == tsr_ffn_width(budget->models[0]->dims);
+    for (size_t width = 1; may_pad && width < budget->model_count; width++) {
+        tsr_cut_shape padded = *cut;
+        *tsr_ffn_of(&padded.dims) = tsr_ffn_width(budget->models[width]->dims);
+        tsr_quantizing_cost other = estimate_at(sc, budget, width, harms, &padded, bytes);
+        if (other.harm < WORTH_PADDING * best.harm ||
+            (isinf(best.harm) && other.bytes < best.bytes))
+            best = other;
+    }
+    return best;
 }

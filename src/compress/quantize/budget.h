@@ -44,4 +44,10 @@ tsr_allocation tsr_type_budget_spend(tsr_scope *sc, const tsr_type_budget *budge
 void tsr_allocation_plan(tsr_scope *sc, const tsr_type_budget *budget,
                          const tsr_allocation *allocation, tsr_type_plan *plan);
 
+/* What spending the bytes would come to after a cut. The harms of the groups that stay are taken to
+ * stand. MLPs that are cut are not padded. */
+tsr_quantizing_cost tsr_type_budget_estimate(tsr_scope *sc, const tsr_type_budget *budget,
+                                             const tsr_by_type *harms, const tsr_cut_shape *cut,
+                                             uint64_t bytes);
+
 #endif

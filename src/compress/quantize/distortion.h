@@ -13,6 +13,13 @@ typedef struct {
     double of[TSR_DTYPE_COUNT];
 } tsr_by_type;
 
+/* The best way to store a model in some number of bytes. If there is none, the harm is infinite,
+ * and the bytes are the fewest that would do. */
+typedef struct {
+    uint64_t bytes;
+    double harm;
+} tsr_quantizing_cost;
+
 /* The squared error over the squared weights, both weighted by the importances that the plan has,
  * on a sample of the group's rows. Any thread may call. */
 bool tsr_distortions_sample(tsr_scope *sc, const tsr_model *model, const tsr_type_plan *plan,

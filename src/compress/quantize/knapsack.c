@@ -7,6 +7,7 @@
 
 #include <assert.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/checked.h"
 
@@ -123,4 +124,75 @@ bool tsr_knapsack_solve(tsr_scope *sc, tsr_knapsack_item *items, size_t count, u
     while (improve(items, count, &room)) {
     }
     return true;
+}
+
+/* ---- The linear relaxation ------------------------------------------------------------------ */
+
+/* From one of an item's options to a larger one. */
+typedef struct {
+    uint64_t size;
+    double rate; /* the cost that it saves, over that size */
+} upgrade;
+
+typedef TSR_VEC(upgrade) upgrades;
+
+static tsr_knapsack_option smallest_option(const tsr_knapsack_item *item)
+{
+    tsr_knapsack_option best = {least_size(item), INFINITY};
+    for (size_t i = 0; i < item->count; i++)
+        if (item->options[i].size == best.size)
+            best.cost = fmin(best.cost, item->options[i].cost);
+    return best;
+}
+
+/* Along the lower convex hull, so that their rates fall. */
+static void add_upgrades(tsr_scope *sc, upgrades *all, const tsr_knapsack_item *item,
+                         tsr_knapsack_option from)
+{
+    upgrade best = {0};
+    const tsr_knapsack_option *next = NULL;
+    for (const tsr_knapsack_option *to = item->options; to < item->options + item->count; to++) {
+        double rate =
+            to->size > from.size ? (from.cost - to->cost) / (double)(to->size - from.size) : 0;
+        if (rate > best.rate) {
+            best = (upgrade){to->size - from.size, rate};
+            next = to;
+        }
+    }
+    if (!next)
+        return;
+    TSR_PUSH(sc, all, best);
+    add_upgrades(sc, all, item, *next);
+}
+
+static int by_falling_rate(const void *a, const void *b)
+{
+    double first = ((const upgrade *)a)->rate, second = ((const upgrade *)b)->rate;
+    return (first < second) - (first > second);
+}
+
+double tsr_knapsack_bound(tsr_scope *sc, const tsr_knapsack_item *items, size_t count,
+                          uint64_t capacity)
+{
+    double cost = 0;
+    for (size_t i = 0; i < count; i++) {
+        tsr_knapsack_option smallest = smallest_option(&items[i]);
+        if (smallest.size > capacity)
+            return INFINITY;
+        capacity -= smallest.size;
+        cost += smallest.cost;
+    }
+    tsr_scope *tmp = tsr_scope_child(sc);
+    upgrades all = {0};
+    for (size_t i = 0; i < count; i++)
+        add_upgrades(tmp, &all, &items[i], smallest_option(&items[i]));
+    if (all.count)
+        qsort(all.at, all.count, sizeof *all.at, by_falling_rate);
+    TSR_EACH(const upgrade, each, &all) {
+        uint64_t taken = tsr_min(each->size, capacity);
+        capacity -= taken;
+        cost -= each->rate * (double)taken;
+    }
+    tsr_scope_free(tmp);
+    return cost;
 }

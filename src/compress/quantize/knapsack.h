@@ -25,4 +25,9 @@ bool tsr_knapsack_solve(tsr_scope *sc, tsr_knapsack_item *items, size_t count, u
 
 size_t tsr_knapsack_cells(size_t item_count);
 
+/* The least cost if one item could be shared between two of its options. It is a little under the
+ * true least, and found far sooner. Infinite if even the smallest options are too large. */
+double tsr_knapsack_bound(tsr_scope *sc, const tsr_knapsack_item *items, size_t count,
+                          uint64_t capacity);
+
 #endif

@@ -1,6 +1,9 @@
 /* Sorting a model's matrices by block and role. */
 #include "compress/quantize/matrix_groups.h"
 
+#include "engine/network.h"
+#include "model/config.h"
+
 static bool is_listed(const tsr_model *model, tsr_tensor_id id)
 {
     if (!id.spec || !tsr_equal(id.suffix, "weight"))
@@ -41,4 +44,18 @@ tsr_matrix_groups tsr_matrix_groups_of(tsr_scope *sc, const tsr_model *model)
 uint64_t tsr_matrix_group_weights(const tsr_model *model, const tsr_matrix_group *group)
 {
     return group->names.count * tsr_table_get(&model->tensors, group->names.at[0])->count;
+}
+
+uint64_t tsr_matrix_group_weights_after(const tsr_model *model, const tsr_matrix_group *group,
+                                        const tsr_cut_shape *cut)
+{
+    tsr_tensor_id id = group->id;
+    if (id.in_block && cut->dropped && cut->dropped[tsr_sublayer_index(id.layer, TSR_ATTENTION)])
+        return 0;
+    const tsr_tensor *first = tsr_table_get(&model->tensors, group->names.at[0]);
+    tsr_shape shape = tsr_tensor_id_shape(model, &cut->dims, id, first);
+    uint64_t weights = id.group == TSR_GROUP_EXPERTS ? cut->dims.experts : group->names.count;
+    for (size_t i = 0; i < shape.rank; i++)
+        weights *= shape.dims[i];
+    return shape.rank ? weights : weights * first->count;
 }

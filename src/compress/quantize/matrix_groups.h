@@ -19,4 +19,14 @@ tsr_matrix_groups tsr_matrix_groups_of(tsr_scope *sc, const tsr_model *model);
 /* Of all its matrices together. */
 uint64_t tsr_matrix_group_weights(const tsr_model *model, const tsr_matrix_group *group);
 
+/* What a cut would leave of a model. */
+typedef struct {
+    tsr_dims dims;
+    const bool *dropped; /* a flag for each of the model's sublayers, by whole blocks; or NULL */
+} tsr_cut_shape;
+
+/* 0 if its block is dropped. */
+uint64_t tsr_matrix_group_weights_after(const tsr_model *model, const tsr_matrix_group *group,
+                                        const tsr_cut_shape *cut);
+
 #endif

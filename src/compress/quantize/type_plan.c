@@ -12,6 +12,15 @@ void tsr_type_plan_set(tsr_scope *sc, tsr_type_plan *plan, tsr_planned_type plan
     plan->all.at[index] = planned;
 }
 
+void tsr_type_plan_integers(tsr_scope *sc, tsr_type_plan *plan, const tsr_model *model,
+                            const tsr_scheme *scheme)
+{
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (tsr_scheme_takes(scheme, model, entry))
+            tsr_type_plan_set(sc, plan,
+                              (tsr_planned_type){.name = entry->name, .type = {TSR_U8, *scheme}});
+}
+
 const tsr_planned_type *tsr_type_plan_get(const tsr_type_plan *plan, const char *name)
 {
     static const tsr_planned_type as_it_is;

@@ -20,6 +20,10 @@ typedef struct {
 /* Replaces any that has the name. */
 void tsr_type_plan_set(tsr_scope *sc, tsr_type_plan *plan, tsr_planned_type planned);
 
+/* Gives the scheme to each of the model's matrices that it takes. */
+void tsr_type_plan_integers(tsr_scope *sc, tsr_type_plan *plan, const tsr_model *model,
+                            const tsr_scheme *scheme);
+
 /* Never NULL: a tensor that is not in the plan has no dtype there, and stays as it is. */
 const tsr_planned_type *tsr_type_plan_get(const tsr_type_plan *plan, const char *name);
 

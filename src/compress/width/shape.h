@@ -12,6 +12,11 @@ static inline uint64_t *tsr_ffn_of(tsr_dims *d)
     return d->expert_ffn ? &d->expert_ffn : &d->ffn;
 }
 
+static inline uint64_t tsr_ffn_width(tsr_dims d)
+{
+    return *tsr_ffn_of(&d);
+}
+
 static inline bool tsr_same_widths(const tsr_dims *a, const tsr_dims *b)
 {
     tsr_dims level = *a;

@@ -10,7 +10,6 @@
 #include "base/checked.h"
 #include "base/context.h"
 #include "compress/trial.h"
-#include "eval/evaluate.h"
 #include "quant/scheme.h"
 
 enum { LAYERS, HEADS, FFN, HIDDEN, EXPERTS, KINDS };
@@ -247,19 +246,6 @@ static bool trial_shape(tsr_scope *sc, const shape_search *m, size_t kind, tsr_d
     return true;
 }
 
-/* Healed if that is asked for and does not break down. NULL on failure. */
-static const tsr_model *make_trial_cut(tsr_scope *sc, const tsr_model *model,
-                                       const tsr_compress_spec *cut,
-                                       const tsr_calibration *calibration, bool heal)
-{
-    tsr_model *healed = NULL;
-    if (heal && !tsr_compress_healed(sc, model, cut, calibration, &healed))
-        return NULL;
-    if (healed)
-        return healed;
-    return tsr_compress(sc, model, cut, calibration);
-}
-
 typedef struct {
     tsr_scope *keeper;
     const tsr_model *model;
@@ -273,18 +259,15 @@ static bool measure_shape(tsr_scope *sc, void *arg, const tsr_calibration *half,
     const shape_trial *t = arg;
     tsr_sequences all = t->cache->calibration->windows;
     tsr_compress_spec cut;
-    tsr_eval_result result = {0};
-    tsr_evaluation job = {.base = t->model,
-                          .sequences =
-                              tsr_sequences_part(all, tsr_min(half->windows.count, all.count - 1),
-                                                 tsr_ceil_div(EVALUATED_TOKENS, all.length)),
-                          .resources = half->resources};
-    if (spec_for_shape(sc, t->keeper, t->model, t->shape, t->cache, half, &cut))
-        job.model = make_trial_cut(sc, t->model, &cut, half, t->heal);
-    job.skipped = cut.dropped;
-    bool ok = job.model && tsr_evaluate_as_step(sc, &job, half->work, "judging", &result);
-    *divergence = result.divergence;
-    return ok;
+    tsr_cut_trial trial = {.model = t->model,
+                           .base = t->model,
+                           .spec = &cut,
+                           .heals = t->heal,
+                           .judged =
+                               tsr_sequences_part(all, tsr_min(half->windows.count, all.count - 1),
+                                                  tsr_ceil_div(EVALUATED_TOKENS, all.length))};
+    return spec_for_shape(sc, t->keeper, t->model, t->shape, t->cache, half, &cut) &&
+           tsr_cut_trial_measure(sc, &trial, half, divergence);
 }
 
 static bool find_divergence(shape_trial t, size_t kind, double *divergence)

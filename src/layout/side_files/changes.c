@@ -67,11 +67,8 @@ static void add_sizes(tsr_scope *sc, tsr_strings *phrases, const tsr_json *recor
 {
     static const struct {
         const char *key, *what;
-    } sizes[] = {{"layers", "blocks"},
-                 {"hidden", "hidden size"},
-                 {"heads", "heads"},
-                 {"kv_heads", "KV heads"},
-                 {"ffn", "MLP's width"}};
+    } sizes[] = {{"layers", "blocks"},     {"hidden", "hidden size"}, {"heads", "heads"},
+                 {"kv_heads", "KV heads"}, {"ffn", "MLP's width"},    {"experts", "experts"}};
     for (size_t i = 0; i < TSR_COUNT(sizes); i++) {
         uint64_t before = tsr_json_get_count(tsr_json_get(record, "shape_before"), sizes[i].key, 0),
                  after = tsr_json_get_count(tsr_json_get(record, "shape"), sizes[i].key, 0);
