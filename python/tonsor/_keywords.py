@@ -14,8 +14,8 @@ VALUED = (
     "group-size heads hidden imatrix include keep kv-heads layers like limit lr max-shard-size "
     "max-tokens memory method mlp mp parameters precision prompt recover reference-loss reserved "
     "rtol samples save-imatrix save-interval save-items save-update schedule scores scratch seed "
-    "seq-len set shots shots-from sparsity system target task teacher temperature text-field "
-    "threads time to tokenizer tokens type update warmup weight-decay"
+    "seq-len set shots shots-from size sparsity system target task teacher temperature "
+    "text-field threads time to tokenizer tokens type update warmup weight-decay"
 )
 
 # The word after an option is its value if it is a number, a placeholder, a setting or a choice.

@@ -369,7 +369,10 @@ bool tsr_compress_job_begin(tsr_scope *sc, tsr_compress_job *c, tsr_workload wor
         return false;
     tsr_json_set(sc, c->result, "calibration", tsr_json_get(report, "calibration"));
     merge(sc, report, c->result);
-    return true;
+    if (!c->tasks || c->write.dry_run)
+        return true;
+    c->tasks->memory.resources.scratch = c->setup.calibration.resources.scratch;
+    return tsr_task_job_run_base(c->tasks, c->setup.source);
 }
 
 /* ---- The cut -------------------------------------------------------------------------------- */
@@ -439,14 +442,9 @@ static bool add_replies(tsr_scope *sc, tsr_compress_job *c, const tsr_model *mod
 
 static bool add_tasks(tsr_scope *sc, tsr_compress_job *c, const tsr_model *model, tsr_json *report)
 {
-    tsr_evaluation models = {model, c->setup.source, .resources = c->setup.calibration.resources};
-    if (!c->tasks)
-        return true;
-    if (!c->setup.engine.precision)
-        models.resources.precision = TSR_PRECISION_F32;
-    c->tasks->memory.resources = models.resources;
+    tsr_evaluation models = {model, .base = c->setup.source};
     double start = tsr_seconds();
-    bool ok = tsr_task_job_run(sc, c->tasks, &models, &(uint64_t){0}, report);
+    bool ok = !c->tasks || tsr_task_job_run(sc, c->tasks, &models, &(uint64_t){0}, report);
     c->judging_seconds += tsr_seconds() - start;
     return ok;
 }

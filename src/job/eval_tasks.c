@@ -126,18 +126,31 @@ bool tsr_task_job_read(tsr_scope *sc, tsr_task_job *job)
 
 /* ---- Running -------------------------------------------------------------------------------- */
 
+static tsr_task_run run_of(const tsr_task_job *job)
+{
+    return (tsr_task_run){job->tasks.at, job->tasks.count, (size_t)job->engine->window_tokens,
+                          job->memory};
+}
+
+bool tsr_task_job_run_base(tsr_task_job *job, const tsr_model *base)
+{
+    if (job->tasks.count)
+        job->base = tsr_tasks_run(job->items, run_of(job), base, &(uint64_t){0});
+    return !job->tasks.count || job->base;
+}
+
 bool tsr_task_job_run(tsr_scope *sc, tsr_task_job *job, const tsr_evaluation *models,
                       uint64_t *tokens, tsr_json *report)
 {
     if (!job->tasks.count)
         return true;
-    tsr_task_run run = {job->tasks.at, job->tasks.count, (size_t)job->engine->window_tokens,
-                        job->memory};
+    tsr_task_run run = run_of(job);
     if (!models->sequences.file)
         run.memory.bytes += tsr_sequences_tokens(models->sequences) * sizeof(uint32_t);
     tsr_task_results results = {.model = tsr_tasks_run(job->items, run, models->model, tokens)};
     if (results.model && models->base)
-        results.base = tsr_tasks_run(job->items, run, models->base, &(uint64_t){0});
+        results.base =
+            job->base ? job->base : tsr_tasks_run(job->items, run, models->base, &(uint64_t){0});
     if (!results.model || (models->base && !results.base))
         return false;
 

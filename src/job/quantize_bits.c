@@ -91,7 +91,7 @@ bool tsr_bits_choose_scheme(tsr_scope *sc, tsr_compress_job *c)
     if (!tsr_scheme_choices_of(sc, c->model, &c->write, &choices))
         return false;
     uint64_t parameters = parameters_of(c), least = UINT64_MAX, most = 0;
-    TSR_EACH(const tsr_scheme_choice, choice, &choices) {
+    TSR_EACH(const tsr_scheme_choice, choice, &choices.all) {
         least = tsr_min(least, choice->bytes);
         most = tsr_max(most, choice->bytes);
     }
@@ -131,7 +131,7 @@ static void plan_layer_embeddings(tsr_scope *sc, tsr_compress_job *c, const tsr_
     static const tsr_dtype types[] = {TSR_Q2_K, TSR_Q3_K, TSR_Q4_K, TSR_Q5_K, TSR_Q6_K, TSR_Q8_0};
     tsr_tensor_id id = tsr_model_role(model, TSR_PLE_EMBEDDING, 0);
     for (size_t i = 0; id.spec && i < TSR_COUNT(types); i++) {
-        tsr_dtype dtype = tsr_mix_fall_back(types[i], tsr_gguf_row_length(model, id));
+        tsr_dtype dtype = tsr_mix_fall_back(types[i], model->dims.ple);
         if (!i || bits_of(tsr_dtypes[dtype].bytes, tsr_dtypes[dtype].values) <= c->bits)
             tsr_type_plan_set(
                 sc, &c->types,

@@ -163,21 +163,39 @@ static const char *uncut_size(tsr_scope *sc, const tsr_shrinker *s)
     return size_with(sc, s, tsr_search_estimate(sc, &s->search, no_cut, 0).bytes);
 }
 
-static bool check_possible(tsr_scope *sc, const tsr_shrinker *s)
+static bool refuse_size(tsr_scope *sc, tsr_shrinker *s)
 {
-    tsr_estimate least =
-        tsr_search_estimate(sc, &s->search, tsr_cuts_deepest(&s->cuts), tsr_shrink_room(s));
-    return isfinite(least.divergence) ||
-           isfinite(tsr_search_estimate(sc, &s->search, no_cut, tsr_shrink_room(s)).divergence) ||
-           tsr_fail(sc, "impossible", s->whole->path,
-                    "this model cannot be brought down to %s: in the smallest types it takes %s, "
-                    "and with the deepest cuts, which would ruin it, still %s" TSR_FIX
-                    "raise --size, or start from a smaller model%s",
+    while (!tsr_shrink_admit(sc, s, tsr_cuts_deepest(&s->cuts))) {
+    }
+    uint64_t least = tsr_search_estimate(sc, &s->search, tsr_cuts_deepest(&s->cuts), 0).bytes;
+    bool cuts_help = least < tsr_search_estimate(sc, &s->search, no_cut, 0).bytes;
+    return tsr_fail(sc, "impossible", s->whole->path,
+                    "this model cannot be brought down to %s: in the smallest types it takes "
+                    "%s%s%s" TSR_FIX "raise --size, or start from a smaller model%s",
                     tsr_size_text(sc, s->job.most_bytes), uncut_size(sc, s),
-                    size_with(sc, s, least.bytes),
+                    cuts_help ? ", and with the deepest cuts, which would ruin it, still " : "",
+                    cuts_help ? size_with(sc, s, least) : "",
                     s->job.layout == &tsr_gguf_layout
                         ? ""
                         : "; a .gguf file is smaller, since its embedding is quantised too");
+}
+
+/* Going through every choice takes long if none fits, so the deepest is asked first. */
+static bool may_fit(tsr_scope *sc, const tsr_shrinker *s)
+{
+    uint64_t room = tsr_shrink_room(s);
+    return tsr_search_estimate(sc, &s->search, no_cut, 0).bytes <= room ||
+           tsr_search_estimate(sc, &s->search, tsr_cuts_deepest(&s->cuts), 0).bytes <= room;
+}
+
+static bool find_least_cut(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice *choice)
+{
+    do {
+        if (!may_fit(sc, s))
+            return refuse_size(sc, s);
+        *choice = tsr_search_least_cut(sc, &s->search, tsr_shrink_room(s)).choice;
+    } while (!tsr_shrink_admit(sc, s, *choice));
+    return true;
 }
 
 static bool check_headers(tsr_scope *sc, const tsr_compress_job *c, tsr_model *model,
@@ -190,7 +208,7 @@ static bool check_headers(tsr_scope *sc, const tsr_compress_job *c, tsr_model *m
         return false;
     if (c->layout == &tsr_gguf_layout && !tsr_gguf_keep_decoder(muted, trial.job.model))
         return true; /* the job will say why */
-    return !tsr_shrink_open(muted, &trial) || check_possible(sc, &trial);
+    return !tsr_shrink_open(muted, &trial) || may_fit(sc, &trial) || refuse_size(sc, &trial);
 }
 
 /* Of the weights of the blocks' matrices. */
@@ -273,11 +291,23 @@ static bool try_out(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice choice)
     return true;
 }
 
+/* The scores may have chosen smaller blocks than the last ones, so even now none may fit. */
+static bool find_best(tsr_scope *sc, tsr_shrinker *s, tsr_estimates *best)
+{
+    if (!may_fit(sc, s))
+        return refuse_size(sc, s);
+    *best = tsr_search_best(sc, &s->search, tsr_shrink_room(s));
+    TSR_EACH(const tsr_estimate, each, best)
+        if (!tsr_shrink_admit(sc, s, each->choice))
+            return find_best(sc, s, best);
+    return true;
+}
+
 static bool choose(tsr_scope *sc, tsr_shrinker *s, bool has_warned, tsr_cut_choice *choice)
 {
-    if (!measure(sc, s))
+    tsr_estimates best;
+    if (!measure(sc, s) || !find_best(sc, s, &best))
         return false;
-    tsr_estimates best = tsr_search_best(sc, &s->search, tsr_shrink_room(s));
     double expected = HEALING_LEAVES * best.at->divergence, least = INFINITY;
     *choice = best.at->choice;
     if (expected > RUINOUS_DIVERGENCE && !has_warned)
@@ -366,9 +396,10 @@ static bool shrink_model(tsr_scope *sc, tsr_shrinker *s, tsr_json *report)
     if (!tsr_compress_job_open(sc, c, true))
         return false;
     note_options(sc, c);
-    if (!tsr_shrink_open(sc, s) || !tsr_shrink_weigh_files(sc, s) || !check_possible(sc, s))
+    tsr_cut_choice choice;
+    if (!tsr_shrink_open(sc, s) || !tsr_shrink_weigh_files(sc, s) ||
+        !find_least_cut(sc, s, &choice))
         return false;
-    tsr_cut_choice choice = tsr_search_least_cut(sc, &s->search, tsr_shrink_room(s)).choice;
     double must_go = share_cut(s, choice);
     if (must_go > RUINOUS_CUT)
         warn_of_ruin(sc, s,
@@ -410,9 +441,10 @@ static tsr_status shrink(tsr_scope *sc, void *arg, tsr_json *report)
         return TSR_FAILED;
     c->setup.engine.shuffle = !c->setup.engine.no_shuffle;
 
+    tsr_engine_options whole_items = {.seed = c->setup.engine.seed}; /* whatever --seq-len is */
     tsr_eval_options scoring = {
         .tasks = o.tasks, .shot_files = o.shot_files, .shots = o.shots, .limit = o.limit};
-    tsr_task_job tasks = {&c->setup.engine, &scoring,
+    tsr_task_job tasks = {&whole_items, &scoring,
                           .memory.resources = c->setup.calibration.resources};
     c->tasks = &tasks;
     if (!tsr_task_job_read(sc, &tasks) || !tsr_compress_job_fetch(sc, c, check_headers, &o))

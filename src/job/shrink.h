@@ -42,6 +42,10 @@ uint64_t tsr_shrink_record_bytes(tsr_scope *sc, const tsr_compress_job *c);
 /* Sets the overhead. */
 bool tsr_shrink_weigh_files(tsr_scope *sc, tsr_shrinker *s);
 
+/* Whether the output can hold such a model: llama.cpp, for one, infers some of a model from its
+ * sizes. If not, the option that is to blame is ruled out, and earlier choices are void. */
+bool tsr_shrink_admit(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice choice);
+
 typedef struct {
     tsr_cut_choice choice;
     tsr_model *outline; /* of the output, for a preflight to use up */

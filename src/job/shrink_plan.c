@@ -27,8 +27,7 @@ static tsr_quantizing_cost estimate(tsr_scope *sc, const void *arg, const tsr_cu
 {
     const tsr_shrinker *s = arg;
     return is_gguf(s) ? tsr_type_budget_estimate(sc, &s->bits.budget, s->harms, cut, bytes)
-                      : tsr_scheme_choices_estimate(&s->schemes, s->whole, &s->groups, s->harms,
-                                                    cut, bytes);
+                      : tsr_scheme_choices_estimate(sc, &s->schemes, s->harms, cut, bytes);
 }
 
 static bool open_file(tsr_scope *sc, tsr_shrinker *s)
@@ -88,6 +87,31 @@ uint64_t tsr_shrink_record_bytes(tsr_scope *sc, const tsr_compress_job *c)
 }
 
 /* ---- Planning ------------------------------------------------------------------------------- */
+
+static bool can_hold(tsr_scope *sc, const tsr_shrinker *s, tsr_cut_choice choice)
+{
+    tsr_scope *muted = tsr_scope_muted(sc);
+    tsr_saving in_floats = {s->job.destination, {.layout = s->job.layout->name}, .stage = NULL};
+    tsr_compress_spec spec = tsr_cuts_spec(muted, &s->cuts, choice);
+    tsr_dims target = tsr_cuts_shape(&s->cuts, choice).dims;
+    tsr_model *model = tsr_shape_after_cut(muted, s->whole, &spec, &target);
+    bool can = model && tsr_save_bytes(muted, &in_floats, model);
+    tsr_scope_free(muted);
+    return can;
+}
+
+bool tsr_shrink_admit(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice choice)
+{
+    tsr_cut_choice part = {0};
+    for (tsr_cut_kind kind = 0; kind < TSR_CUT_KINDS; kind++) {
+        part.of[kind] = choice.of[kind];
+        if (choice.of[kind] && !can_hold(sc, s, part)) {
+            tsr_cuts_rule_out(&s->cuts, kind, choice.of[kind]);
+            return false;
+        }
+    }
+    return true;
+}
 
 static bool refuse(tsr_scope *sc, const tsr_compress_job *c)
 {

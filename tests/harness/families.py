@@ -95,7 +95,8 @@ def gpt_neox(config):
         "mlp.dense_h_to_4h": (width, hidden),
         "mlp.dense_4h_to_h": (hidden, width),
     }
-    outer = dict.fromkeys(["gpt_neox.embed_in", "embed_out"], (vocab, hidden))
+    head = [] if config.get("tie_word_embeddings") else ["embed_out"]
+    outer = dict.fromkeys(["gpt_neox.embed_in", *head], (vocab, hidden))
     layout = weights(outer | {"gpt_neox.final_layer_norm": (hidden,)})
     layout |= in_blocks(config, block, "gpt_neox.layers")
     return layout | biases(layout, "layer")

@@ -214,9 +214,9 @@ QUANTISED = {
 }
 
 
-def wide(folder, name):
+def wide(folder, name, **more):
     """With weights as small as a trained model's, or any rounding would change all the logits."""
-    model = newer_families.random_model(name, **SETTINGS[name] | WIDE | QUANTISED[name])
+    model = newer_families.random_model(name, **SETTINGS[name] | WIDE | QUANTISED[name] | more)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(0.25 if parameter.ndim > 1 else 1)

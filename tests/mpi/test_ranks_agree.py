@@ -233,6 +233,15 @@ def test_quantising_with_more_ranks_than_outputs(compare_cuts, tmp_path):
     compare_cuts(folder, "quantize", "--type", "fp8", "--method", "awq", "--samples", 25)
 
 
+def test_ranks_shrink_to_the_same_shape(tonsor, ranks, data, alone, out, tmp_path):
+    """Candidates are tried, and the leader's clock leaves no time to distil."""
+    flags = ["--size", "14%", "--to", "gguf", *data, "--samples", 12, "--time", "0.001s"]
+    model = save_quantizable("llama", tmp_path / "in")
+    one, many = tonsor.json("shrink", model, alone, *flags), ranks.json("shrink", model, out, *flags)
+    assert (many["shape"], many["dropped"]) == (one["shape"], one["dropped"])
+    assert many["kl_divergence"] == pytest.approx(one["kl_divergence"], rel=0.1)
+
+
 @pytest.mark.parametrize("broken", [0, 128])
 def test_healing_with_an_idle_rank(tonsor, ranks, text, out, alone, tmp_path, broken):
     """Two windows for three ranks. Where random tokens find broken rows, all three give up."""

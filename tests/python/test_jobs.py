@@ -52,6 +52,7 @@ WRITES = {
         TEXT | {"ffn": 40, "learn_masks": True, "tokens": 128, "method": "shearing", "lr": 0.01}
     ),
     f"quantize --bits 14.5 --method rtn {ON_TEXT}": TEXT | {"bits": 14.5, "method": "rtn"},
+    f"shrink --size 40% --no-heal {ON_TEXT}": TEXT | {"size": "40%", "heal": False},
     f"shear --layers 2 --ffn 40 --heads 3 --kv-heads 1 --hidden 36 {ON_TEXT}": (
         TEXT | {"layers": 2, "ffn": 40, "heads": 3, "kv_heads": 1, "hidden": 36}
     ),
@@ -115,6 +116,13 @@ def test_train():
     assert {each["name"]: each["reference_loss"] for each in report["domains"]} == losses
     with pytest.raises(tonsor.Error, match='tokens="10M"'):
         tonsor.train("llama", "again", **options)
+
+
+@pytest.mark.parametrize("size", ["0.1MB", 100_000, 1e5, "100000", "50%", 0.5, "0.5"])
+def test_a_size_is_bytes_or_a_share(size):
+    report = tonsor.shrink("llama", "out", size, dry_run=True, **TEXT)
+    is_share = size in ("50%", 0.5, "0.5")
+    assert report["max_bytes"] == (report["weight_bytes_before"] // 2 if is_share else 100_000)
 
 
 def test_quantize():

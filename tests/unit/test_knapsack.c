@@ -100,10 +100,35 @@ static void spends_what_the_cells_leave(tsr_scope *sc)
     assert_true(cost_of_solving(sc, items, 2, 2000035) == 1);
 }
 
+static void the_bound_is_never_above_the_least_cost(tsr_scope *sc)
+{
+    for (uint64_t seed = 0; seed < 1000; seed++) {
+        uint64_t state = seed;
+        size_t count = draw(&state, MOST_ITEMS + 1);
+        tsr_knapsack_item *items = draw_items(sc, &state, count, 40, 1);
+        uint64_t capacity = draw(&state, 30 * count + 1);
+        double least = least_cost(items, count, capacity),
+               bound = tsr_knapsack_bound(sc, items, count, capacity);
+        assert_true(isinf(least) ? isinf(bound) : bound <= least + 1e-9);
+        assert_true(fabs(tsr_knapsack_bound(sc, items, count, UINT64_MAX) -
+                         least_cost(items, count, UINT64_MAX)) < 1e-9);
+    }
+}
+
+/* The first item's middle option lies above the line between its others. */
+static void the_bound_shares_one_item(tsr_scope *sc)
+{
+    const tsr_knapsack_option first[] = {{10, 9}, {12, 8.5}, {18, 1}}, second[] = {{4, 0}, {0, 12}};
+    const tsr_knapsack_item items[] = {{first, .count = 3}, {second, .count = 2}};
+    assert_true(tsr_knapsack_bound(sc, items, 2, 12) == 9 + 6);
+    assert_true(tsr_knapsack_bound(sc, items, 2, 17) == 6 + 0);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {SCOPED(is_exact_where_sizes_share_a_divisor),
-                                       SCOPED(loses_at_most_a_cell_for_each_item),
-                                       SCOPED(spends_what_the_cells_leave)};
+    const struct CMUnitTest tests[] = {
+        SCOPED(is_exact_where_sizes_share_a_divisor), SCOPED(loses_at_most_a_cell_for_each_item),
+        SCOPED(spends_what_the_cells_leave), SCOPED(the_bound_is_never_above_the_least_cost),
+        SCOPED(the_bound_shares_one_item)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -46,16 +46,28 @@ uint64_t tsr_matrix_group_weights(const tsr_model *model, const tsr_matrix_group
     return group->names.count * tsr_table_get(&model->tensors, group->names.at[0])->count;
 }
 
-uint64_t tsr_matrix_group_weights_after(const tsr_model *model, const tsr_matrix_group *group,
-                                        const tsr_cut_shape *cut)
+size_t tsr_matrix_group_count_after(const tsr_matrix_group *group, const tsr_cut_shape *cut)
 {
     tsr_tensor_id id = group->id;
     if (id.in_block && cut->dropped && cut->dropped[tsr_sublayer_index(id.layer, TSR_ATTENTION)])
         return 0;
+    return id.group == TSR_GROUP_EXPERTS ? cut->dims.experts : group->names.count;
+}
+
+tsr_shape tsr_matrix_group_shape_after(const tsr_model *model, const tsr_matrix_group *group,
+                                       const tsr_cut_shape *cut)
+{
     const tsr_tensor *first = tsr_table_get(&model->tensors, group->names.at[0]);
-    tsr_shape shape = tsr_tensor_id_shape(model, &cut->dims, id, first);
-    uint64_t weights = id.group == TSR_GROUP_EXPERTS ? cut->dims.experts : group->names.count;
+    tsr_shape shape = tsr_tensor_id_shape(model, &cut->dims, group->id, first);
+    return shape.rank ? shape : first->shape;
+}
+
+uint64_t tsr_matrix_group_weights_after(const tsr_model *model, const tsr_matrix_group *group,
+                                        const tsr_cut_shape *cut)
+{
+    tsr_shape shape = tsr_matrix_group_shape_after(model, group, cut);
+    uint64_t weights = tsr_matrix_group_count_after(group, cut);
     for (size_t i = 0; i < shape.rank; i++)
         weights *= shape.dims[i];
-    return shape.rank ? weights : weights * first->count;
+    return weights;
 }

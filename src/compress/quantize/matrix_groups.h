@@ -25,7 +25,11 @@ typedef struct {
     const bool *dropped; /* a flag for each of the model's sublayers, by whole blocks; or NULL */
 } tsr_cut_shape;
 
-/* 0 if its block is dropped. */
+/* How many matrices it then has, which is 0 if its block is dropped; the shape of each; and all
+ * their weights. */
+size_t tsr_matrix_group_count_after(const tsr_matrix_group *group, const tsr_cut_shape *cut);
+tsr_shape tsr_matrix_group_shape_after(const tsr_model *model, const tsr_matrix_group *group,
+                                       const tsr_cut_shape *cut);
 uint64_t tsr_matrix_group_weights_after(const tsr_model *model, const tsr_matrix_group *group,
                                         const tsr_cut_shape *cut);
 

@@ -12,7 +12,11 @@ typedef struct {
     uint64_t bytes; /* of the model's weights */
 } tsr_scheme_choice;
 
-typedef TSR_VEC(tsr_scheme_choice) tsr_scheme_choices;
+typedef struct {
+    const tsr_model *model;
+    tsr_matrix_groups groups;
+    TSR_VEC(tsr_scheme_choice) all;
+} tsr_scheme_choices;
 
 /* Those that the model can have in the options' format and any group size that they name, from the
  * best down. Fails if there is none. */
@@ -24,9 +28,7 @@ const tsr_scheme_choice *tsr_scheme_choice_within(const tsr_scheme_choices *choi
                                                   uint64_t bytes);
 
 /* What that would come to after a cut. `harms` has one for each group. */
-tsr_quantizing_cost tsr_scheme_choices_estimate(const tsr_scheme_choices *choices,
-                                                const tsr_model *model,
-                                                const tsr_matrix_groups *groups,
+tsr_quantizing_cost tsr_scheme_choices_estimate(tsr_scope *sc, const tsr_scheme_choices *choices,
                                                 const tsr_by_type *harms, const tsr_cut_shape *cut,
                                                 uint64_t bytes);
 

@@ -83,6 +83,12 @@ tsr_cuts tsr_cuts_of(tsr_scope *sc, const tsr_model *model, tsr_cut_rules rules)
     return cuts;
 }
 
+void tsr_cuts_rule_out(tsr_cuts *cuts, tsr_cut_kind kind, size_t index)
+{
+    tsr_cut_option *option = &cuts->options[kind].at[index];
+    memmove(option, option + 1, (--cuts->options[kind].count - index) * sizeof *option);
+}
+
 tsr_cut_choice tsr_cuts_deepest(const tsr_cuts *cuts)
 {
     tsr_cut_choice choice;

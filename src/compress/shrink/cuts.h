@@ -48,6 +48,9 @@ double tsr_cuts_measuring_passes(const tsr_model *model, tsr_sequences calibrati
 tsr_cut_shape tsr_cuts_shape(const tsr_cuts *cuts, tsr_cut_choice choice);
 tsr_compress_spec tsr_cuts_spec(tsr_scope *sc, const tsr_cuts *cuts, tsr_cut_choice choice);
 
+/* Takes out one option, which moves those after it up. */
+void tsr_cuts_rule_out(tsr_cuts *cuts, tsr_cut_kind kind, size_t index);
+
 /* The smallest model that they allow. */
 tsr_cut_choice tsr_cuts_deepest(const tsr_cuts *cuts);
 

@@ -4,6 +4,7 @@
 #include "base/context.h"
 #include "model/config.h"
 #include "model/dropped.h"
+#include "quant/blocks.h"
 
 enum { LLM_DROP_INDENT = 4 };
 
@@ -61,15 +62,21 @@ static bool remove_slices(tsr_scope *sc, tsr_model *model, const bool *dropped)
                 "convert with --dtype bf16 first",
                 tsr_model_name(sc, model, id));
         size_t axis = id.spec->axes[1] == TSR_AXIS_PLE_LAYERS;
+        const tsr_tensor *blocks = tsr_tensor_stored(t);
+        uint64_t values = tsr_dtypes[blocks->dtype].values;
+        bool keeps_blocks = axis && tsr_dtype_is_blocks(blocks->dtype) && d->ple % values == 0;
+        uint64_t width = keeps_blocks ? d->ple / values : d->ple;
         tsr_tensors kept = {0};
         for (uint64_t first = 0, end = 0; end < d->layers; first = ++end) {
             while (end < d->layers && !dropped[end])
                 end++;
             if (end > first)
                 TSR_PUSH(sc, &kept,
-                         tsr_tensor_slice(sc, t, axis, first * d->ple, (end - first) * d->ple));
+                         tsr_tensor_slice(sc, keeps_blocks ? blocks : t, axis, first * width,
+                                          (end - first) * width));
         }
-        tsr_model_put(sc, model, id, tsr_tensor_concat(sc, kept.at, kept.count, axis));
+        t = tsr_tensor_concat(sc, kept.at, kept.count, axis);
+        tsr_model_put(sc, model, id, tsr_blocks_decode(sc, t, tsr_model_name(sc, model, id)));
     }
     return true;
 }

@@ -47,11 +47,11 @@ def parts_of(name, shape):
     return {name: ("f8_e4m3", shape), name + "_scale_inv": ("f32", blocks)}
 
 
-def save_huge(folder):
-    config = CONFIG | SHAPES
+def save_huge(folder, **changes):
+    config = CONFIG | SHAPES | changes
     weights = [parts_of(*each) for each in deepseek_v3(config).items()]
     size, weight_map = math.ceil(len(weights) / SHARDS), {}
-    for shard in range(SHARDS):
+    for shard in range(math.ceil(len(weights) / size)):
         name = f"model-{shard + 1:05}-of-{SHARDS:06}.safetensors"
         layout = {k: v for parts in weights[shard * size :][:size] for k, v in parts.items()}
         write_sparse_safetensors(folder / name, layout)
@@ -81,8 +81,14 @@ def test_its_size(tonsor, model):
     assert round(tonsor.json("inspect", model)["parameters"] / 10**9) == 671
 
 
-def test_eval_needs_little(tonsor, model, data):
+def test_eval_of_its_experts_needs_little(tonsor, new_folder, data):
+    model = save_huge(new_folder("experts"), num_hidden_layers=2, first_k_dense_replace=0)
     assert least_bytes(tonsor, "eval", model, *data) < 2 * GB
+
+
+def test_eval_needs_little_more_than_one_of_its_dense_mlps(tonsor, model, data):
+    dense = 3 * SHAPES["hidden_size"] * SHAPES["intermediate_size"] * 4
+    assert least_bytes(tonsor, "eval", model, *data) < dense + GB
 
 
 @pytest.mark.parametrize("words", ["shear --ffn 1024 --heads 64", "prune --sparsity 2:4"])

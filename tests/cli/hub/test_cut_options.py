@@ -39,6 +39,7 @@ def test_options_that_suit_no_model(tonsor, hub, tmp_path, words):
         ("prune --sparsity 0.5 --include lm_head", "matches no matrix"),
         ("shear --ffn 57", "more than the model's 56"),
         ("quantize --bits 2 --to gguf", "no choice of types"),
+        ("shrink --size 1kB --to gguf", "cannot be brought down"),
         ("shear --masks", "no L0 masks"),
     ],
 )
