@@ -34,6 +34,7 @@
 #   make bench-quality cut real models, and redraw docs/quality.svg: ARGS="CALIBRATION JUDGED"
 #   make bench-recovery  the same cuts with and without --recover: ARGS="CALIBRATION JUDGED"
 #   make bench-quantize-quality  likewise for `quantize` and its peers, and docs/quantize.svg
+#   make bench-shrink  likewise for `shrink` at the sizes of llama.cpp's mixes, and docs/shrink.svg
 #   make bench-experts train small mixtures, and halve their experts: ARGS="C4 WIKITEXT"
 #   make bench-bits    `quantize --bits` against the mixes of its size: ARGS="CALIBRATION JUDGED"
 #
@@ -64,7 +65,7 @@ WITH_JUDGES = judges=$$(scripts/install-judges.sh) && "$$judges/bin/python"
     test-cuda-host test-gpu sanitize races fuzz fuzzer lint
 .PHONY: bench bench-train bench-engine bench-tasks bench-data bench-cuts bench-gpu bench-quality \
     bench-dequantize bench-quantize bench-quantize-quality bench-bits bench-recovery \
-    bench-experts
+    bench-experts bench-shrink
 .NOTPARALLEL:
 
 # A toolkit that cannot build the plug-in does not fail the build.
@@ -277,6 +278,10 @@ bench-quality: all
 bench-recovery: all
 	@scripts/install-packages.sh test
 	PYTHONPATH=tests $(PYTHON) bench/recovery.py $(ARGS)
+
+bench-shrink: all
+	@scripts/install-packages.sh test
+	export PYTHONPATH=tests && $(WITH_JUDGES) bench/shrink.py $(ARGS)
 
 bench-experts: all
 	@scripts/install-packages.sh test

@@ -69,14 +69,14 @@ def panel(title: str, points: list[Point]) -> Iterator[str]:
         yield text(x + (9 if side > 0 else -9), height + 4, p.name, anchor)
 
 
-def figure(rival: str, panels: list[Iterator[str]]) -> str:
+def figure(rival: str, panels: list[Iterator[str]], own: str = "Tonsor's default") -> str:
     width = WIDTH * len(panels)
     parts = [
         f"<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{HEIGHT}' "
         "font-family='Helvetica, Arial, sans-serif' font-size='12' fill='#222'>",
         "<rect width='100%' height='100%' fill='white'/>",
         dot(LEFT + 5, 14, PUBLISHED) + text(LEFT + 15, 18, rival, ""),
-        dot(LEFT + 145, 14, HEALED) + text(LEFT + 155, 18, "Tonsor's default", ""),
+        dot(LEFT + 145, 14, HEALED) + text(LEFT + 155, 18, own, ""),
     ]
     for index, drawn in enumerate(panels):
         parts += [f"<g transform='translate({index * WIDTH})'>", *drawn, "</g>"]

@@ -25,7 +25,7 @@ class Point:
     own: float
 
 
-def panel(title: str, points: list[Point]) -> Iterator[str]:
+def panel(title: str, points: list[Point], across: str) -> Iterator[str]:
     sizes = [p.megabytes for p in points]
     smallest, largest = min(sizes) * 0.96, max(sizes) * 1.06
     divergences = [each for p in points for each in (p.peer, p.own)]
@@ -35,7 +35,7 @@ def panel(title: str, points: list[Point]) -> Iterator[str]:
     def x_of(size: float) -> float:
         return LEFT + (RIGHT - LEFT) * (size - smallest) / (largest - smallest)
 
-    yield from axes(title, "Weights, MB", "KL divergence on WikiText-2", low, high)
+    yield from axes(title, across, "KL divergence on WikiText-2", low, high)
     step = max(1, round((largest - smallest) / 5))
     for tick in range(step * (int(smallest) // step + 1), int(largest) + 1, step):
         yield text(x_of(tick), BOTTOM + 17, tick)
@@ -46,5 +46,10 @@ def panel(title: str, points: list[Point]) -> Iterator[str]:
         yield text(x, before - 9, p.name, "text-anchor='middle' font-size='11'")
 
 
-def draw(panels: dict[str, list[Point]]) -> str:
-    return figure("the peer", [panel(title, points) for title, points in panels.items()])
+def draw(
+    panels: dict[str, list[Point]],
+    rival: str = "the peer",
+    own: str = "Tonsor's default",
+    across: str = "Weights, MB",
+) -> str:
+    return figure(rival, [panel(title, points, across) for title, points in panels.items()], own)

@@ -305,7 +305,7 @@ static bool find_best(tsr_scope *sc, tsr_shrinker *s, tsr_estimates *best)
 
 static bool choose(tsr_scope *sc, tsr_shrinker *s, bool has_warned, tsr_cut_choice *choice)
 {
-    tsr_estimates best;
+    tsr_estimates best = {0};
     if (!measure(sc, s) || !find_best(sc, s, &best))
         return false;
     double expected = HEALING_LEAVES * best.at->divergence, least = INFINITY;

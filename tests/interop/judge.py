@@ -141,9 +141,9 @@ def logits_of(model):
         return model(**inputs).logits.float()
 
 
-def logits(folder, kind=None):
-    """Computed in float32, whatever the folder's dtype."""
-    return logits_of(load(folder, kind, torch.float32))
+def logits(folder, kind=None, dtype="float32"):
+    """Computed in that dtype, whatever the folder's, unless it is "auto"."""
+    return logits_of(load(folder, kind, dtype if dtype == "auto" else getattr(torch, dtype)))
 
 
 def load_torch(path):
@@ -187,8 +187,8 @@ class OtherTransformers:
         )
         self.version = self.process.stdout.readline().strip()
 
-    def logits(self, folder, kind="AutoModelForCausalLM"):
-        print(json.dumps([str(folder), kind]), file=self.process.stdin, flush=True)
+    def logits(self, folder, kind="AutoModelForCausalLM", dtype="float32"):
+        print(json.dumps([str(folder), kind, dtype]), file=self.process.stdin, flush=True)
         error = json.loads(self.process.stdout.readline())
         assert error is None, f"transformers {self.version}: {error}"
         return torch.load(self.answer)

@@ -237,7 +237,10 @@ def test_ranks_shrink_to_the_same_shape(tonsor, ranks, data, alone, out, tmp_pat
     """Candidates are tried, and the leader's clock leaves no time to distil."""
     flags = ["--size", "14%", "--to", "gguf", *data, "--samples", 12, "--time", "0.001s"]
     model = save_quantizable("llama", tmp_path / "in")
-    one, many = tonsor.json("shrink", model, alone, *flags), ranks.json("shrink", model, out, *flags)
+    one, many = (
+        tonsor.json("shrink", model, alone, *flags),
+        ranks.json("shrink", model, out, *flags),
+    )
     assert (many["shape"], many["dropped"]) == (one["shape"], one["dropped"])
     assert many["kl_divergence"] == pytest.approx(one["kl_divergence"], rel=0.1)
 

@@ -223,7 +223,9 @@ def test_tasks_are_scored_as_eval_scores_the_file(tonsor, shrink, source, tmp_pa
 
 
 def test_an_item_that_cannot_be_scored_is_refused_before_the_work(tonsor, source, text, tmp_path):
-    write_lines(items := tmp_path / "a.jsonl", [{"goal": "", "sol1": "a" * 999, "sol2": "b", "label": 0}])
+    write_lines(
+        items := tmp_path / "a.jsonl", [{"goal": "", "sol1": "a" * 999, "sol2": "b", "label": 0}]
+    )
     words = ["shrink", source(), tmp_path / "out.gguf", "--size", UNCUT, *text.flags]
     tonsor.refuses(*words, "--task", f"piqa={items}", code="too-many-positions")
     assert list(snapshot(tmp_path)) == ["a.jsonl"]
