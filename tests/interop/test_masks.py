@@ -153,7 +153,7 @@ def test_learning_step_for_step(learn, tmp_path, kv_heads, heads):
 
 @pytest.mark.parametrize("recipe", ["", "--method shearing"])
 def test_from_learning_to_a_model_that_transformers_loads(tonsor, tmp_path, recipe):
-    """The steps of docs/learning-masks.md, with the figures that each reports."""
+    """The steps of docs/guides/llm-shearing.md, with the figures that each reports."""
     source, text = cuts.saved(tmp_path / "in", "llama"), cuts.Text(tmp_path)
     words = f"--layers 3 --hidden 36 --heads 2 --kv-heads 1 --ffn 23 --learn-masks {recipe}".split()
     pruned, trained = tmp_path / "pruned", tmp_path / "trained"

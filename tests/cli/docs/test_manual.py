@@ -1,7 +1,8 @@
 """The manual's commands run, its options exist and its links lead somewhere.
 
 A page's commands run in order in one folder. An input that none of them has written is made by
-INPUTS, so an example that uses a new name needs a line there.
+INPUTS, so an example that uses a new name needs a line there. The guides call other programs too,
+so tests/interop/test_guides.py runs those.
 """
 
 import base64
@@ -21,7 +22,7 @@ from harness.families import save_family
 from harness.gguf import small_llama
 from harness.hub import PROXY_VARIABLES, Hub, files_in
 from harness.llama import CONFIG, Llama, shapes
-from harness.manual import FENCED, PAGES, ROOT, SPAN, prose
+from harness.manual import FENCED, GUIDES, PAGES, ROOT, SPAN, prose
 from harness.megatron import Megatron
 from harness.meta import make_fp8, params_of, ranks_of, write_meta, write_mistral
 from harness.packed import llama_with
@@ -227,6 +228,9 @@ def made_cheap(words, folder):
     if words[0] == "train":
         length = ["--time", "0.01s"] if "--time" in words else ["--tokens", 32]
         return [*words, *length, "--seq-len", 16, "--batch-tokens", 16]
+    if words[0] == "shrink":
+        limit = ["--limit", 1] if "--task" in words else []
+        return [*words, *limit, "--size", "60%", "--seq-len", 16, "--samples", 4]
     if "--task" in words:
         return [*words, "--limit", 1]
     if {"eval", "score", "prune", "--count", "--data", "--keep"} & set(words):
@@ -251,7 +255,10 @@ def run(tonsor, words, folder, writes, env):
         (folder / redirect).write_text(result.stdout)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(commands_of(p))], ids=lambda p: p.name)
+WITH_COMMANDS = [page for page in PAGES if page not in GUIDES and any(commands_of(page))]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_run(tonsor, helps, hub, page, tmp_path):
     env = dict.fromkeys(["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", *PROXY_VARIABLES])
     env["HF_ENDPOINT"] = hub.url
