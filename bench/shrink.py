@@ -1,5 +1,5 @@
-"""Shrinks real models to the sizes of llama.cpp's mixes, prints Markdown tables of the KL divergence
-and the accuracy of both, and redraws docs/shrink.svg.
+"""Shrinks real models to the sizes of llama.cpp's mixes, prints Markdown tables of the KL
+divergence and the accuracy of both, and redraws docs/shrink.svg.
 
 Below the smallest mix there is no peer, so there `shrink` stands beside each single means that
 Tonsor has. Calibration, judging and the keeping of finished rows are as in quantize_quality.py.

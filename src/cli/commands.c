@@ -113,10 +113,10 @@ static const command commands[] = {
         .operands = {"SRC", "DST"},
         .summary = "make the best model that fits a size",
         .description =
-            "Measures what quantising each matrix and each kind of cut would cost, chooses the "
-            "mix\n"
-            "with the least KL divergence, and heals it. DST is a .gguf file for llama.cpp, or a\n"
-            "folder for vLLM and transformers. Without --data, the model writes its own text.",
+            "Measures what quantising each matrix and each kind of cut would cost, chooses the\n"
+            "mix with the least KL divergence, and heals it. DST is a .gguf file for llama.cpp,\n"
+            "or a folder for vLLM and transformers. Without --data, the model writes its own\n"
+            "text. It chooses the types, so it refuses --dtype, --pure and --imatrix.",
         .examples = "tonsor shrink HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --size 90MB\n"
                     "tonsor shrink llama/ out/ --size 30% --data c4.json --task piqa=piqa.jsonl\n"
                     "tonsor shrink llama/ llama.gguf --size 4GB --time 2h --plot sizes.svg",

@@ -81,9 +81,10 @@ static int draw_key(figure *f, const char *name)
 static bool is_on_curve(json_object *candidate, const char *cut)
 {
     json_object *cuts = member(candidate, "cuts");
-    const char *first =
-        length_of(cuts) ? json_object_get_string(json_object_array_get_idx(cuts, 0)) : "";
-    return strcmp(text_of(candidate, "basis"), "estimate") == 0 && strcmp(first, cut) == 0;
+    const char *own = length_of(cuts) > 1 ? "several"
+                      : length_of(cuts) ? json_object_get_string(json_object_array_get_idx(cuts, 0))
+                                        : "";
+    return strcmp(text_of(candidate, "basis"), "estimate") == 0 && strcmp(own, cut) == 0;
 }
 
 static void draw_estimates(figure *f, const char *cut, const char *name, const char *colour)
@@ -130,7 +131,8 @@ void draw_candidates(FILE *out, json_object *report)
     static const char *const curves[][2] = {{"", "Quantised"},
                                             {"layers", "With fewer blocks"},
                                             {"ffn", "With narrower MLPs"},
-                                            {"experts", "With fewer experts"}};
+                                            {"experts", "With fewer experts"},
+                                            {"several", "With several cuts"}};
     double limit = (double)count_of(report, "max_bytes");
     figure f = {out, member(report, "candidates"), .unit = limit < 1e9 ? 1e6 : 1e9};
     fit_axes(&f, limit / f.unit);

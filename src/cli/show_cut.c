@@ -258,6 +258,7 @@ static void show_rivals(json_object *report, const char *basis, const char *head
         json_object *each = json_object_array_get_idx(list, i),
                     *next = json_object_array_get_idx(list, i + 1);
         bool is_outdone = strcmp(basis, "estimate") == 0 && next && is_alike(each, next) &&
+                          count_of(next, "bytes") > count_of(each, "bytes") &&
                           count_of(next, "bytes") <= limit;
         if (strcmp(text_of(each, "basis"), basis) != 0 || count_of(each, "bytes") > limit ||
             is_outdone)

@@ -158,8 +158,10 @@ bool tsr_compress_job_open(tsr_scope *sc, tsr_compress_job *c, bool changes_weig
     /* What the file will not have counts toward no size. */
     if (c->layout == &tsr_gguf_layout && !tsr_gguf_keep_decoder(sc, c->model))
         return false;
-    if (tsr_scheme_is_asked_for(&c->write))
+    if (tsr_scheme_is_asked_for(&c->write)) {
+        tsr_model_omit_buffers(sc, c->model);
         tsr_model_unstack_experts(sc, c->model);
+    }
     c->setup.source = tsr_model_copy(sc, c->model);
     tsr_data_list_inputs(sc, &c->setup.engine, &c->model->inputs);
     TSR_PUSH(sc, &c->command,

@@ -145,6 +145,7 @@ bool tsr_bits_ready_model(tsr_scope *sc, tsr_compress_job *c)
     if (!tsr_compress_job_find_zeros(sc, c) || !tsr_gguf_fold_scales(sc, c->model, &c->model->dims))
         return false;
     tsr_model_omit_tied_head(sc, c->model);
+    tsr_gguf_omit_unwritten(sc, c->model);
     return tsr_model_zero_dropped(sc, c->model);
 }
 
@@ -309,7 +310,8 @@ const tsr_by_type *tsr_bits_measure(tsr_scope *sc, tsr_compress_job *c,
             return NULL;
         tsr_compress_job_use_imatrix(sc, c, imatrix, c->model);
     }
-    return tsr_harms_measure(sc, c->model, &c->types, groups, &c->setup.calibration);
+    return tsr_harms_measure(sc, c->model, &c->types, groups, &c->setup.calibration,
+                             c->heals || c->quantizer->rescale);
 }
 
 bool tsr_bits_choose_types(tsr_scope *sc, tsr_compress_job *c, tsr_bits *bits,

@@ -19,7 +19,8 @@
 #include "job/train_options.h"
 #include "layout/gguf/gguf.h"
 
-enum { TRIAL_PARTS = 3 }; /* a trial is calibrated on one in so many of the windows */
+enum { TRIAL_PARTS = 3 };   /* a trial is calibrated on one in so many of the windows */
+enum { LEAST_SIZE = 1000 }; /* less is a number that lacks its unit */
 
 #define RUINOUS_DIVERGENCE 1.0 /* nats: the perplexity is then nearly three times what it was */
 #define HEALING_LEAVES 0.5     /* of a divergence, usually */
@@ -41,6 +42,11 @@ static bool check_size(tsr_scope *sc, const tsr_shrink_options *o)
     if (!o->max_bytes == (o->share == 0))
         return tsr_fail(sc, "usage", NULL,
                         "shrink needs one size" TSR_FIX "pass --size 4GB, or --size 25%%");
+    if (o->max_bytes && o->max_bytes < LEAST_SIZE)
+        return tsr_fail(sc, "usage", NULL,
+                        "--size counts bytes, and no model fits in %" PRIu64 TSR_FIX
+                        "add a unit, as in 4GB, or give a share, as in 25%%",
+                        o->max_bytes);
     return o->max_bytes || (o->share > 0 && o->share <= 1) ||
            tsr_fail(sc, "usage", NULL, "--size is %g%% of the model, and the most is 100%%",
                     100 * o->share);
@@ -223,12 +229,22 @@ static double share_cut(const tsr_shrinker *s, tsr_cut_choice choice)
     return 1 - after / before;
 }
 
-static void warn_of_ruin(tsr_scope *sc, const tsr_shrinker *s, const char *why)
+/* Only once. */
+static void warn_of_ruin(tsr_scope *sc, tsr_shrinker *s, const char *why)
 {
+    if (s->has_warned)
+        return;
+    s->has_warned = true;
     tsr_warn(sc, "ruinous", s->whole->path,
              "%s is likely to ruin this model: %s" TSR_FIX
              "raise --size, or start from a smaller model; uncut, this one takes at least %s",
              tsr_size_text(sc, s->job.most_bytes), why, uncut_size(sc, s));
+}
+
+static void check_divergence(tsr_scope *sc, tsr_shrinker *s, const char *tense, double divergence)
+{
+    if (divergence > RUINOUS_DIVERGENCE)
+        warn_of_ruin(sc, s, tsr_format(sc, "its KL divergence %s %.1f", tense, divergence));
 }
 
 /* ---- Choosing ------------------------------------------------------------------------------- */
@@ -292,37 +308,37 @@ static bool try_out(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice choice)
 }
 
 /* The scores may have chosen smaller blocks than the last ones, so even now none may fit. */
-static bool find_best(tsr_scope *sc, tsr_shrinker *s, tsr_estimates *best)
+static bool find_best(tsr_scope *sc, tsr_shrinker *s)
 {
     if (!may_fit(sc, s))
         return refuse_size(sc, s);
-    *best = tsr_search_best(sc, &s->search, tsr_shrink_room(s));
-    TSR_EACH(const tsr_estimate, each, best)
+    s->best = tsr_search_best(sc, &s->search, tsr_shrink_room(s));
+    TSR_EACH(const tsr_estimate, each, &s->best)
         if (!tsr_shrink_admit(sc, s, each->choice))
-            return find_best(sc, s, best);
+            return find_best(sc, s);
     return true;
 }
 
-static bool choose(tsr_scope *sc, tsr_shrinker *s, bool has_warned, tsr_cut_choice *choice)
+static bool choose(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice *choice)
 {
-    tsr_estimates best = {0};
-    if (!measure(sc, s) || !find_best(sc, s, &best))
+    if (!measure(sc, s) || !find_best(sc, s))
         return false;
-    double expected = HEALING_LEAVES * best.at->divergence, least = INFINITY;
-    *choice = best.at->choice;
-    if (expected > RUINOUS_DIVERGENCE && !has_warned)
-        warn_of_ruin(sc, s, tsr_format(sc, "its KL divergence would be about %.1f", expected));
-    if (best.count == 1)
+    *choice = s->best.at->choice;
+    check_divergence(sc, s, "would be about", HEALING_LEAVES * s->best.at->divergence);
+    if (s->best.count == 1)
         return true;
     tsr_note(sc, "forecast", NULL,
              "%zu candidates are too close to call, so each is first made on a third of the text",
-             best.count);
-    TSR_EACH(const tsr_estimate, each, &best)
+             s->best.count);
+    TSR_EACH(const tsr_estimate, each, &s->best)
         if (!try_out(sc, s, each->choice))
             return false;
-    TSR_EACH(const tsr_estimate, tried, &s->tried) {
-        *choice = tried->divergence < least ? tried->choice : *choice;
-        least = fmin(least, tried->divergence);
+    const tsr_estimate *least = s->tried.at;
+    TSR_EACH(const tsr_estimate, tried, &s->tried)
+        least = tried->divergence < least->divergence || isnan(least->divergence) ? tried : least;
+    if (least) {
+        *choice = least->choice;
+        check_divergence(sc, s, "would be about", least->divergence);
     }
     return true;
 }
@@ -373,6 +389,11 @@ static bool make(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice choice, tsr_json
         return false;
     if (c->bits > 0)
         tsr_bits_describe(sc, c, &plan.budget, &plan.allocation, plan.harms);
+    else if (tsr_is_one_of(c->write.dtype, "w2a16 w3a16"))
+        tsr_note(sc, "assumed", NULL,
+                 "the best type that fits is %s, which transformers loads and older versions of "
+                 "vLLM may not",
+                 c->write.dtype);
     tsr_model *model = tsr_compress_job_make(sc, c);
     if (!model)
         return false;
@@ -383,6 +404,7 @@ static bool make(tsr_scope *sc, tsr_shrinker *s, tsr_cut_choice choice, tsr_json
         tsr_bits_round_dropped(sc, c, model);
     if (!tsr_compress_job_save(sc, c, model, NULL, report))
         return false;
+    check_divergence(sc, s, "is", tsr_json_get_real(report, "kl_divergence", 0));
     tsr_shrink_describe_steps(sc, s, &plan, report);
     tsr_shrink_describe_candidates(sc, s, choice, report);
     return true;
@@ -414,7 +436,7 @@ static bool shrink_model(tsr_scope *sc, tsr_shrinker *s, tsr_json *report)
     else if (c->write.dry_run)
         tsr_note(sc, "forecast", NULL,
                  "the shape and the types are only of the right size; a real run measures first");
-    else if (!choose(sc, s, must_go > RUINOUS_CUT, &choice))
+    else if (!choose(sc, s, &choice))
         return false;
     return c->write.dry_run || make(sc, s, choice, report);
 }

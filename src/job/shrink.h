@@ -20,8 +20,9 @@ typedef struct {
     tsr_search search;
     uint64_t overhead; /* the output's bytes that are not weights */
 
+    tsr_estimates best;  /* the search's, with the very best first */
     tsr_estimates tried; /* with the divergences that they had in their trials */
-    bool is_measured;
+    bool is_measured, has_warned;
 } tsr_shrinker;
 
 /* For the weights. */

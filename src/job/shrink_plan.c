@@ -44,6 +44,7 @@ static bool open_file(tsr_scope *sc, tsr_shrinker *s)
 static bool open_folder(tsr_scope *sc, tsr_shrinker *s)
 {
     tsr_compress_job *c = &s->job;
+    tsr_model_omit_buffers(sc, c->model);
     s->narrows_floats = tsr_dtypes[tsr_model_float_dtype(c->model)].bytes > 2;
     if (!tsr_compress_job_find_zeros(sc, c) ||
         (s->narrows_floats && !tsr_model_cast(sc, c->model, TSR_BF16)))
@@ -74,7 +75,8 @@ bool tsr_shrink_open(tsr_scope *sc, tsr_shrinker *s)
 
 uint64_t tsr_shrink_record_bytes(tsr_scope *sc, const tsr_compress_job *c)
 {
-    enum { USUAL = 8 << 10, CURVE = 16 << 10, FOR_EACH_NUMBER = 16, COPIES_OF_A_PATH = 4 };
+    enum { USUAL = 8 << 10, CURVE = 16 << 10, FOR_EACH_NUMBER = 16 };
+    enum { FOR_EACH_PATH = 400, COPIES_OF_A_PATH = 4 };
     if (c->layout == &tsr_gguf_layout)
         return 0;
     tsr_strings paths = {0};
@@ -83,7 +85,8 @@ uint64_t tsr_shrink_record_bytes(tsr_scope *sc, const tsr_compress_job *c)
     const tsr_tensor *earlier = tsr_table_get(&c->model->files, TSR_CUT_RECORD);
     uint64_t fixed = tsr_recovers(&c->recovery) ? USUAL + CURVE : USUAL;
     return fixed + FOR_EACH_NUMBER * c->model->dims.layers * (1 + c->model->dims.experts) +
-           COPIES_OF_A_PATH * strlen(tsr_join(sc, &paths, " ")) + (earlier ? earlier->count : 0);
+           FOR_EACH_PATH * paths.count + COPIES_OF_A_PATH * strlen(tsr_join(sc, &paths, " ")) +
+           (earlier ? earlier->count : 0);
 }
 
 /* ---- Planning ------------------------------------------------------------------------------- */
@@ -139,8 +142,10 @@ static bool plan_file(tsr_scope *sc, const tsr_shrinker *s, tsr_compress_job *c,
     if (c->spec.ffn) /* and so is not padded */
         plan->budget.budget.model_count = 1;
     plan->budget.bytes = room;
-    plan->bits = CHAR_BIT * (double)(room + plan->budget.added_bytes) /
-                 (double)tsr_model_parameters(sc, plan->outline);
+    uint64_t parameters = tsr_cut_count(plan->choice) /* or else dropped sublayers do not count */
+                              ? tsr_model_parameters(sc, plan->outline)
+                              : tsr_model_parameters(sc, c->setup.source);
+    plan->bits = CHAR_BIT * (double)(room + plan->budget.added_bytes) / (double)parameters;
     plan->harms = harms_that_stay(sc, s, &cut);
     plan->allocation = tsr_bits_allocate(sc, c, &plan->budget, plan->harms);
     if (isinf(plan->allocation.harm))

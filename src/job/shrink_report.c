@@ -178,6 +178,11 @@ void tsr_shrink_describe_candidates(tsr_scope *sc, const tsr_shrinker *s, tsr_cu
         add_curve(sc, s, list, TSR_CUT_KINDS);
     for (tsr_cut_kind kind = 0; s->is_measured && kind < TSR_CUT_KINDS; kind++)
         add_curve(sc, s, list, kind);
+    TSR_EACH(const tsr_estimate, mix, &s->best)
+        if (tsr_cut_count(mix->choice) > 1)
+            add_candidate(sc, s, list,
+                          (tsr_estimate){mix->choice, mix->bytes + s->overhead, mix->divergence},
+                          "estimate");
     TSR_EACH(const tsr_estimate, tried, &s->tried)
         add_candidate(sc, s, list, *tried, "trial");
     tsr_estimate result = {chosen, s->job.output.bytes,

@@ -288,6 +288,15 @@ bool tsr_model_wants_head(const tsr_model *model)
            (model->wrapper && tsr_ends_with(architecture, "ForConditionalGeneration"));
 }
 
+void tsr_model_omit_buffers(tsr_scope *sc, tsr_model *model)
+{
+    tsr_table kept = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!tsr_is_derived_buffer(entry->name))
+            tsr_table_add(sc, &kept, entry->name, entry->tensor);
+    model->tensors = kept;
+}
+
 uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model)
 {
     const size_t *originals = tsr_table_originals(sc, &model->tensors);

@@ -152,6 +152,9 @@ bool tsr_model_check_stacks(tsr_scope *sc, const tsr_model *model);
 void tsr_model_materialize_head(tsr_scope *sc, tsr_model *model);
 void tsr_model_omit_tied_head(tsr_scope *sc, tsr_model *model);
 
+/* Removes the buffers that loaders compute for themselves, such as GPT-2's causal masks. */
+void tsr_model_omit_buffers(tsr_scope *sc, tsr_model *model);
+
 /* The same for a model of no known family, as far as its names allow. */
 void tsr_model_omit_second_names(tsr_scope *sc, tsr_model *model);
 

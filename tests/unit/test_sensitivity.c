@@ -96,7 +96,7 @@ static void harms_foretell_divergences(tsr_scope *sc)
     tsr_calibration c = calibration_for(sc, model);
     tsr_matrix_groups groups = tsr_matrix_groups_of(sc, model);
     tsr_type_plan plan = {0};
-    const tsr_by_type *harms = tsr_harms_measure(sc, model, &plan, &groups, &c);
+    const tsr_by_type *harms = tsr_harms_measure(sc, model, &plan, &groups, &c, false);
     static const tsr_dtype dtypes[] = {TSR_Q2_K, TSR_Q5_1, TSR_Q6_K};
     for (size_t t = 0; t < TSR_COUNT(dtypes); t++) {
         double log_ratio = 0;

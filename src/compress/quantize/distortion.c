@@ -12,6 +12,9 @@
 /* Only ratios between types are taken from the sample, and those vary little from row to row. */
 enum { SAMPLED_ROWS = 32 };
 
+#define RESCALING 0.25F   /* the most that an input's weights are changed by */
+#define LITTLE_CHANGE 2.0 /* of a distortion, as a factor */
+
 /* ---- Rounding ------------------------------------------------------------------------------- */
 
 static const tsr_tensor *rows_of(tsr_scope *sc, const tsr_model *model, const char *name)
@@ -108,21 +111,44 @@ static double squared_distance(const sample *s, const float *from)
     return sum;
 }
 
-bool tsr_distortions_sample(tsr_scope *sc, const tsr_model *model, const tsr_type_plan *plan,
-                            const tsr_matrix_group *group, tsr_by_type *distortions)
+static bool measure(tsr_scope *sc, const sample *s, const char *name, tsr_by_type *distortions)
 {
-    tsr_scope *tmp = tsr_scope_child(sc);
-    sample s;
-    bool ok = take_sample(tmp, model, plan, group, &s);
-    float *values = TSR_ARRAY(tmp, float, SAMPLED_ROWS *s.inputs);
-    double whole = squared_distance(&s, values);
+    float *values = TSR_ARRAY(sc, float, SAMPLED_ROWS * s->inputs);
+    double whole = squared_distance(s, values);
     *distortions = tsr_nominal_distortions();
-    for (tsr_dtype dtype = 0; ok && whole != 0 && dtype < TSR_DTYPE_COUNT; dtype++) {
+    for (tsr_dtype dtype = 0; whole != 0 && dtype < TSR_DTYPE_COUNT; dtype++) {
         if (!tsr_block_type_of(dtype))
             continue;
-        ok = read_rounded(tmp, &s, dtype, group->names.at[0], values);
-        distortions->of[dtype] = squared_distance(&s, values) / whole;
+        if (!read_rounded(sc, s, dtype, name, values))
+            return false;
+        distortions->of[dtype] = squared_distance(s, values) / whole;
     }
+    return true;
+}
+
+/* The sample is rescaled to take it off any grid. Where that changes little, it was on none. */
+static bool measure_moved(tsr_scope *sc, sample *s, const char *name, tsr_by_type unmoved,
+                          tsr_by_type *moved)
+{
+    for (size_t i = 0; i < SAMPLED_ROWS * s->inputs; i++)
+        s->values[i] *= 1 + RESCALING * sinf((float)(i % s->inputs));
+    if (!measure(sc, s, name, moved))
+        return false;
+    for (tsr_dtype dtype = 0; dtype < TSR_DTYPE_COUNT; dtype++)
+        if (moved->of[dtype] < LITTLE_CHANGE * unmoved.of[dtype])
+            moved->of[dtype] = unmoved.of[dtype];
+    return true;
+}
+
+bool tsr_distortions_sample(tsr_scope *sc, const tsr_model *model, const tsr_type_plan *plan,
+                            const tsr_matrix_group *group, tsr_by_type *distortions,
+                            tsr_by_type *moved)
+{
+    tsr_scope *tmp = tsr_scope_child(sc);
+    const char *name = group->names.at[0];
+    sample s;
+    bool ok = take_sample(tmp, model, plan, group, &s) && measure(tmp, &s, name, distortions) &&
+              (!moved || measure_moved(tmp, &s, name, *distortions, moved));
     tsr_scope_free(tmp);
     return ok;
 }

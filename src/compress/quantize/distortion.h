@@ -21,9 +21,12 @@ typedef struct {
 } tsr_quantizing_cost;
 
 /* The squared error over the squared weights, both weighted by the importances that the plan has,
- * on a sample of the group's rows. Any thread may call. */
+ * on a sample of the group's rows. Weights that were once of a type lose little by it, unless they
+ * are refitted or rescaled first: `moved`, if it is given, gets the figures for that. Any thread
+ * may call. */
 bool tsr_distortions_sample(tsr_scope *sc, const tsr_model *model, const tsr_type_plan *plan,
-                            const tsr_matrix_group *group, tsr_by_type *distortions);
+                            const tsr_matrix_group *group, tsr_by_type *distortions,
+                            tsr_by_type *moved);
 
 /* What they are for weights of which nothing is known: each bit halves the error. */
 tsr_by_type tsr_nominal_distortions(void);

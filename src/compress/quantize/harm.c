@@ -37,14 +37,14 @@ typedef struct {
     const tsr_model *model;
     const tsr_type_plan *plan;
     const tsr_matrix_groups *groups;
-    tsr_by_type *distortions;
+    tsr_by_type *distortions, *moved; /* the second may be NULL */
 } sampling;
 
 static bool sample_group(tsr_scope *sc, void *arg, size_t index)
 {
     const sampling *s = arg;
     return tsr_distortions_sample(sc, s->model, s->plan, &s->groups->at[index],
-                                  &s->distortions[index]);
+                                  &s->distortions[index], s->moved ? &s->moved[index] : NULL);
 }
 
 /* By its distortion and not by its bits, since weights that were once of a type lose nothing by it.
@@ -74,18 +74,19 @@ static const tsr_model *distorted_model(tsr_scope *sc, const sampling *s)
 
 const tsr_by_type *tsr_harms_measure(tsr_scope *sc, const tsr_model *model,
                                      const tsr_type_plan *plan, const tsr_matrix_groups *groups,
-                                     const tsr_calibration *calibration)
+                                     const tsr_calibration *calibration, bool moves_weights)
 {
     tsr_by_type *harms = TSR_ARRAY(sc, tsr_by_type, groups->count);
     tsr_scope *tmp = tsr_scope_child(sc);
-    sampling s = {model, plan, groups, TSR_ARRAY(tmp, tsr_by_type, groups->count)};
+    sampling s = {model, plan, groups, TSR_ARRAY(tmp, tsr_by_type, groups->count),
+                  moves_weights ? harms : NULL};
     double *divergences = TSR_ARRAY(tmp, double, groups->count);
     bool ok = tsr_parallel(tmp, groups->count, sample_group, &s) &&
               tsr_sensitivities_measure(tmp, model, distorted_model(tmp, &s), groups, calibration,
                                         divergences);
     for (size_t i = 0; ok && i < groups->count; i++) {
         double probed = s.distortions[i].of[type_to_probe(&s.distortions[i])];
-        harms[i] = times(s.distortions[i],
+        harms[i] = times(moves_weights ? s.moved[i] : s.distortions[i],
                          probed > 0 ? fmax(divergences[i], LEAST_DIVERGENCE) / probed : 0);
     }
     tsr_scope_free(tmp);

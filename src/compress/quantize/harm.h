@@ -8,10 +8,11 @@
 #include "compress/quantize/distortion.h"
 
 /* Collective, and a step of the work. One for each group, or NULL on failure. Of the plan, only the
- * importances count. */
+ * importances count. `moves_weights` if they will be refitted or rescaled before they are rounded.
+ */
 const tsr_by_type *tsr_harms_measure(tsr_scope *sc, const tsr_model *model,
                                      const tsr_type_plan *plan, const tsr_matrix_groups *groups,
-                                     const tsr_calibration *calibration);
+                                     const tsr_calibration *calibration, bool moves_weights);
 
 /* Without data, as if every weight mattered alike. They are in no unit. */
 const tsr_by_type *tsr_harms_guess(tsr_scope *sc, const tsr_model *model,

@@ -34,6 +34,14 @@ typedef struct {
     size_t of[TSR_CUT_KINDS];
 } tsr_cut_choice;
 
+static inline size_t tsr_cut_count(tsr_cut_choice choice)
+{
+    size_t count = 0;
+    for (tsr_cut_kind kind = 0; kind < TSR_CUT_KINDS; kind++)
+        count += choice.of[kind] > 0;
+    return count;
+}
+
 /* From the headers alone. Until they are measured, it is the last blocks that would go. */
 tsr_cuts tsr_cuts_of(tsr_scope *sc, const tsr_model *model, tsr_cut_rules rules);
 

@@ -244,6 +244,9 @@ bool tsr_gguf_cannot_have_setting(tsr_scope *sc, const tsr_model *model, const c
  * causal class in transformers; any other as it is. */
 const tsr_family *tsr_gguf_causal_family(const tsr_family *family);
 
+/* Removes the buffers and the spare tensors, which the file will not have. */
+void tsr_gguf_omit_unwritten(tsr_scope *sc, tsr_model *model);
+
 /* Leaves only the language model, without any towers or layers that predict further tokens. Fails
  * if llama.cpp has no architecture for its family. */
 bool tsr_gguf_keep_decoder(tsr_scope *sc, tsr_model *model);

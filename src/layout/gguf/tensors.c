@@ -235,6 +235,16 @@ static bool is_spare(const tsr_model *model, tsr_tensor_id id)
            !(id.spec && tsr_module_is_in(model, id.spec, id.layer));
 }
 
+void tsr_gguf_omit_unwritten(tsr_scope *sc, tsr_model *model)
+{
+    tsr_table kept = {0};
+    TSR_EACH(const tsr_entry, entry, &model->tensors)
+        if (!is_spare(model, tsr_model_identify(model, entry->name)))
+            tsr_table_add(sc, &kept, entry->name, entry->tensor);
+    model->tensors = kept;
+    tsr_model_omit_buffers(sc, model);
+}
+
 bool tsr_gguf_export(tsr_scope *sc, const tsr_model *model, tsr_table *stored)
 {
     tsr_table tensors = model->tensors;

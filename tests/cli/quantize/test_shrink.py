@@ -1,18 +1,19 @@
 """shrink: the size that it keeps to, what it chooses, and what it says."""
 
 import shlex
+import shutil
 import signal
 from xml.etree import ElementTree
 
 import pytest
 
 from harness.faults import send
-from harness.llama import Llama, read_config
+from harness.llama import Llama, read_config, read_weights, write_weights
 from harness.program import codes, findings, snapshot
 from harness.quantize import BLOCKS
 from harness.tasks import items_of, write_lines
 from harness.tensors import Tensor
-from harness.text import write_byte_tokenizer
+from harness.text import write_byte_tokenizer, write_random_text
 
 # The smallest types leave a tiny Llama 17% of its f32 size, so under that it must be cut.
 UNCUT, CUT = "22%", "14%"
@@ -87,6 +88,28 @@ def test_a_folder_counts_all_its_files(shrink, source, tmp_path, size, kind):
     assert "bfloat16" in read_config(tmp_path / "out").values()
 
 
+@pytest.mark.parametrize(("name", "size"), [("out.gguf", "150kB"), ("out", "230kB")])
+def test_buffers_that_loaders_compute_take_no_room(shrink, source, tmp_path, name, size):
+    masked = shutil.copytree(source("gpt2"), tmp_path / "masked")
+    mask = Tensor.of([1.0] * 256**2, shape=(1, 1, 256, 256))
+    write_weights(masked, read_weights(masked) | {"transformer.h.0.attn.bias": mask})
+    plain, report = (
+        shrink(source("gpt2"), size, name=name),
+        shrink(masked, size, "--force", name=name),
+    )
+    for field in ("shape", "quantized", "weight_bytes", "kl_divergence"):
+        assert report[field] == plain[field]
+
+
+def test_the_record_of_many_sources_has_room(tonsor, source, tmp_path):
+    flags = ["--seq-len", 16, "--samples", 80, "--no-sync", "--force"]
+    for number in range(80):
+        flags += ["--data", write_random_text(tmp_path / f"{number}.txt", 400).name]
+    words = ["shrink", source(), tmp_path / "out", *flags, "--size"]
+    taken = tonsor.json(*words, "40%", cwd=tmp_path)["bytes"]
+    assert tonsor.json(*words, taken - 1, cwd=tmp_path)["bytes"] < taken
+
+
 def test_gpt2_gets_the_format_that_takes_it(shrink, source, tmp_path):
     shrink(source("gpt2"), "48%", name="out")
     assert read_config(tmp_path / "out")["quantization_config"]["quant_method"] == "gptq"
@@ -135,6 +158,14 @@ def test_ruin_is_said_before_the_forecast(tonsor, source, text, tmp_path):
     assert "ruinous" not in codes(tonsor.json(*words, UNCUT), "warning")
 
 
+def test_ruin_is_said_once_it_is_measured(shrink, tmp_path):
+    sharp = scaled(tmp_path / "in", lambda name, _: 30 if "lm_head" in name else 1)
+    report = shrink(sharp, "18%")
+    assert report["kl_divergence"] > 1
+    (warning,) = (each for each in report["findings"] if each["code"] == "ruinous")
+    assert "KL divergence" in warning["message"]
+
+
 # ---- The choice ---------------------------------------------------------------------------------
 
 
@@ -162,6 +193,23 @@ def test_so_do_channels(shrink, tmp_path):
     assert commands_of(report) == ["shear", "quantize"]
 
 
+@pytest.mark.parametrize(("name", "size"), [("out.gguf", "100kB"), ("out", "140kB")])
+def test_a_quantised_source_is_not_taken_to_round_for_nothing(
+    tonsor, shrink, source, tmp_path, name, size
+):
+    """Healing takes its weights off their grid."""
+    tonsor("convert", source(), rounded := tmp_path / "in.gguf", "--dtype", "q4_0", "--pure")
+    tonsor("convert", rounded, floats := tmp_path / "in", "--dtype", "f32")
+    estimates = [
+        of_basis(shrink(model, size, "--force", name=name), "estimate")
+        for model in (source(), floats)
+    ]
+    for plain, on_grid in zip(
+        *([e for e in each if not e["cuts"]] for each in estimates), strict=True
+    ):
+        assert 0.5 < on_grid["kl_divergence"] / plain["kl_divergence"] < 2
+
+
 def test_a_mixture_can_lose_experts(shrink, source):
     report = shrink(source("mixtral", **EXPERTS), CUT)
     assert {trial["shape"]["experts"] for trial in report["trials"]} == {8, 7, 6}
@@ -174,6 +222,8 @@ def test_candidates_that_are_close_are_tried(shrink, source):
     assert len(trials) > 1
     assert all(trial["bytes"] <= report["max_bytes"] for trial in trials)
     assert min(trials, key=lambda trial: trial["kl_divergence"])["shape"] == report["shape"]
+    estimated = [each["cuts"] for each in of_basis(report, "estimate")]
+    assert all(trial["cuts"] in estimated for trial in trials)
 
 
 def test_the_width_stays_whole_blocks_of_the_best_types(tonsor, source, text, tmp_path):
@@ -192,6 +242,14 @@ def test_the_steps_make_a_model_like_it(tonsor, shrink, source, text, tmp_path, 
     assert last["weight_bytes"] == pytest.approx(report["weight_bytes"], rel=0.02)
     assert bytes_of(out) <= report["max_bytes"]
     assert text.divergence(tonsor, out, source()) < 2 * report["kl_divergence"]
+
+
+def test_the_step_for_a_compact_source_gives_the_same_size(tonsor, shrink, source, tmp_path):
+    tonsor("drop", source(), compact := tmp_path / "compact", "--mlp", 1, "--compact")
+    report = shrink(compact, "27%")
+    (step,) = report["steps"]
+    again = tonsor.json(*shlex.split(step)[1:], "--force", "--no-sync")
+    assert again["weight_bytes"] == pytest.approx(report["weight_bytes"], rel=0.02)
 
 
 # ---- Time, tasks and the plot -------------------------------------------------------------------
@@ -264,6 +322,7 @@ def test_the_recorded_command_gives_the_same_bytes(tonsor, shrink, source, tmp_p
     [
         ("out.gguf", "", "--size 4GB"),
         ("out.gguf", "--size 4,5GB", "such as 4GB"),
+        ("out.gguf", "--size 4", "add a unit"),
         ("out.gguf", "--size 0%", "such as 25%"),
         ("out.gguf", "--size 250%", "100%"),
         ("out.gguf", "--size 20% --dtype q4_0", "--dtype"),
