@@ -72,9 +72,9 @@ class Shrinking(Laboratory):
                 report = make(out)
                 cost = core_seconds() - start
                 shape = shape_text(report) if isinstance(report, dict) else ""
-                figures = [out.stat().st_size, self.judge_gguf(out, self.arguments.judged)]
-                figures += [self.accuracy(out) if has_tasks else None, cost, shape]
-            note.write_text(json.dumps(figures))
+                divergence = self.judge_gguf(out, self.arguments.judged)
+                accuracy = self.accuracy(out) if has_tasks else None
+                note.write_text(json.dumps([out.stat().st_size, divergence, accuracy, cost, shape]))
         return Row(*json.loads(note.read_text()))
 
     def peer(self, mix: str) -> Row:
