@@ -48,8 +48,9 @@ static void keep_best_groups(const tsr_router_spec *spec, float *keys, float *ra
         ranks[group] = rank_group(keys + group * size, size, spec->ranked_by);
     for (size_t i = 0; i < spec->top_groups; i++)
         take_best(ranks, spec->groups);
-    for (size_t i = 0; i < spec->experts; i++)
-        keys[i] = isnan(ranks[i / size]) ? keys[i] : TAKEN;
+    for (size_t group = 0; group < spec->groups; group++)
+        for (size_t i = 0; !isnan(ranks[group]) && i < size; i++)
+            keys[group * size + i] = TAKEN;
 }
 
 void tsr_choose_experts(const tsr_router *router, tsr_route *routes, float *scores, float *work)

@@ -70,7 +70,7 @@ static bool read_items(tsr_scope *sc, tsr_task_job *job, const tsr_task *task, c
         return false;
     for (const tsr_item *item = items->at; item < items->at + items->count; item++)
         if (item == items->at || item->place.path != item[-1].place.path)
-            TSR_PUSH(sc, &job->inputs, item->place.path);
+            TSR_PUSH(sc, &job->inputs, tsr_format(sc, "%s", item->place.path));
     return true;
 }
 

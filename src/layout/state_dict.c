@@ -187,7 +187,7 @@ bool tsr_state_dict_infer(tsr_scope *sc, tsr_model *model, const tsr_hints *hint
             warn_of_strays(sc, model, "score.* classifier.* v_head.*"); /* and not its towers */
         return true;
     }
-    if (!guess && hints->like_is_source) {
+    if (!guess && hints->like && hints->like_is_source) {
         model->config = tsr_json_copy(sc, hints->like->config);
         tsr_config_apply(sc, model, hints->settings);
         return true;

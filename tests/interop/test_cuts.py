@@ -221,7 +221,7 @@ def test_healing_brings_every_cut_nearer_the_original(tonsor, assert_logits, tmp
 def test_healing_in_bf16_is_as_good_as_in_f32(tonsor, tmp_path, family):
     base = load(source := saved(tmp_path / "in", family, num_hidden_layers=3))
     torch.manual_seed(0)
-    unseen = base.generate(torch.ones(16, 1, dtype=int), do_sample=True, top_k=0, max_length=32)
+    unseen = base.generate(torch.ones(128, 1, dtype=int), do_sample=True, top_k=0, max_length=32)
     out, own_text = tmp_path / "out", ["--seq-len", 32, "--samples", 64, "--force"]
     for command, *flags in ("prune", "--sparsity", 0.5), ("drop", "--count", 1):
         apart = []

@@ -15,7 +15,11 @@ from test_gguf_families import wide, with_table
 from test_quantize import divergence, logits_of, source_of
 
 # The first cannot be a GGUF file without its last block, and the second's embeddings lose slices.
-NEWER = {"deepseek_v3": {}, "gemma4_text-moe": {}, "qwen3_next": {"num_hidden_layers": 4}}
+NEWER = {
+    "deepseek_v3": {"moe_intermediate_size": 96},
+    "gemma4_text-moe": {},
+    "qwen3_next": {"num_hidden_layers": 4},
+}
 
 
 def shrink_by_cutting(tonsor, source, out, text):

@@ -245,7 +245,7 @@ __device__ __forceinline__ void scan_tokens(state_vector<Share> &x, const scan &
 /* A block takes in turn the value heads that share its results. */
 template <typename Step, typename Share>
 static __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
-    scan_kernel(scan s, float *memory)
+    scan_kernel(scan s, float *memory) /* NOLINT(readability-non-const-parameter): `x` writes it */
 {
     unsigned length = s.vectors[0].dim, count = s.results[0].dim, group = s.results[0].group,
              across = unsigned(ceil_div(count, SCAN_WIDTH)), groups = s.heads / group,
