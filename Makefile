@@ -193,11 +193,11 @@ test-neon:
 	    src/kernel/*.c src/base/str.c -lm
 	qemu-aarch64 $(BUILD)/test_math_neon
 
-# The two largest inputs take a minute under the sanitizers, on paths that smaller ones take too.
-sanitize: ARGS ?= -k 'not hundred_thousand'
+# These take minutes under the sanitizers, on paths that smaller inputs and the unit tests take too.
+TOO_SLOW = hundred_thousand or huge_experts or its_check or gpu.md or devices.md
 sanitize:
 	@scripts/install-packages.sh fuzz
-	$(MAKE) test $(ASAN) ARGS="$(ARGS)"
+	$(MAKE) test $(ASAN) ARGS="-k 'not ($(TOO_SLOW))' $(ARGS)"
 
 # Without `setarch -R`, older ThreadSanitizers fail on kernels that randomise addresses widely.
 races: export TONSOR = $(abspath $(BUILD))-races/tonsor

@@ -1,5 +1,6 @@
 """Fixtures for both suites: the program under test and the specimens."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -8,6 +9,26 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.program import Program  # noqa: E402
+
+EVERY_CASE = {"container", "data", "tokenizer", "test_every_family.py"}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--two-cases",
+        action="store_true",
+        help=f"run only the first and the last case of each test, except in {sorted(EVERY_CASE)}",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--two-cases"):
+        return
+    sampled = [item for item in items if EVERY_CASE.isdisjoint(item.path.parts[-2:])]
+    tests = itertools.groupby(sampled, key=lambda item: item.function)
+    left_out = {case for _, cases in tests for case in list(cases)[1:-1]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")
