@@ -77,6 +77,9 @@ class Shrinking(Laboratory):
                 note.write_text(json.dumps([out.stat().st_size, divergence, accuracy, cost, shape]))
         return Row(*json.loads(note.read_text()))
 
+    def original(self) -> Row:
+        return self.row("size of f16", lambda out: out.symlink_to(self.source().resolve()))
+
     def peer(self, mix: str) -> Row:
         return self.row(f"size of {mix} peer", partial(self.by_peer, mix))
 
@@ -99,6 +102,8 @@ def percent(share: float | None) -> str:
 
 
 def beside_mixes(lab: Shrinking, points: list[Point]) -> Iterator[list[str]]:
+    whole = lab.original()
+    yield ["F16", f"{whole.size / 1e6:.2f}", "", "", "", percent(whole.accuracy), "", ""]
     for mix in MIXES:
         peer = lab.peer(mix)
         own = lab.own("shrink", ["--size", peer.size])
