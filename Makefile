@@ -2,7 +2,7 @@
 #
 #   make               build/tonsor and, where CUDA is installed, the plug-in for GPUs
 #   make cuda          the plug-in alone: build/libtonsor-cuda.so
-#   make demo          convert a small real model from the hub, cut it, and show before and after
+#   make demo          shrink a small chat model from the hub, and show its replies before and after
 #   make install       the command, the C library and the manual, under PREFIX
 #   make deb           the same as a Debian package, in build/
 #   make wheel         the command and the Python module, with their libraries, in dist/
@@ -45,7 +45,7 @@ CMAKE_FLAGS ?=
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 4
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-DEMO_PROMPT ?= The best way to learn a language is
+DEMO_SIZE ?= 33%
 # The system's own Python is the one that sees the system's pytest.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 # On a machine with a GPU, the one in PATH is the likelier to have PyTorch.
@@ -83,18 +83,14 @@ all:
 	$(CONFIGURE)
 	cmake --build $(BUILD) --target tonsor
 
-# Each command is shown as it is run. The build says nothing unless it fails.
+# The build says nothing unless it fails.
 demo:
 	@scripts/install-packages.sh build
 	@mkdir -p $(BUILD)/demo
 	@echo "Building $(BUILD)/tonsor"
 	@$(MAKE) all >$(BUILD)/demo/build.log 2>&1 || { cat $(BUILD)/demo/build.log; exit 1; }
-	$(BUILD)/tonsor inspect $(DEMO_MODEL)
-	$(BUILD)/tonsor convert $(DEMO_MODEL) $(BUILD)/demo/composer.pt --to composer --force
-	$(BUILD)/tonsor diff $(DEMO_MODEL) $(BUILD)/demo/composer.pt
-	$(BUILD)/tonsor drop $(DEMO_MODEL) $(BUILD)/demo/cut --count 4 --seq-len 128 --samples 48 --force
-	$(BUILD)/tonsor generate $(DEMO_MODEL) --prompt '$(DEMO_PROMPT)' --max-tokens 32
-	$(BUILD)/tonsor generate $(BUILD)/demo/cut --prompt '$(DEMO_PROMPT)' --max-tokens 32
+	$(BUILD)/tonsor shrink $(DEMO_MODEL) $(BUILD)/demo/model.gguf --size $(DEMO_SIZE) \
+	    --seq-len 128 --samples 48 --plot $(BUILD)/demo/sizes.svg --force
 
 install: default
 	cmake --build $(BUILD) --target installable
