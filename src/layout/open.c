@@ -197,8 +197,9 @@ static bool read_model(tsr_scope *sc, const tsr_source *source, const tsr_read_o
     describe_files(sc, model, &hints);
     if (hints.like && (model->own_config || embeds_config(model)))
         tsr_note(sc, "skipped", hints.like->path,
-                 "this config is not used, because the source has its own" TSR_FIX
-                 "to change that one, pass --set KEY=VALUE");
+                 "this config is not used for %s, which has its own" TSR_FIX
+                 "to change that one, pass --set KEY=VALUE",
+                 model->path);
     if (hints.like) {
         borrow_files(sc, model, hints.like);
         TSR_PUSH(sc, &model->inputs, hints.like->path);

@@ -45,7 +45,7 @@ def test_an_unused_like_model_is_mentioned(tonsor, llama, folder, tmp_path):
     for source in (folder, tmp_path / "c.pt"):
         report = tonsor.json("inspect", source, "--like", other)
         assert report["config"]["rms_norm_eps"] == llama.config["rms_norm_eps"]
-        assert "skipped" in codes(report, "note")
+        finding(report, "note", "skipped", f"not used for {source},")
 
 
 def test_a_scaling_factor_does_not_pin_the_old_base(tonsor, tmp_path):
