@@ -290,11 +290,7 @@ bool tsr_model_wants_head(const tsr_model *model)
 
 void tsr_model_omit_buffers(tsr_scope *sc, tsr_model *model)
 {
-    tsr_table kept = {0};
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (!tsr_is_derived_buffer(entry->name))
-            tsr_table_add(sc, &kept, entry->name, entry->tensor);
-    model->tensors = kept;
+    tsr_table_remove_if(sc, &model->tensors, tsr_is_derived_buffer);
 }
 
 uint64_t tsr_model_parameters(tsr_scope *sc, const tsr_model *model)

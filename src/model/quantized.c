@@ -157,11 +157,7 @@ bool tsr_is_scale(const char *name)
 
 void tsr_model_remove_scales(tsr_scope *sc, tsr_model *model)
 {
-    tsr_table kept = {0};
-    TSR_EACH(const tsr_entry, entry, &model->tensors)
-        if (!tsr_is_scale(entry->name))
-            tsr_table_add(sc, &kept, entry->name, entry->tensor);
-    model->tensors = kept;
+    tsr_table_remove_if(sc, &model->tensors, tsr_is_scale);
 }
 
 tsr_dtype tsr_model_float_dtype(const tsr_model *model)

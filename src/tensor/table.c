@@ -35,6 +35,15 @@ void tsr_table_remove(tsr_scope *sc, tsr_table *table, const char *name)
     *table = kept;
 }
 
+void tsr_table_remove_if(tsr_scope *sc, tsr_table *table, bool (*goes)(const char *name))
+{
+    tsr_table kept = {0};
+    TSR_EACH(const tsr_entry, entry, table)
+        if (!goes(entry->name))
+            tsr_table_add(sc, &kept, entry->name, entry->tensor);
+    *table = kept;
+}
+
 tsr_tensors tsr_table_tensors(tsr_scope *sc, const tsr_table *table)
 {
     tsr_tensors tensors = {0};

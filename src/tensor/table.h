@@ -24,6 +24,7 @@ bool tsr_table_add(tsr_scope *sc, tsr_table *table, const char *name, const tsr_
 /* Adds or replaces. */
 void tsr_table_set(tsr_scope *sc, tsr_table *table, const char *name, const tsr_tensor *tensor);
 void tsr_table_remove(tsr_scope *sc, tsr_table *table, const char *name);
+void tsr_table_remove_if(tsr_scope *sc, tsr_table *table, bool (*goes)(const char *name));
 
 /* Without their names. */
 tsr_tensors tsr_table_tensors(tsr_scope *sc, const tsr_table *table);
